@@ -1,0 +1,1 @@
+"""What the user asked for: the campaign file, configs, and the identity of a run."""

@@ -1,0 +1,233 @@
+"""The campaign file: its keys, and how it is read."""
+
+import codecs
+import math
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
+
+from perdure.errors import BadInput, suggest
+from perdure.spec.goal import Goal
+from perdure.spec.identity import text_digest
+from perdure.spec.validation import Invalid, validate
+from perdure.spec.values import MAX_DEPTH, canonical, flatten, too_deep
+
+MAX_BYTES = 10_000_000
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,12})?) ?(ms|s|m|h|d) ?")
+# The TOML parser takes quadratic time over the parts of one dotted key, so such a key is refused beforehand.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,64}+"|'[^'\n]{0,64}+')[ \t]*+){200}""")
+
+
+def parse_duration(text: Any) -> float:
+    """Seconds, from text such as "90s", "5m" or "1h30m"."""
+    if not isinstance(text, str) or not text or _DURATION_PART.sub("", text):
+        raise ValueError('it should be a duration such as "30s", "5m" or "2h"')
+    return sum(float(number) * _UNITS[unit] for number, unit in _DURATION_PART.findall(text))
+
+
+def _positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("it should be longer than nothing")
+    return seconds
+
+
+def _interval(value: Any) -> int | float:
+    if isinstance(value, str):
+        return _positive(parse_duration(value))
+    if type(value) not in (int, float) or not 1 <= value < math.inf or value % 1:
+        raise ValueError('it should be a number of steps, or a duration such as "5m"')
+    return int(value)
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    if not items:
+        raise ValueError("an empty list leaves nothing to run. List at least one value")
+    if len(set(map(canonical, items))) < len(items):
+        raise ValueError("a value is listed twice. Remove one")
+    return items
+
+
+def _experiment_folds(value: Any) -> int | list[int]:
+    if type(value) is int and value >= 1:
+        return value
+    if isinstance(value, list) and all(type(fold) is int and fold >= 0 for fold in value):
+        return _distinct(value)
+    raise ValueError("it should be a count such as 5, or some of the campaign's folds such as [0, 1]")
+
+
+def _gpus(share: float) -> float:
+    if share < 0 or 0 < share < 0.01 or (share > 1 and share % 1):
+        raise ValueError("it should be a whole number of cards, or a fraction of one card from 0.01")
+    return share
+
+
+def _function(text: str) -> str:
+    place, _, name = text.strip().rpartition(":")
+    is_module = all(part.isidentifier() for part in place.split("."))
+    if not name.isidentifier() or not (place.endswith(".py") or is_module):
+        raise ValueError('it should look like "train.py:train" or "package.module:function"')
+    return f"{Path(place).as_posix() if place.endswith('.py') else place}:{name}"
+
+
+Duration = Annotated[float, PlainValidator(parse_duration)]
+PositiveDuration = Annotated[Duration, AfterValidator(_positive)]
+# Torch's CPU generator ignores the bits above 32, so larger seeds would silently repeat smaller ones.
+Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], AfterValidator(_distinct)]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Experiment(Table):
+    groups: list[str] = []
+    config: dict[str, Any] = {}
+    grid: dict[str, Any] = {}
+    seeds: Seeds | None = None
+    folds: Annotated[int | list[int] | None, PlainValidator(_experiment_folds)] = None
+
+
+class Checkpoints(Table):
+    #: An integer is a number of steps, and a float is seconds.
+    every: Annotated[int | float, PlainValidator(_interval)] = 300.0
+    keep: int = Field(default=2, ge=1)
+
+
+class Resources(Table):
+    threads: int = Field(default=1, ge=1, le=4096)
+    gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
+    deterministic: bool = True
+
+
+class Settings(Table):
+    train: Annotated[Text, AfterValidator(_function)] | None = None
+    command: Annotated[list[Text], Field(min_length=1)] | None = None
+    seeds: Seeds = [0]
+    folds: int | None = Field(default=None, ge=1)
+    goal: Annotated[str, AfterValidator(lambda text: str(Goal.parse(text)))] | None = None
+    patience: int | None = Field(default=None, ge=1)
+    inputs: list[Text] = []
+    require: list[Text] = []
+    preload: list[Text] = []
+    retries: int = Field(default=1, ge=0)
+    timeout: PositiveDuration | None = None
+    cooldown: Duration = 0.0
+    takeover: PositiveDuration = 30.0
+    config: dict[str, Any] = {}
+    grid: dict[str, Any] = {}
+    experiments: dict[str, Experiment] = {}
+    checkpoints: Checkpoints = Checkpoints()
+    resources: Resources = Resources()
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.train is None and self.command is None:
+            raise ValueError('nothing to run. Add train = "train.py:train", or a command, above the first [table]')
+        if self.train is not None and self.command is not None:
+            raise ValueError('it has both "train" and "command". Keep one')
+        if self.patience is not None and self.goal is None:
+            raise ValueError('"patience" needs a goal to judge by, such as goal = "max val/accuracy"')
+        if self.patience is not None and self.command is not None:
+            raise ValueError('"patience" stops a loop over run.steps, which a command does not have. Remove it')
+        for name in self.require:
+            if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
+                raise ValueError(f'"require" has "{name}", but it should be a path inside the run\'s folder')
+        for name, experiment in self.experiments.items():
+            if not name.strip():
+                raise ValueError("an experiment has an empty name. Name it, as in [experiments.wide]")
+            if isinstance(experiment.folds, list) and max(experiment.folds) >= (self.folds or 0):
+                have = f"folds 0 to {self.folds - 1}" if self.folds else "no folds. Add a count, such as folds = 5"
+                raise ValueError(
+                    f'[experiments.{name}] "folds" has {max(experiment.folds)}, but the campaign has {have}'
+                )
+        grids = {"grid": self.grid} | {f"experiments.{name}.grid": e.grid for name, e in self.experiments.items()}
+        for table, grid in grids.items():
+            for path, axis in flatten(grid):
+                try:
+                    if not isinstance(axis, list):
+                        raise ValueError("it should be a list of values, such as [1, 2]")
+                    _distinct(axis)
+                except ValueError as error:
+                    raise ValueError(f'[{table}] has "{".".join(path)}", but {error}') from None
+        return self
+
+
+@dataclass(frozen=True)
+class CampaignFile:
+    path: Path  # Absolute.
+    shown: str  # As the user typed it.
+    digest: str
+    settings: Settings
+
+    @property
+    def root(self) -> Path:
+        """What relative paths are relative to, and the working directory of every run."""
+        return self.path.parent
+
+    def error(self, message: str) -> BadInput:
+        return BadInput(f"{self.shown}: {message}")
+
+
+def read_campaign(path: Path) -> CampaignFile:
+    raw = _read_bytes(path)
+    data = _parse(path, raw)
+    try:
+        settings = validate(TypeAdapter(Settings), Settings, data, "a campaign file")
+    except Invalid as problem:
+        if not problem.path:
+            raise BadInput(f"{path}: {problem.complaint}") from None
+        *tables, key = problem.path
+        where = f"[{'.'.join(tables)}]" if tables else "the top level"
+        complaint = problem.complaint
+        if tables and key in Settings.model_fields and complaint.startswith(", which"):
+            complaint = ", which belongs above the first [table]. Move it up."
+        raise BadInput(f'{path}: {where} has "{key}"{complaint}') from None
+    return CampaignFile(path.parent.resolve() / path.name, str(path), text_digest(raw), settings)
+
+
+def _read_bytes(path: Path) -> bytes:
+    if path.is_dir():
+        raise BadInput(f"{path} is a folder. Name a campaign file, such as digits.toml.")
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        others = sorted(other.name for other in path.parent.glob("*.toml"))
+        mend = suggest(path.name, others) if others else '"perdure init digits" writes an example.'
+        raise BadInput(f"{path}: no such file. {mend}") from None
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise BadInput(
+            f'{path} is over 10 MB, the limit for a campaign file. Keep data in files listed under "inputs".'
+        )
+    return raw
+
+
+def _parse(path: Path, raw: bytes) -> dict[str, Any]:
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+    nested = BadInput(f"{path} is nested more than {MAX_DEPTH} deep, which is the limit.")
+    if _ENDLESS_KEY.search(text):
+        raise nested
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise nested from None
+    except ValueError as error:
+        number = re.search(r"at line (\d+)", str(error))
+        quoted = "\n    " + text.split("\n")[int(number[1]) - 1].strip()[:200] if number else ""
+        raise BadInput(f"{path} is not valid TOML: {error}.{quoted}") from None
+    if too_deep(data):
+        raise nested
+    return data

@@ -1,0 +1,85 @@
+"""Config values as plain JSON data: nested tables, addressed by paths of keys."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from perdure.errors import BadInput
+
+Values = dict[str, Any]
+KeyPath = tuple[str, ...]
+
+MAX_DEPTH = 32
+
+
+def flatten(values: Mapping[str, Any], prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, (*prefix, key))
+        else:
+            yield (*prefix, key), value
+
+
+def nest(path: KeyPath, value: Any) -> Values:
+    return {path[0]: nest(path[1:], value) if len(path) > 1 else value}
+
+
+def merge(*layers: Mapping[str, Any]) -> Values:
+    """Later layers win, key by key and at any depth."""
+    merged: Values = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            merged[key] = merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return merged
+
+
+def holds(values: Any, path: KeyPath) -> bool:
+    for key in path:
+        if not isinstance(values, dict) or key not in values:
+            return False
+        values = values[key]
+    return True
+
+
+def lookup(values: Any, path: KeyPath) -> Any:
+    """None where there is no such key."""
+    for key in path:
+        values = values.get(key) if isinstance(values, dict) else None
+    return values
+
+
+def canonical(value: Any) -> str:
+    """One spelling for each value, whatever the order of its keys. Run ids are made from it: never change it."""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+
+
+def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return room == 0 or any(too_deep(item, room - 1) for item in (value.values() if isinstance(value, dict) else value))
+
+
+def parse_assignments(assignments: list[str]) -> Values:
+    """`KEY=VALUE` arguments. A value is read as TOML, and as text if it is not TOML."""
+    parsed: Values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise BadInput(f'"{assignment}" should be KEY=VALUE, such as lr=0.01.')
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except (ValueError, RecursionError):
+            value = {"True": True, "False": False}.get(text, text)
+            if text.startswith(".") and text[1:].isdecimal():
+                value = float(text)
+        parsed[key.strip()] = value
+    return parsed
+
+
+def from_dotted(values: Mapping[str, Any]) -> Values:
+    """Tables from keys such as `optimizer.lr`."""
+    if any(key.count(".") >= MAX_DEPTH or too_deep(value) for key, value in values.items()):
+        raise BadInput(f"A value is nested more than {MAX_DEPTH} deep, which is the limit.")
+    return merge(*(nest(tuple(key.split(".")), value) for key, value in values.items()))
