@@ -1,0 +1,45 @@
+"""Becoming the one writer of a run."""
+
+import contextlib
+
+from perdure.errors import Damaged
+from perdure.store import files, layout
+from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.store.records import Start
+
+
+def claim(run: RunFolder, number: int, start: Start) -> AttemptFolder | None:
+    """Take attempt `number` by renaming a prepared folder. None if another claimant won."""
+    attempt = run.attempt(number)
+    files.make_folder(run.attempts_folder)
+    try:
+        with files.new_folder(attempt.path) as prepared:
+            (prepared / layout.CHECKPOINTS).mkdir()
+            (prepared / layout.SNAPSHOTS).mkdir()
+            (prepared / layout.METRICS).touch()
+            files.write_json(prepared / layout.START, start)
+    except OSError:
+        if not attempt.path.is_dir():
+            raise
+        # NFS can report failure for a rename that happened.
+        if not owns(attempt, start.token):
+            return None
+        files.sync(run.attempts_folder)
+    files.sweep(run.path, shared=True)
+    files.sweep(run.attempts_folder, shared=True)
+    for earlier in run.attempts():
+        if earlier.number < number:
+            for folder in (earlier.path, earlier / layout.CHECKPOINTS, earlier / layout.SNAPSHOTS):
+                files.sweep(folder)
+    return attempt
+
+
+def owns(attempt: AttemptFolder, token: str) -> bool:
+    with contextlib.suppress(Damaged):
+        return attempt.start().token == token
+    return False
+
+
+def superseded(run: RunFolder, attempt: AttemptFolder) -> bool:
+    """Whether a later attempt has taken the run over, or the run has been set aside."""
+    return run.attempt(attempt.number + 1).path.exists() or not attempt.path.exists()

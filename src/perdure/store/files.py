@@ -1,0 +1,150 @@
+"""Durable writes: after a crash or a power cut, a file is either whole or absent."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from perdure import processes
+from perdure.errors import Damaged, out_of_room
+
+Bytes = bytes | memoryview
+
+_TEMPORARY = ".tmp-"
+_BINARY = getattr(os, "O_BINARY", 0)
+
+
+def temporary_beside(path: Path) -> Path:
+    """A unique name that says who made it, so that `sweep` can tell when it was abandoned."""
+    return path.with_name(f"{_own_prefix()}{os.getpid()}-{os.urandom(6).hex()}")
+
+
+def _own_prefix() -> str:
+    return f"{_TEMPORARY}{zlib.crc32(socket.gethostname().encode()):08x}-"
+
+
+def write_file(path: Path, chunks: Iterable[Bytes], *, durable: bool = True) -> None:
+    """Write a temporary file, fsync, rename, and fsync the folder."""
+    temporary = temporary_beside(path)
+    try:
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, 0o666)
+        try:
+            for chunk in chunks:
+                write_all(descriptor, chunk)
+            if durable:
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        os.replace(temporary, path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    if durable:
+        sync(path.parent)
+
+
+def write_all(descriptor: int, data: Bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+def open_for_append(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | _BINARY, 0o666)
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, durable."""
+    if not processes.POSIX and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if processes.POSIX else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            file = Path(parent, name)
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                if file.is_file() and not file.is_symlink():
+                    sync(file)
+        sync(Path(parent))
+
+
+def make_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync(path.parent)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Prepare a folder under another name, then rename it. That fails if `path` is already a folder with files."""
+    prepared = temporary_beside(path)
+    prepared.mkdir()
+    try:
+        yield prepared
+        os.rename(prepared, path)
+    finally:
+        shutil.rmtree(prepared, ignore_errors=True)
+    sync(path.parent)
+
+
+def write_json(path: Path, data: Any, *, durable: bool = True) -> None:
+    write_file(path, [json.dumps(data, default=vars).encode() + b"\n"], durable=durable)
+
+
+def read_json(path: Path) -> Any:
+    """None if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            return json.loads(file.read())
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
+
+
+def names_in(folder: Path) -> list[str]:
+    """Without temporary and hidden files. A folder that is not there yet is empty."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]
+    except FileNotFoundError:
+        return []
+
+
+def sweep(folder: Path, *, shared: bool = False) -> None:
+    """Delete half-written files. Where others may be writing, only those of dead processes or over a day old."""
+    for path in folder.glob(f"{_TEMPORARY}*"):
+        with contextlib.suppress(OSError):
+            pid = path.name.removeprefix(_own_prefix()).partition("-")[0]
+            dead = pid.isdecimal() and not processes.is_running(int(pid))
+            if not shared or dead or time.time() - path.stat().st_mtime > 86_400:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def has_room(folder: Path, size: int = 0) -> bool:
+    """Whether `size` bytes and a little more fit. It really writes them, since free space says nothing of a quota."""
+    size += 1 << 17
+    probe = temporary_beside(folder / "probe")
+    block = os.urandom(1 << 16)  # Zeros would compress to nothing on some file systems.
+    try:
+        if shutil.disk_usage(folder).free < size:
+            return False
+        write_file(probe, (block for _ in range(0, size, len(block))))
+    except OSError as error:
+        if out_of_room(error):
+            return False
+        raise
+    probe.unlink(missing_ok=True)
+    return True

@@ -1,0 +1,77 @@
+"""Which parts of which attempts make up a run's one history."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.errors import Damaged
+from perdure.spec.sources import Sources
+from perdure.store import files, layout
+from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
+from perdure.store.records import Start
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The steps after `first` and up to `last` are this attempt's."""
+
+    attempt: AttemptFolder
+    start: Start
+    first: int
+    last: float
+
+
+class History:
+    """The highest attempt is the authority. An older one counts up to the lowest step that a later one resumed from."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.attempts = run.attempts()
+        self.starts = [attempt.start() for attempt in self.attempts]
+        self.stretches: list[Stretch] = []
+        limit = math.inf
+        for attempt, start in zip(reversed(self.attempts), reversed(self.starts), strict=True):
+            if start.resumed is not None and start.resumed < limit:
+                self.stretches.insert(0, Stretch(attempt, start, start.resumed, limit))
+                limit = start.resumed
+
+    def checkpoints(self) -> list[CheckpointFile]:
+        """Oldest first."""
+        return [
+            checkpoint
+            for stretch in self.stretches
+            for checkpoint in stretch.attempt.checkpoints()
+            if checkpoint.step < stretch.last or (checkpoint.step == stretch.last and not checkpoint.final)
+        ]
+
+    def resumable(self) -> list[CheckpointFile]:
+        return [checkpoint for checkpoint in self.checkpoints() if not checkpoint.final]
+
+    def resume_step(self) -> int:
+        return max((checkpoint.step for checkpoint in self.resumable()), default=0)
+
+    def has_saved(self) -> bool:
+        """Whether there should be a checkpoint to resume from, even if none is left."""
+        if not self.stretches:
+            return False
+        latest = self.stretches[-1]
+        beat = latest.attempt.heartbeat()
+        return latest.first > 0 or (beat is not None and beat.saved > 0)
+
+    def snapshot(self, key: str) -> Path:
+        """A snapshot's key begins with its step."""
+        step = int(key.partition("-")[0])
+        for stretch in self.stretches:
+            if step <= stretch.last:
+                return stretch.attempt.snapshot(key)
+        raise Damaged(f"{self.run.path} has no snapshot {key}")
+
+    def sources(self) -> list[Sources]:
+        """The code that made each stretch. An attempt whose work will be redone leaves no mark."""
+        stretches = self.stretches
+        if stretches:
+            latest = stretches[-1].attempt
+            outcome = latest.outcome()
+            if outcome is not None and not outcome.state.finished and not latest.checkpoints():
+                stretches = stretches[:-1]
+        return [files.read_json(stretch.attempt / layout.SOURCES) or {} for stretch in stretches]

@@ -1,0 +1,158 @@
+"""Every path in a folder of runs."""
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.errors import Damaged
+from perdure.spec.identity import ID_LENGTH
+from perdure.spec.values import Values
+from perdure.store import files
+from perdure.store.records import Heartbeat, Outcome, Spec, Start
+
+_RUN_NAME = re.compile(rf".*-([0-9a-f]{{{ID_LENGTH}}})")
+_CHECKPOINT_NAME = re.compile(r"(\d+)(\.final)?\.safetensors")
+
+
+@dataclass(frozen=True)
+class CheckpointFile:
+    path: Path
+    step: int
+    #: The state at the loop's end. Nothing resumes from it, since code after the loop needs the loop's variables.
+    final: bool
+
+
+class AttemptFolder:
+    """Written by one worker, ever. If that dies without a word, its driver adds the outcome."""
+
+    def __init__(self, path: Path, number: int) -> None:
+        self.path = path
+        self.number = number
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def start(self) -> Start:
+        start = Start.read(self / START)
+        if start is None:
+            raise Damaged(f"{self / START} is missing")
+        return start
+
+    def outcome(self) -> Outcome | None:
+        return Outcome.read(self / OUTCOME)
+
+    def heartbeat(self) -> Heartbeat | None:
+        try:
+            return Heartbeat.read(self / HEARTBEAT)
+        except (Damaged, OSError):
+            return None  # It is not written durably, and NFS may lose it in mid-replacement.
+
+    def checkpoint(self, step: int, *, final: bool = False) -> CheckpointFile:
+        return CheckpointFile(self / CHECKPOINTS / f"{step:09d}{'.final' if final else ''}.safetensors", step, final)
+
+    def checkpoints(self) -> list[CheckpointFile]:
+        folder = self / CHECKPOINTS
+        matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, files.names_in(folder)))
+        found = [CheckpointFile(folder / match[0], int(match[1]), bool(match[2])) for match in matches]
+        return sorted(found, key=lambda checkpoint: (checkpoint.step, checkpoint.final))
+
+    def snapshot(self, key: str) -> Path:
+        return self / SNAPSHOTS / f"{key}.safetensors"
+
+
+START = "start.json"
+OUTCOME = "outcome.json"
+HEARTBEAT = "heartbeat"
+SOURCES = "sources.json"
+LOG = "log.txt"
+METRICS = "metrics.jsonl"
+SYSTEM_METRICS = "system.jsonl"
+#: Rows that a function logged outside `run.steps`.
+LOOSE_METRICS = "loose.jsonl"
+#: The hashes of every step's state, under `perdure verify`.
+TRACE = "trace.jsonl"
+COMMAND_CONFIG = "config.json"
+CHECKPOINTS = "checkpoints"
+SNAPSHOTS = "snapshots"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def output(self) -> Path:
+        return self.path / "output"
+
+    @property
+    def assumed_file(self) -> Path:
+        """The values that the run is taken to have had, for config fields that were added after it."""
+        return self.path / "assumed.json"
+
+    @property
+    def accepted_file(self) -> Path:
+        """The later code under which the user accepted the run's result."""
+        return self.path / "accepted.json"
+
+    @property
+    def attempts_folder(self) -> Path:
+        return self.path / "attempts"
+
+    def spec(self) -> Spec:
+        spec = Spec.read(self.path / "spec.json")
+        if spec is None:
+            raise Damaged(f"{self.path / 'spec.json'} is missing")
+        return spec
+
+    def assumed(self) -> Values:
+        return files.read_json(self.assumed_file) or {}
+
+    def attempt(self, number: int) -> AttemptFolder:
+        return AttemptFolder(self.path / f"attempts/{number:04d}", number)
+
+    def attempts(self) -> list[AttemptFolder]:
+        numbers = sorted(int(name) for name in files.names_in(self.attempts_folder) if name.isdecimal())
+        return [self.attempt(number) for number in numbers]
+
+
+class CampaignFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        self.plan_file = self.path / "plan.json"
+
+    @classmethod
+    def of_file(cls, file: Path, chosen: Path | None = None) -> "CampaignFolder":
+        return cls(chosen or file.parent / "runs" / file.stem)
+
+    def runs(self) -> dict[str, RunFolder]:
+        """By id. A run has a folder from its first attempt on; the label before the id is only for people."""
+        matches = filter(None, map(_RUN_NAME.fullmatch, sorted(files.names_in(self.path), reverse=True)))
+        return {match[1]: RunFolder(self.path / match[0]) for match in matches}
+
+    def place(self, spec: Spec) -> RunFolder:
+        label = re.sub(r"[^A-Za-z0-9.=]+", "_", spec.name)[:80].strip("._") or "run"
+        return RunFolder(self.path / f"{label}-{spec.id}")
+
+    def create(self, spec: Spec) -> RunFolder:
+        """Make a run's folder, unless another driver has just done so."""
+        run = self.place(spec)
+        try:
+            with files.new_folder(run.path) as prepared:
+                RunFolder(prepared).attempts_folder.mkdir()
+                RunFolder(prepared).output.mkdir()
+                files.write_json(prepared / "spec.json", spec)
+        except OSError:
+            if not run.path.is_dir():
+                raise
+        return run
+
+    def set_aside(self, run: RunFolder) -> Path:
+        """Move a run out of the campaign, whole."""
+        target = self.path / "set-aside" / f"{run.path.name}.{time.strftime('%Y%m%d-%H%M%S')}.{os.urandom(2).hex()}"
+        files.make_folder(target.parent)
+        os.rename(run.path, target)
+        files.sync(target.parent)
+        files.sync(self.path)
+        return target

@@ -1,0 +1,128 @@
+"""Metric rows on disk: appended by one attempt, and read back with each step once."""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from perdure.store import files, layout
+from perdure.store.history import History
+
+Row = dict[str, Any]
+
+MAX_LINE = 1 << 24
+
+
+class RowWriter:
+    """Appends to one file, which it makes at the first row."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def append(self, rows: Iterable[Row]) -> None:
+        text = "".join([json.dumps(row) + "\n" for row in rows])
+        if text:
+            if self._descriptor is None:
+                self._descriptor = files.open_for_append(self._path)
+            files.write_all(self._descriptor, text.encode())
+
+    def sync(self) -> None:
+        if self._descriptor is not None:
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def read_rows(history: History, *, system: bool = False) -> Iterator[Row]:
+    """In order of step."""
+    if system:
+        return _loop_rows(history, layout.SYSTEM_METRICS)
+    if any(_size(stretch.attempt / layout.METRICS) for stretch in history.stretches):
+        return _loop_rows(history, layout.METRICS)
+    return iter(reported_rows(history))
+
+
+def _loop_rows(history: History, name: str) -> Iterator[Row]:
+    # Code after the loop adds to the last step's row, which may already be on disk.
+    held: Row | None = None
+    for stretch in history.stretches:
+        for row in _lines(stretch.attempt / name, stretch.last):
+            if held is not None and row["step"] == held["step"]:
+                held |= row
+            else:
+                if held is not None:
+                    yield held
+                held = row
+    if held is not None:
+        yield held
+
+
+def reported_rows(history: History) -> list[Row]:
+    """The rows of a run that numbers its own steps. Where it did a step again, the later values win."""
+    by_step: dict[int, Row] = {}
+    for path in [
+        *(attempt / layout.LOOSE_METRICS for attempt in history.attempts),
+        history.run.output / layout.METRICS,
+    ]:
+        for row in _lines(path):
+            by_step.setdefault(row["step"], {}).update(row)
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def last_reported_step(path: Path) -> int:
+    """From the end of the file alone, since it is read at every heartbeat."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, _size(path) - 65_536))
+            rows = filter(None, map(_parse, reversed(file.readlines())))
+            return int(next(rows, {"step": 0})["step"])
+    except OSError:
+        return 0
+
+
+def _lines(path: Path, last: float = math.inf) -> Iterator[Row]:
+    skipped = 0
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        return
+    with file:
+        while line := file.readline(MAX_LINE):
+            row = _parse(line)
+            if row is None:
+                # Half a line at the very end is what a kill leaves.
+                skipped += line.endswith(b"\n") and bool(line.strip())
+                continue
+            if row["step"] > last:
+                break
+            yield row
+    if skipped:
+        warnings.warn(f'{path}: skipped {skipped} lines that are not JSON objects with a whole "step"', stacklevel=2)
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        # A program that was killed in mid-line, and appends after its restart, joins two rows.
+        start = line.rfind(b"{")
+        return _parse(line[start:]) if start > 0 and b"}" not in line[:start] else None
+    if not isinstance(row, dict):
+        return None
+    if type(row.get("step")) is float and row["step"].is_integer():
+        row["step"] = int(row["step"])
+    return row if type(row.get("step")) is int else None
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

@@ -1,0 +1,56 @@
+"""The stored plan, from which the commands that only read learn of runs without importing the user's code."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perdure.spec.sources import Sources
+from perdure.spec.values import Values
+from perdure.store.layout import CampaignFolder
+from perdure.store.records import FORMAT, Record
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    id: str
+    name: str
+    fold: int | None
+    seed: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedVariant(Record):
+    """One experiment at one point of its grid. Two of them that resolve to one config share their runs."""
+
+    name: str
+    experiment: str
+    groups: list[str]
+    config: Values
+    folds: int | None
+    runs: list[PlannedRun]
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        return data | {"runs": [PlannedRun(**run) for run in data["runs"]]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Record):
+    format: int = FORMAT
+    #: Where to look for the campaign file: relative to the folder of runs, then as it was.
+    file: list[str]
+    file_digest: str
+    function: str | None
+    command: list[str] | None
+    goal: str | None
+    patience: int | None
+    inputs: dict[str, str]
+    sources: Sources
+    variants: list[PlannedVariant]
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        return data | {"variants": [PlannedVariant.parse(variant) for variant in data["variants"]]}
+
+    def find_file(self, folder: CampaignFolder) -> Path | None:
+        return next((path for name in self.file if (path := folder.path / name).is_file()), None)

@@ -1,0 +1,150 @@
+"""The JSON records of a run and of its attempts. Readers ignore keys that they do not know."""
+
+import dataclasses
+import enum
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from perdure.errors import BadInput, Damaged
+from perdure.processes import Process
+from perdure.spec.identity import Identity
+from perdure.store.files import read_json
+
+FORMAT = 1
+
+
+def check_format(found: object, path: Path) -> None:
+    if not isinstance(found, int):
+        raise Damaged(f"{path} is damaged: it has no format version")
+    if found > FORMAT:
+        raise BadInput(
+            f"{path} has format {found}, from a newer Perdure; this one reads formats up to {FORMAT}. "
+            "Upgrade Perdure. Nothing was changed."
+        )
+
+
+class State(enum.StrEnum):
+    PENDING = "pending"
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    INTERRUPTED = "interrupted"
+    DONE = "done"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+    @property
+    def finished(self) -> bool:
+        return self in (State.DONE, State.DIVERGED)
+
+
+class Cause(enum.StrEnum):
+    """Why an attempt was interrupted or failed."""
+
+    SIGNAL = "signal"
+    DISK = "disk"
+    ERROR = "error"
+    MEMORY = "memory"
+    HUNG = "hung"
+    CONFIG = "config"
+    DAMAGE = "damage"
+
+
+class Record:
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """None if there is no such file."""
+        data = read_json(path)
+        try:
+            if data is not None and "format" in cls.__annotations__:
+                check_format(data.get("format"), path)
+            return None if data is None else cls.parse(data)
+        except BadInput:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise Damaged(f"{path} is damaged: {error!r}") from None
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> Self:
+        known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        return cls(**{name: value for name, value in cls.typed(data).items() if name in known})
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        """The data with its nested records and enums rebuilt."""
+        return data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec(Record):
+    """What a run is. It never changes."""
+
+    format: int = FORMAT
+    id: str
+    name: str
+    experiment: str
+    identity: Identity
+    #: The goal when the run was made. It chooses the best weights to the run's end.
+    goal: str | None
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        return data | {"identity": Identity(**data["identity"])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start(Record):
+    token: str
+    owner: Process
+    time: float
+    #: The step of the checkpoint that it goes on from; 0 from the beginning; None if it could not begin.
+    resumed: int | None
+    #: What exactness depends on, besides the user's code.
+    environment: dict[str, str]
+    warnings: list[str]
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        return data | {"owner": Process(**data["owner"])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heartbeat(Record):
+    beat: int = 0
+    #: Changes whenever the run does something. A timeout watches it.
+    progress: int = 0
+    step: int = 0
+    #: The length of its loop over `run.steps`, once that has begun.
+    steps: int | None = None
+    #: The step of its newest checkpoint.
+    saved: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Record):
+    state: State
+    cause: Cause | None = None
+    error: str | None = None
+    step: int = 0
+    steps: int | None = None
+    seconds: float = 0.0
+    digest: str | None = None
+    results: dict[str, Any] | None = None
+    #: The last logged value of each metric.
+    last: dict[str, float] = field(default_factory=dict)
+    #: The best step's `score`, `step` and `snapshot`.
+    best: dict[str, Any] | None = None
+    pins: dict[str, str] = field(default_factory=dict)
+    #: The bytes that a checkpoint needs, after a full disk.
+    room: int = 0
+
+    def value(self, metric: str) -> float | None:
+        """The result of that name, else the last logged value."""
+        value = (self.results or {}).get(metric, self.last.get(metric))
+        return float(value) if isinstance(value, int | float) else None
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        return data | {"state": State(data["state"]), "cause": data.get("cause") and Cause(data["cause"])}

@@ -1,0 +1,71 @@
+"""A run's state, derived from its files and never stored."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+
+from perdure.store import layout
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder, CheckpointFile
+from perdure.store.records import Heartbeat, Outcome, Start, State
+
+#: A reader that only looks once shows a run on another host as interrupted after this much silence.
+#: It compares two clocks, so nothing is ever decided by it: a driver watches the heartbeat on its own clock.
+SILENCE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State = State.PENDING
+    step: int = 0
+    steps: int | None = None
+    seconds: float = 0.0
+    pid: int | None = None
+    attempts: int = 0
+    checkpoints: list[CheckpointFile] = field(default_factory=list)
+    outcome: Outcome | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def ending(attempt: AttemptFolder, start: Start) -> tuple[Outcome | None, bool | None]:
+    """The outcome if there is one, and whether the worker is still at work (None if this machine cannot know)."""
+    outcome = attempt.outcome()
+    if outcome is not None:
+        return outcome, False
+    alive = start.owner.is_alive()
+    # It may have finished between the two looks.
+    return (attempt.outcome(), False) if alive is False else (None, alive)
+
+
+def read_status(history: History) -> Status:
+    if not history.attempts:
+        return Status()
+    latest, start = history.attempts[-1], history.starts[-1]
+    outcome, alive = ending(latest, start)
+    if alive is None:
+        alive = _heard_lately(latest)
+    reports = [attempt.outcome() or attempt.heartbeat() or Heartbeat() for attempt in history.attempts[:-1]]
+    reports.append(outcome or latest.heartbeat() or Heartbeat())
+    state = outcome.state if outcome else State.RUNNING if alive else State.INTERRUPTED
+    steps = next((report.steps for report in reversed(reports) if report.steps is not None), None)
+    step = max(reports[-1].step, start.resumed or 0)
+    if state is State.INTERRUPTED and (steps is not None or history.resumable()):
+        step = history.resume_step()
+    return Status(
+        state=state,
+        step=step,
+        steps=steps,
+        seconds=sum(report.seconds for report in reports),
+        pid=start.owner.pid if alive and start.owner.is_local() else None,
+        attempts=len(history.attempts),
+        checkpoints=history.checkpoints(),
+        outcome=outcome,
+        warnings=list(dict.fromkeys(warning for start in history.starts for warning in start.warnings)),
+    )
+
+
+def _heard_lately(attempt: AttemptFolder) -> bool:
+    for name in (layout.HEARTBEAT, layout.START):
+        with contextlib.suppress(FileNotFoundError):
+            return time.time() - (attempt / name).stat().st_mtime < SILENCE_SECONDS
+    return False
