@@ -1,0 +1,1 @@
+"""What a training function uses: the run, its loop, its state and its data."""

@@ -1,0 +1,125 @@
+"""The values that a run logs, gathered into rows."""
+
+import numbers
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from perdure.errors import BadInput
+from perdure.store import layout
+from perdure.store.layout import AttemptFolder
+from perdure.store.metrics import Row, RowWriter
+
+MAX_NAME = 256
+
+
+class Rows:
+    """The rows of one file. Values that are still on a device are fetched together, at `flush`."""
+
+    def __init__(self, writer: RowWriter) -> None:
+        self.writer = writer
+        self.open: Row = {}
+        self.last: dict[str, float] = {}
+        self._closed: list[Row] = []
+        self._names: set[str] = set()
+        self._on_device = False
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if name not in self._names:
+                self._names.add(_checked_name(name))
+            if type(value) is not float:
+                value = _number(name, value)
+                self._on_device |= isinstance(value, torch.Tensor)
+            self.open[name] = value
+
+    def close_row(self, step: int) -> None:
+        if self.open:
+            self._closed.append({"step": step, **self.open})
+            self.open = {}
+
+    def flush(self) -> None:
+        rows, self._closed = self._closed, []
+        if self._on_device:
+            _fetch(rows)
+        for row in rows:
+            self.last.update(row)
+        self.last.pop("step", None)
+        self.writer.append(rows)
+
+
+def _checked_name(name: object) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
+        raise BadInput(f"A metric's name must be text of 1 to {MAX_NAME} characters, not {name!r:.80}.")
+    if name in ("run", "step"):
+        raise BadInput(f'"{name}" is a column of every row, so it cannot name a metric. Choose another name.')
+    return name
+
+
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            if not value.is_cpu:
+                # A copy, or a running total that is changed in place would be logged as it stands at the flush.
+                return value.detach().reshape(()).clone()
+            value = value.item()
+    elif isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    if type(value) is float:
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    raise BadInput(f'run.log takes numbers and one-element tensors, but "{name}" is a {type(value).__name__}{shape}.')
+
+
+def _fetch(rows: list[Row]) -> None:
+    places = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            if isinstance(value, torch.Tensor):
+                places[value.device, value.dtype].append((row, name))
+    for group in places.values():
+        for (row, name), value in zip(group, torch.stack([row[name] for row, name in group]).tolist(), strict=True):
+            row[name] = int(value) if isinstance(value, bool) else value
+
+
+class Log:
+    """All that an attempt logs."""
+
+    def __init__(self, attempt: AttemptFolder) -> None:
+        self.exact = Rows(RowWriter(attempt / layout.METRICS))
+        self.system = Rows(RowWriter(attempt / layout.SYSTEM_METRICS))
+        self._loose = Rows(RowWriter(attempt / layout.LOOSE_METRICS))
+        self._loose_names: set[str] = set()
+        self.loose_step = 0
+
+    def add_before_loop(self, values: Mapping[str, Any], step: int | None) -> None:
+        """This is row 0 if a loop follows. Until that is known, it is also a row that the function numbers itself."""
+        self.exact.add(values)
+        if step is None:
+            step = self.loose_step + (self.loose_step == 0 or not self._loose_names.isdisjoint(values))
+        self._loose_names = {*values, *(self._loose_names if step == self.loose_step else ())}
+        self.loose_step = step
+        self._loose.add(values)
+        self._loose.close_row(step)
+        self._loose.flush()
+
+    def close_row(self, step: int) -> None:
+        self.exact.close_row(step)
+        self.system.close_row(step)
+
+    def flush(self) -> None:
+        self.exact.flush()
+        self.system.flush()
+
+    def sync(self) -> None:
+        for rows in (self.exact, self.system, self._loose):
+            rows.writer.sync()
+
+    def close(self) -> None:
+        for rows in (self.exact, self.system, self._loose):
+            rows.writer.close()

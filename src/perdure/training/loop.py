@@ -1,0 +1,254 @@
+"""The boundary between steps: the only place where a run is saved, judged or stopped."""
+
+import enum
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from perdure.errors import BadInput, Interrupted, suggest
+from perdure.spec.goal import Goal
+from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.training.checkpoints import Checkpoint, CheckpointWriter
+from perdure.training.codec import Packed
+from perdure.training.digest import state_digest
+from perdure.training.generators import GlobalGenerators
+from perdure.training.log import Log
+from perdure.training.snapshots import MODEL, Snapshots
+from perdure.training.state import TrackedState
+
+#: No keyword argument can have this name.
+GENERATORS = "(generators)"
+#: How often the loop flushes its rows and looks outside.
+CHORE_SECONDS = 0.25
+#: With this much unsaved work, the step before the last is saved, so that a crash after the loop costs one step.
+WORTH_SAVING_SECONDS = 10.0
+
+
+class Phase(enum.Enum):
+    SETUP = enum.auto()
+    LOOP = enum.auto()
+    ENDED = enum.auto()
+    #: Left by an interruption or an error of Perdure's own, which the function may have swallowed.
+    ABANDONED = enum.auto()
+
+
+class Leave(Protocol):
+    """Whether the attempt has been told to leave."""
+
+    asked: bool
+
+    def poll(self) -> bool: ...
+
+
+@dataclass(frozen=True)
+class LoopRules:
+    #: An integer is a number of steps, and a float is seconds.
+    every: int | float
+    keep: int
+    goal: Goal | None
+    patience: int | None
+    cuda: bool
+
+
+class Loop:
+    def __init__(
+        self,
+        run: RunFolder,
+        attempt: AttemptFolder,
+        rules: LoopRules,
+        resume: Checkpoint | None,
+        leave: Leave,
+        before_commit: Callable[[], None],
+    ) -> None:
+        def make_durable() -> None:
+            self.log.sync()
+            before_commit()
+
+        self._run = run
+        self._rules = rules
+        self._resume = resume
+        self._leave = leave
+        self.log = Log(attempt)
+        self.writer = CheckpointWriter(run, attempt, rules.keep, make_durable)
+        self.snapshots = Snapshots(run, self.writer, {})
+        self.phase = Phase.SETUP
+        #: The step under way, and the last one completed.
+        self.step = self.completed = resume.step if resume else 0
+        self.total: int | None = None
+        #: Counts calls to `log`, which are signs of life within a long step.
+        self.logged = 0
+        #: Called after each step. It ends the loop by returning True.
+        self.observer: Callable[[Loop], bool] | None = None
+        self._state = TrackedState({})
+        self._packed: Packed | None = None
+        self._saved_at = self._chores_at = 0.0
+        self._failure: BaseException | None = None
+
+    def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str]) -> "Steps":
+        if self.total is not None:
+            raise BadInput("run.steps can be called once in a run. Put all the phases of training in one loop.")
+        for name in snapshot:
+            if name not in objects:
+                raise BadInput(
+                    f'snapshot= has "{name}", which is not state given to run.steps. {suggest(name, objects)}'
+                )
+        if self._resume is not None and total <= self._resume.step:
+            raise BadInput(
+                f"run.steps was given {total} steps, but the run is already past step {self._resume.step}. "
+                "Undo the change, or start anew with --force."
+            )
+        self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
+        self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
+        names = [name for name in objects if name == MODEL or name in snapshot]
+        self.snapshots = Snapshots(self._run, self.writer, {name: objects[name] for name in names})
+        self.total = total
+        return Steps(self._iterate(total), total - self.step)
+
+    def _iterate(self, total: int) -> Generator[int, None, None]:
+        try:
+            self._begin()
+            for self.step in range(self.step + 1, total + 1):  # noqa: B020
+                try:
+                    yield self.step
+                except GeneratorExit:
+                    self._end_early()
+                    return
+                if self._boundary(total):
+                    break
+            self.end()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    def _begin(self) -> None:
+        resume, self._resume = self._resume, None
+        if resume is None:
+            self.log.close_row(0)
+        else:
+            self._state.restore(resume.state)
+            self.snapshots.restore(resume.about)
+            self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
+        self._saved_at = time.monotonic()
+        self.phase = Phase.LOOP
+        if self._leave.poll():
+            raise Interrupted
+
+    def _boundary(self, total: int) -> bool:
+        """Whether the loop ends here."""
+        self._close_step()
+        step, rules = self.step, self._rules
+        observed_end = self.observer is not None and self.observer(self)
+        if observed_end or step == total or self.snapshots.waited >= (rules.patience or math.inf):
+            return True
+        now = time.monotonic()
+        if now >= self._chores_at:
+            self._chores_at = now + CHORE_SECONDS
+            self.log.flush()
+            self.writer.check()
+            self._leave.poll()
+        if self._leave.asked:
+            self.save()
+            self.writer.wait()
+            raise Interrupted
+        unsaved = now - self._saved_at
+        due = step % rules.every == 0 if isinstance(rules.every, int) else unsaved >= rules.every
+        if due or (step == total - 1 and unsaved >= WORTH_SAVING_SECONDS):
+            self.save()
+        return False
+
+    def _close_step(self) -> None:
+        goal = self._rules.goal
+        if goal is not None and goal.metric in self.log.exact.open:
+            self.snapshots.judge(goal, float(self.log.exact.open[goal.metric]), self.step)
+        self.log.close_row(self.step)
+        self.completed = self.step
+
+    def capture(self) -> Packed:
+        """The state as it is now, in a buffer that the next capture overwrites."""
+        self.writer.wait()
+        self._packed = self._state.capture(self._packed)
+        return self._packed
+
+    def save(self) -> None:
+        self.writer.write(self._checkpoint(self.capture()))
+        self._saved_at = time.monotonic()
+
+    def _checkpoint(self, state: Packed) -> Checkpoint:
+        self.log.flush()
+        return Checkpoint(self.step, state, self.snapshots.commit() | {"last": dict(self.log.exact.last)})
+
+    def _end_early(self) -> None:
+        """After `break`, `return` or an exception in the loop's body. Python ignores what is raised from here."""
+        if self.phase is not Phase.LOOP:
+            return
+        try:
+            self._close_step()
+            if self._leave.poll():
+                raise Interrupted  # The function may have left its loop because it saw the signal itself.
+            self.end()
+        except BaseException as error:
+            self._abandon(error)
+
+    def end(self) -> None:
+        self.capture()
+        self.log.flush()
+        self.phase = Phase.ENDED
+
+    def _abandon(self, error: BaseException) -> None:
+        self.phase, self._failure = Phase.ABANDONED, error
+
+    def finish(self) -> str | None:
+        """Once the function has returned: make its rows and its final state durable, and give that state's digest."""
+        self._end_early()  # It may still hold the iterator.
+        if self._failure is not None:
+            raise self._failure
+        if self.phase is Phase.SETUP:
+            if self.total is not None or self._resume is not None:
+                raise BadInput("The function returned without looping over run.steps, which it had begun to use.")
+            self.log.system.close_row(self.log.loose_step)
+            self.log.flush()
+            self.log.sync()
+            return None
+        assert self._packed is not None
+        self.log.close_row(self.step)
+        self.writer.write(self._checkpoint(self._packed), final=True)
+        self.writer.wait()
+        return state_digest(self._packed)
+
+    def bytes_needed(self) -> int:
+        """The least that one more checkpoint takes."""
+        return sum(tensor.nbytes for tensor in self._packed.tensors.values()) if self._packed else 0
+
+    def close(self) -> None:
+        self.phase = Phase.ABANDONED if self.phase is Phase.LOOP else self.phase
+        self.writer.close()
+        self.log.close()
+
+
+class Steps:
+    """The steps still to do.
+
+    It gives its generator away to the `for` statement. That is then the only reference, so `break` closes the
+    generator at once, and the state is captured before any code after the loop can change it.
+    """
+
+    def __init__(self, steps: Generator[int, None, None], count: int) -> None:
+        self._steps: Generator[int, None, None] | None = steps
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        steps, self._steps = self._held(), None
+        return steps
+
+    def __next__(self) -> int:
+        return next(self._held())
+
+    def _held(self) -> Generator[int, None, None]:
+        if self._steps is None:
+            raise BadInput("The steps of a run can be looped over once. Put all the phases of training in one loop.")
+        return self._steps

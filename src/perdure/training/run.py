@@ -1,0 +1,106 @@
+"""What a training function is given."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from perdure.errors import BadInput
+from perdure.spec.identity import Identity
+from perdure.training.loop import Loop, Phase, Steps
+from perdure.training.snapshots import Snapshot
+
+ConfigT = TypeVar("ConfigT")
+
+
+class Run(Generic[ConfigT]):
+    """One run of a campaign. Annotate the function's argument as `Run[Config]` to name its config's dataclass."""
+
+    def __init__(self, config: ConfigT, identity: Identity, device: torch.device, folder: Path, loop: Loop) -> None:
+        self.config = config
+        self.seed = identity.seed
+        #: The fold's number, and how many there are. Both are None in a campaign without folds.
+        self.fold = identity.fold
+        self.folds = identity.folds
+        self.device = device
+        #: For the function's own files. All attempts of the run share it.
+        self.folder = folder
+        self._loop = loop
+
+    def steps(self, n: int, /, *, snapshot: Sequence[str] = (), **state: Any) -> Steps:
+        """Restore `state` and the global generators, then yield the steps still to do, from 1 to `n`.
+
+        Pass everything that one step leaves for the next: anything with `state_dict` and `load_state_dict`, a
+        random generator, a tensor, an array, or a dict or list. Snapshots hold the state named `model`, and those
+        named in `snapshot`.
+        """
+        names = [snapshot] if isinstance(snapshot, str) else list(snapshot)
+        return self._loop.prepare(_whole(n, "run.steps takes a whole number of steps"), state, names)
+
+    def log(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+        """Add numbers and one-element tensors to this step's row.
+
+        A function that does not use `run.steps` may number its rows with `step=`.
+        """
+        loop = self._loop
+        loop.logged += 1
+        if mapping is not None:
+            values = _joined(mapping, values)
+        step = _whole(values.pop("step"), '"step" must be a whole number') if "step" in values else None
+        if loop.phase is Phase.SETUP:
+            loop.log.add_before_loop(values, step)
+        elif step is None or step == loop.step:
+            loop.log.exact.add(values)
+        else:
+            raise BadInput(f"run.log was given step={step} in step {loop.step}. Leave it out: run.steps numbers rows.")
+
+    def log_system(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+        """Like `log`, for times, rates and memory. They cannot be exact, so they are kept in rows of their own."""
+        loop = self._loop
+        loop.logged += 1
+        loop.log.system.add(values if mapping is None else _joined(mapping, values))
+        if loop.phase is Phase.SETUP:
+            loop.log.system.close_row(loop.step or loop.log.loose_step)
+            loop.log.system.flush()
+
+    def best(self) -> Snapshot | None:
+        """The weights at the end of the step that logged the best value of the campaign's goal so far, if any."""
+        best = self._loop.snapshots.best
+        return self._loop.snapshots.read(best["snapshot"]) if best and best["snapshot"] else None
+
+    def pin(self, name: str) -> None:
+        """Keep a snapshot of this moment under a name, in place of any that had the name."""
+        self._require_loop("pin")
+        if not isinstance(name, str):
+            raise BadInput(f"run.pin takes a name as text, not {name!r:.80}.")
+        self._loop.snapshots.pin(name, self._loop.step)
+
+    def pinned(self, name: str) -> Snapshot:
+        return self._loop.snapshots.read(self._loop.snapshots.key_of(name))
+
+    def release(self, name: str) -> None:
+        self._loop.snapshots.key_of(name)
+        del self._loop.snapshots.pins[name]
+
+    @property
+    def pins(self) -> list[str]:
+        """The names that are pinned, oldest first."""
+        return list(self._loop.snapshots.pins)
+
+    def _require_loop(self, method: str) -> None:
+        if self._loop.phase is not Phase.LOOP:
+            raise BadInput(f"run.{method} can only be called inside the loop over run.steps.")
+
+
+def _whole(value: Any, rule: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise BadInput(f"{rule} from 0, not {value!r:.80}.")
+    return int(value)
+
+
+def _joined(mapping: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(mapping, Mapping):
+        raise BadInput(f"Log values by name, as in run.log(loss=loss), or in a dict; not a {type(mapping).__name__}.")
+    return {**mapping, **values}

@@ -1,0 +1,146 @@
+"""Copies of a run's weights, which stay for as long as something needs them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perdure.errors import BadInput, suggest
+from perdure.spec.goal import Goal
+from perdure.store.history import History
+from perdure.store.layout import RunFolder
+from perdure.training import codec
+from perdure.training.checkpoints import CheckpointWriter
+from perdure.training.codec import Packed
+from perdure.training.state import has_state_dict
+from perdure.training.statefile import read_about, read_state
+
+MODEL = "model"
+#: Most snapshots are replaced before any checkpoint names them, so this many wait in memory for the next one.
+MAX_UNWRITTEN = 3
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of the state that snapshots hold, on the CPU."""
+
+    step: int
+    #: By the names given to `run.steps`: the state dict of `model`, and of whatever `snapshot=` listed.
+    state: dict[str, Any]
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The model's flat state dict."""
+        if MODEL not in self.state:
+            raise BadInput(f'run.steps was given no state named "{MODEL}". {suggest(MODEL, self.state)}')
+        return _flat(self.state[MODEL], MODEL)
+
+
+def _flat(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict | list | tuple):
+        return {name: value}
+    if hasattr(value, "_metadata"):
+        return value  # type: ignore[return-value]  # A module's own state dict, which loads best as it is.
+    flat: dict[str, Any] = {}
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        nested = isinstance(item, dict | list | tuple)
+        flat |= {f"{key}.{inner}": leaf for inner, leaf in _flat(item, "").items()} if nested else {str(key): item}
+    return flat
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    """From a snapshot or a checkpoint."""
+    return _unpack(int(path.name.partition(".")[0].partition("-")[0]), read_state(path)[0])
+
+
+def stored_weights(history: History, name: str, *, best: bool, pin: str | None) -> dict[str, torch.Tensor]:
+    """As of the run's newest checkpoint."""
+    checkpoints = history.checkpoints()
+    if not checkpoints:
+        raise BadInput(f"{name} has no checkpoint, so it has no weights to read.")
+    if not best and pin is None:
+        return read_snapshot(checkpoints[-1].path).weights
+    about = read_about(checkpoints[-1].path)
+    if pin is not None and pin not in about["pins"]:
+        raise BadInput(f'{name} has no snapshot pinned as "{pin}". {suggest(pin, about["pins"])}')
+    key = about["pins"][pin] if pin is not None else (about["best"] or {}).get("snapshot")
+    if key is None:
+        raise BadInput(f'{name} has no best weights. They need a goal that the loop logs, and a state named "{MODEL}".')
+    return read_snapshot(history.snapshot(key)).weights
+
+
+def _unpack(step: int, packed: Packed) -> Snapshot:
+    return Snapshot(step, codec.decode(packed, to_cpu=True))
+
+
+class Snapshots:
+    """The best weights and the pins of one run. Which they are is part of every checkpoint."""
+
+    def __init__(self, run: RunFolder, writer: CheckpointWriter, objects: Mapping[str, Any]) -> None:
+        self._run = run
+        self._writer = writer
+        self._objects = dict(objects)
+        self._unwritten: dict[str, Packed] = {}
+        self._taken = 0
+        self.best: dict[str, Any] | None = None
+        #: How many scores have been logged since the best.
+        self.waited = 0
+        self.pins: dict[str, str] = {}
+
+    def judge(self, goal: Goal, score: float, step: int) -> None:
+        if goal.improves(score, self.best["score"] if self.best else None):
+            self.best, self.waited = None, 0
+            self.best = {"score": score, "step": step, "snapshot": self._take(f"{step:09d}") if self._objects else None}
+        else:
+            self.waited += 1
+
+    def pin(self, name: str, step: int) -> None:
+        if not self._objects:
+            raise BadInput(f'There is nothing to pin: give run.steps a state named "{MODEL}", or snapshot=(...).')
+        self.pins.pop(name, None)
+        # A pin may be taken in mid-step, so it never shares a key with the state at the step's end.
+        self._taken += 1
+        self.pins[name] = self._take(f"{step:09d}-{self._taken}")
+
+    def key_of(self, name: str) -> str:
+        if name not in self.pins:
+            raise KeyError(f'No snapshot is pinned as "{name}". {suggest(name, self.pins)}')
+        return self.pins[name]
+
+    def _take(self, key: str) -> str:
+        self._forget_unneeded()
+        if len(self._unwritten) >= MAX_UNWRITTEN:
+            self._writer.wait()
+            oldest = next(iter(self._unwritten))
+            self._writer.write_snapshot(oldest, self._unwritten.pop(oldest))
+        self._unwritten[key] = codec.encode(
+            self._objects, adapt=lambda v, _: v.state_dict() if has_state_dict(v) else v
+        )
+        return key
+
+    def read(self, key: str) -> Snapshot:
+        if key in self._unwritten:
+            return _unpack(int(key.partition("-")[0]), self._unwritten[key])
+        self._writer.wait()
+        return read_snapshot(History(self._run).snapshot(key))
+
+    def _needed(self) -> list[str]:
+        return [*self.pins.values(), *([self.best["snapshot"]] if self.best and self.best["snapshot"] else [])]
+
+    def _forget_unneeded(self) -> None:
+        needed = self._needed()
+        self._unwritten = {key: packed for key, packed in self._unwritten.items() if key in needed}
+
+    def commit(self) -> dict[str, Any]:
+        """Queue the writes that the next checkpoint depends on, and return what it must record."""
+        self._forget_unneeded()
+        for key, packed in self._unwritten.items():
+            self._writer.write_snapshot(key, packed)
+        self._unwritten = {}
+        record = {"best": self.best, "waited": self.waited, "pins": dict(self.pins), "taken": self._taken}
+        return record | {"snapshots": self._needed()}
+
+    def restore(self, about: dict[str, Any]) -> None:
+        self.best, self.waited, self.pins, self._taken = about["best"], about["waited"], about["pins"], about["taken"]

@@ -1,0 +1,98 @@
+"""One optimizer update, with the parts that are easy to get wrong."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from perdure.errors import BadInput, Diverged, suggest
+
+BatchT = TypeVar("BatchT")
+
+_PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    #: Before clipping. None without `clip`; pass `clip=math.inf` to measure it alone.
+    grad_norm: float | None
+
+
+class Updater:
+    """Autocast, loss scaling, accumulation, clipping and a check for divergence.
+
+    Pass it to `run.steps` beside its optimizer: with fp16 it has a loss scale to save.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        clip: float | None = None,
+        max_loss: float = math.inf,
+    ) -> None:
+        if precision not in _PRECISIONS:
+            raise BadInput(f'There is no precision "{precision}". {suggest(str(precision), _PRECISIONS)}')
+        if clip is not None and not clip > 0:
+            raise BadInput(f"clip is the largest gradient norm, so it must be above 0, not {clip}. None turns it off.")
+        self.optimizer = optimizer
+        self.clip = clip
+        self.max_loss = max_loss
+        self._dtype = _PRECISIONS[precision]
+        self._device = optimizer.param_groups[0]["params"][0].device.type
+        self._scaler = torch.amp.GradScaler(self._device, enabled=precision == "fp16")
+
+    def __call__(
+        self, loss_of: Callable[[BatchT], torch.Tensor], *batches: BatchT, weights: Sequence[float] | None = None
+    ) -> Update:
+        """Step once on the mean of `loss_of(batch)`. For batches of unequal size, give their sizes as `weights`.
+
+        Raises `Diverged`, with the parameters untouched, if the loss is not finite or above `max_loss`, or if the
+        measured gradient norm is not finite. With fp16 such a gradient only skips the step and lowers the scale.
+        """
+        weights = [1.0] * len(batches) if weights is None else weights
+        if not batches or len(weights) != len(batches) or not sum(weights) > 0:
+            raise BadInput(f"An update needs batches and a weight for each, not {len(batches)} and {list(weights)}.")
+        losses = []
+        for batch, weight in zip(batches, weights, strict=True):
+            if self._dtype is None:
+                loss = loss_of(batch)
+            else:
+                with torch.autocast(self._device, self._dtype):
+                    loss = loss_of(batch)
+            if len(batches) > 1:
+                loss = loss.float() * (weight / sum(weights))
+            self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+            losses.append(loss.detach())
+        try:
+            update = Update(float(sum(losses[1:], losses[0])), self._clip())
+            self._check(update)
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        finally:
+            # Gradients that are left over would be saved in every checkpoint.
+            self.optimizer.zero_grad()
+        return update
+
+    def _clip(self) -> float | None:
+        if self.clip is None:
+            return None
+        self._scaler.unscale_(self.optimizer)
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return float(torch.nn.utils.clip_grad_norm_(parameters, self.clip))
+
+    def _check(self, update: Update) -> None:
+        if not math.isfinite(update.loss) or update.loss > self.max_loss:
+            raise Diverged(f"the loss is {update.loss:.4g}")
+        if update.grad_norm is not None and not math.isfinite(update.grad_norm) and not self._scaler.is_enabled():
+            raise Diverged(f"the gradient's norm is {update.grad_norm}")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._scaler.load_state_dict(state)
