@@ -1,0 +1,52 @@
+"""What a driver needs of an engine."""
+
+import enum
+import json
+import os
+from dataclasses import dataclass
+from typing import Protocol
+
+from perdure import processes
+from perdure.worker.jobs import Job, Reply
+
+
+class Stop(enum.IntEnum):
+    """Ways to stop a worker, as the signals that do it."""
+
+    SAVE = processes.TERM_SIGNAL
+    DUMP = processes.DUMP_SIGNAL or 0
+    KILL = processes.KILL_SIGNAL
+
+
+@dataclass(frozen=True)
+class Ended:
+    key: str
+    #: Negative for a signal.
+    status: int
+    #: None if the worker died before it could answer.
+    reply: Reply | None
+
+    @classmethod
+    def parse(cls, key: str, status: int, reply: str | bytes) -> "Ended":
+        try:
+            return cls(key, status, Reply.parse(json.loads(reply)))
+        except ValueError:
+            return cls(key, status, None)
+
+
+class Engine(Protocol):
+    def start(self, key: str, job: Job) -> None: ...
+
+    def stop(self, key: str, how: Stop) -> None: ...
+
+    def wait(self, seconds: float) -> list[Ended]:
+        """Those that have ended. It returns as soon as there is one."""
+
+    def close(self) -> None:
+        """Kill whatever is left."""
+
+
+def worker_environment(threads: int) -> dict[str, str]:
+    """Libraries read their thread counts at import, and the order of a set of strings depends on the hash seed."""
+    counts = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS")
+    return {"PYTHONHASHSEED": "0"} | os.environ | dict.fromkeys(counts, str(threads))

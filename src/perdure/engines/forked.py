@@ -1,0 +1,92 @@
+"""The driver's side of the fork server."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from perdure import processes
+from perdure.engines.channel import Channel
+from perdure.engines.engine import Ended, Stop, worker_environment
+from perdure.worker.jobs import Job
+
+
+@dataclass(frozen=True)
+class ServerSetup:
+    root: str
+    #: None for a command, whose server has no need of torch.
+    function: str | None
+    preload: list[str]
+
+
+class ForkedEngine:
+    """If the server is killed, its workers die with it, and the next attempt starts another."""
+
+    def __init__(self, setup: ServerSetup, threads: int) -> None:
+        self._setup = setup
+        self._environment = worker_environment(threads)
+        self._running: set[str] = set()
+        self._server: subprocess.Popen[bytes] | None = None
+        self.ready = False
+        #: Why the server gave up, if what it imported made forking unsafe.
+        self.unsafe: str | None = None
+        self._launch()
+
+    def _launch(self) -> None:
+        ours, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        arguments = [json.dumps(vars(self._setup)), str(theirs.fileno()), str(lifeline)]
+        # In a session of its own, so that it outlives a kill of the driver's group for long enough to clean up.
+        self._server = subprocess.Popen(
+            [sys.executable, "-P", "-m", "perdure.engines.server", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            pass_fds=(theirs.fileno(), lifeline),
+            env=self._environment,
+            start_new_session=True,
+        )
+        theirs.close()
+        os.close(lifeline)
+        self._channel = Channel(ours)
+
+    @property
+    def alive(self) -> bool:
+        return self._server is not None
+
+    def start(self, key: str, job: Job) -> None:
+        if self._server is None:
+            self._launch()
+        self._running.add(key)
+        self._channel.send({"key": key, "job": job})
+
+    def stop(self, key: str, how: Stop) -> None:
+        if key in self._running:
+            self._channel.send({"key": key, "signal": how})
+
+    def wait(self, seconds: float) -> list[Ended]:
+        if not select.select([self._channel] if self._server else [], [], [], seconds)[0]:
+            return []
+        messages = self._channel.receive()
+        if messages is None:
+            lost = [Ended(key, -processes.KILL_SIGNAL, None) for key in self._running]
+            self.close()
+            return lost
+        ended = []
+        for message in messages:
+            if "key" in message:
+                self._running.discard(message["key"])
+                ended.append(Ended.parse(message["key"], message["status"], message["reply"]))
+            else:
+                self.ready, self.unsafe = True, message["unsafe"]
+        return ended
+
+    def close(self) -> None:
+        if self._server is not None:
+            self._channel.connection.close()
+            os.close(self._lifeline)
+            self._server.wait()
+            self._server = None
+            self._running.clear()

@@ -1,0 +1,58 @@
+"""A new interpreter for each attempt: slower to start than a fork, and the same bits."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from typing import IO
+
+from perdure import processes
+from perdure.engines.engine import Ended, Stop, worker_environment
+from perdure.worker.jobs import Job
+
+
+class FreshEngine:
+    def __init__(self, threads: int) -> None:
+        self._environment = worker_environment(threads)
+        self._workers: dict[str, tuple[subprocess.Popen[bytes], IO[bytes]]] = {}
+
+    def start(self, key: str, job: Job) -> None:
+        reply = tempfile.TemporaryFile()  # noqa: SIM115 - closed when the worker is reaped
+        command = [sys.executable, "-P", "-m", "perdure.worker"]
+        # Its standard input stays open as its lifeline.
+        worker = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=reply, env=self._environment, start_new_session=True
+        )
+        self._workers[key] = worker, reply
+        assert worker.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            worker.stdin.write(json.dumps(vars(job)).encode() + b"\n")
+            worker.stdin.flush()
+
+    def stop(self, key: str, how: Stop) -> None:
+        if key in self._workers:
+            processes.stop(self._workers[key][0].pid, how)
+
+    def wait(self, seconds: float) -> list[Ended]:
+        deadline = time.monotonic() + seconds
+        while True:
+            ended = [key for key, (worker, _) in self._workers.items() if worker.poll() is not None]
+            if ended or time.monotonic() >= deadline:
+                return [self._reap(key) for key in ended]
+            time.sleep(0.02)
+
+    def _reap(self, key: str) -> Ended:
+        worker, reply = self._workers.pop(key)
+        processes.kill_group(worker.pid)
+        assert worker.stdin is not None
+        with reply, contextlib.suppress(BrokenPipeError):
+            reply.seek(0)
+            answer = reply.read()
+            worker.stdin.close()
+        return Ended.parse(key, worker.wait(), answer)
+
+    def close(self) -> None:
+        for key in list(self._workers):
+            self._reap(key)

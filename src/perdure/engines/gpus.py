@@ -1,0 +1,64 @@
+"""The cards that this process may use, found through NVML so that CUDA is never touched."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from perdure.errors import BadInput, listing
+
+
+@dataclass(frozen=True)
+class Card:
+    uuid: str
+    model: str
+
+
+def installed_cards() -> list[Card]:
+    """In NVML's order, which is by bus. None are found where there is no NVIDIA driver."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return [Card(str(pynvml.nvmlDeviceGetUUID(h)), str(pynvml.nvmlDeviceGetName(h))) for h in handles]
+    except pynvml.NVMLError as error:
+        raise BadInput(f"the GPUs cannot be listed ({error}). Name their UUIDs in CUDA_VISIBLE_DEVICES.") from None
+    finally:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def visible_cards() -> list[str]:
+    """UUIDs or MIG ids, within the inherited CUDA_VISIBLE_DEVICES."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = [entry.strip() for entry in (visible or "").split(",") if entry.strip()]
+    if entries and all(
+        entry.startswith("MIG-") or (entry.startswith("GPU-") and len(entry) == 40) for entry in entries
+    ):
+        return list(dict.fromkeys(entries))
+    return choose(installed_cards(), visible, by_bus=os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID")
+
+
+def choose(cards: list[Card], visible: str | None, *, by_bus: bool) -> list[str]:
+    if visible is None:
+        return [card.uuid for card in cards]
+    chosen = []
+    for entry in (entry.strip() for entry in visible.split(",")):
+        if entry.startswith("MIG-"):
+            chosen.append(entry)
+        elif entry.isdecimal() and int(entry) < len(cards):
+            # CUDA numbers cards fastest first, and by bus only among equals.
+            if not by_bus and len({card.model for card in cards}) > 1:
+                raise BadInput(
+                    f"CUDA_VISIBLE_DEVICES={visible} is ambiguous, since the cards differ. Set "
+                    f"CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs: {listing(f'{c.uuid} ({c.model})' for c in cards)}."
+                )
+            chosen.append(cards[int(entry)].uuid)
+        elif entry.startswith("GPU-") and len(matches := [c.uuid for c in cards if c.uuid.startswith(entry)]) == 1:
+            chosen += matches
+        else:
+            break  # As CUDA does: an entry that names no card, such as -1, ends the list.
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,150 @@
+"""The fork server: it imports torch once, forks a worker for each job, and leaves no process behind. Linux only.
+
+It must compute nothing and start no thread, since neither survives a fork.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perdure import processes
+from perdure.engines.channel import Channel
+from perdure.errors import BadInput
+
+#: An optimizer imports torch._dynamo on first use, which would cost every worker most of a second.
+WARM_MODULES = ("torch", "torch._dynamo", "perdure.worker.resolve", "perdure.training.batches")
+
+
+@dataclass(frozen=True)
+class Worker:
+    key: str
+    #: The kernel kills the worker's group when this closes, even if the server is killed.
+    lifeline: int
+    reply: int
+
+
+class Server:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._workers: dict[int, Worker] = {}
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        processes.adopt_orphans()
+
+    def serve(self) -> None:
+        while True:
+            readable = select.select([self._channel.fileno(), self._woken], [], [])[0]
+            if self._woken in readable:
+                os.read(self._woken, 4096)
+                self._reap()
+            if self._channel.fileno() in readable:
+                messages = self._channel.receive()
+                if messages is None:
+                    self._workers.clear()
+                    self._kill_strays()
+                    return
+                for message in messages:
+                    self._fork(message["key"], message["job"]) if "job" in message else self._stop(**message)
+
+    def _fork(self, key: str, job: dict[str, Any]) -> None:
+        from perdure.worker.jobs import parse_job
+        from perdure.worker.serve import serve_and_exit
+
+        parsed, (lifeline, held), reply = parse_job(job), os.pipe(), os.memfd_create("reply")
+        pid = os.fork()
+        if pid == 0:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._channel.connection.close()
+            others = [descriptor for worker in self._workers.values() for descriptor in (worker.lifeline, worker.reply)]
+            for descriptor in (held, self._woken, self._wake, *others):
+                os.close(descriptor)
+            serve_and_exit(parsed, lifeline, reply)
+        os.close(lifeline)
+        self._workers[pid] = Worker(key, held, reply)
+
+    def _stop(self, key: str, signal: int) -> None:
+        for pid, worker in self._workers.items():
+            if worker.key == key:
+                processes.stop(pid, signal)
+
+    def _reap(self) -> None:
+        for pid, worker in list(self._workers.items()):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                del self._workers[pid]
+                os.close(worker.lifeline)
+                # First, so that nothing of one attempt still writes to the run's folder when the next begins.
+                self._kill_strays()
+                with open(worker.reply, "rb") as reply:
+                    reply.seek(0)
+                    answer = reply.read().decode()
+                self._channel.send({"key": worker.key, "status": os.waitstatus_to_exitcode(status), "reply": answer})
+
+    def _kill_strays(self) -> None:
+        """A dead worker's descendants become the server's children, a generation at a time."""
+        deadline = time.monotonic() + 5
+        while (strays := set(processes.children()) - set(self._workers)) and time.monotonic() < deadline:
+            for pid in strays:
+                processes.send(pid, processes.KILL_SIGNAL)
+                os.waitpid(pid, os.WNOHANG)
+            time.sleep(0.001)
+
+
+def warm_up(stack: contextlib.ExitStack, root: str, function: str | None, preload: list[str]) -> str | None:
+    """Import what all workers need. Returns the reason, if that has made forking unsafe."""
+    importlib.import_module("perdure.worker.serve")
+    if function is None:
+        return None
+    for name in WARM_MODULES:
+        importlib.import_module(name)
+    from perdure.worker.function import warm_up_imports
+    from perdure.worker.usercode import UserCode
+
+    code = stack.enter_context(UserCode.of(Path(root), function))
+    try:
+        warm_up_imports(code, preload)
+    except BadInput:
+        return None  # The first job meets the same error, and reports it.
+    if sys.modules["torch"].cuda.is_initialized():
+        return "a preloaded module has initialised CUDA"
+    # OpenBLAS ends its own threads at a fork. Any that are left would be missing in a worker, with their locks held.
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+    return "a preloaded module has started threads" if preload and processes.thread_count() > 1 else None
+
+
+def main(setup: str, connection: str, lifeline: str) -> None:
+    # A scheduler signals every process of a job, and the workers need their server until they have saved.
+    processes.block_leave_signals(True)
+    processes.die_with(int(lifeline))
+    channel = Channel(socket.socket(fileno=int(connection)))
+    gc.disable()
+    with contextlib.ExitStack() as stack:
+        unsafe = warm_up(stack, **json.loads(setup))
+        sys.stdout.flush()
+        # So that a worker's collections neither visit nor copy the server's objects.
+        gc.freeze()
+        gc.enable()
+        os.close(int(lifeline))  # From here on, the channel says when the driver has gone.
+        channel.send({"unsafe": unsafe})
+        if unsafe is None:
+            Server(channel).serve()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,149 @@
+"""One attempt from its claim to its outcome."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from perdure import processes
+from perdure.errors import BadInput, Damaged, Interrupted, listing, out_of_room
+from perdure.store import claims, files, layout
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.store.records import Cause, Outcome, Start, State
+from perdure.worker.jobs import AttemptJob, Reply
+from perdure.worker.leave import LeaveSignals
+from perdure.worker.output import flush_open_files, note, output_to
+from perdure.worker.program import ProgramWork
+from perdure.worker.pulse import Pulse
+from perdure.worker.usercode import user_traceback
+from perdure.worker.work import Failure, Work
+
+
+def run_attempt(job: AttemptJob, *, inline: bool) -> Reply:
+    with LeaveSignals() as leave, _cards(job.gpus, inline):
+        try:
+            _claim_and_work(job, leave, inline)
+        except (OSError, BadInput, Damaged) as error:
+            return Reply(error=str(error), out_of_room=out_of_room(error), signal=leave.number)
+        leave.poll()
+        return Reply(signal=leave.number)
+
+
+@contextlib.contextmanager
+def _cards(gpus: list[str], inline: bool) -> Iterator[None]:
+    """A run sees its own cards and no others. Hiding them all from the user's own process could not be undone."""
+    name, before = "CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")
+    if gpus or not inline:
+        os.environ[name] = ",".join(gpus)
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None) if before is None else os.environ.update({name: before})
+
+
+def _claim_and_work(job: AttemptJob, leave: LeaveSignals, inline: bool) -> None:
+    run = RunFolder(Path(job.run))
+    spec = run.spec()
+    work: Work
+    if spec.identity.command is not None:
+        work = ProgramWork(job, run, spec, leave, inline=inline)
+    else:
+        from perdure.worker.function import FunctionWork  # A command's worker has no need of torch.
+
+        work = FunctionWork(job, run, spec, leave)
+
+    # The checkpoint is opened before the claim, since the claim fixes the step at which older attempts stop counting.
+    history, damage = History(run), None
+    try:
+        resumed, warnings = work.open(history)
+    except Damaged as error:
+        resumed, warnings, damage = None, [], error
+    environment = work.environment()
+    if resumed:
+        warnings += _differences(history, resumed, environment)
+    if leave.poll() or _has_moved_on(history, job.number):
+        return
+    owner = processes.Process.current()
+    start = Start(
+        token=job.token, owner=owner, time=time.time(), resumed=resumed, environment=environment, warnings=warnings
+    )
+    attempt = claims.claim(run, job.number, start)
+    if attempt is None:
+        return
+
+    def on_superseded() -> None:
+        leave.asked = True
+        if not inline:
+            note("perdure: another attempt has taken this run over")
+            os._exit(1)
+
+    with output_to(attempt / layout.LOG, inline=inline), Pulse(run, attempt, work.report, on_superseded) as pulse:
+        for warning in warnings:
+            note(f"perdure: warning: {warning}")
+        try:
+            if damage is not None:
+                raise Failure(str(damage), Cause.DAMAGE)
+            outcome = _finish(job, run, attempt, work, inline)
+        except BaseException as error:
+            outcome = _unfinished(error, run, work, leave)
+        files.write_json(attempt / layout.OUTCOME, dataclasses.replace(outcome, seconds=pulse.seconds))
+    work.close(finished=outcome.state.finished)
+
+
+def _has_moved_on(history: History, number: int) -> bool:
+    if not history.attempts:
+        return number != 1
+    outcome = history.attempts[-1].outcome()
+    return history.attempts[-1].number != number - 1 or (outcome is not None and outcome.state.finished)
+
+
+def _differences(history: History, resumed: int, now: dict[str, str]) -> list[str]:
+    before = next(stretch for stretch in history.stretches if resumed <= stretch.last).start.environment
+    changes = [f"{name} {before[name]} -> {value}" for name, value in now.items() if before.get(name, value) != value]
+    flag = f"resumed at step {resumed} across a change ({listing(changes)}), so it may differ from an uninterrupted run"
+    return [flag] if changes else []
+
+
+def _finish(job: AttemptJob, run: RunFolder, attempt: AttemptFolder, work: Work, inline: bool) -> Outcome:
+    outcome = work.do(attempt)
+    if not inline:
+        flush_open_files()
+    missing = [name for name in job.require if not (run.output / name).exists()]
+    if missing and outcome.state is State.DONE:
+        raise Failure(f'it ended cleanly, but did not write {listing(missing)}, which "require" lists')
+    files.sync_tree(run.output)  # The marker must not outlive the files that it vouches for.
+    return outcome
+
+
+def _unfinished(error: BaseException, run: RunFolder, work: Work, leave: LeaveSignals) -> Outcome:
+    report = work.report()
+    hung = isinstance(error, Failure) and error.cause is Cause.HUNG
+    message = str(error) if isinstance(error, Failure | BadInput) else f"{type(error).__name__}: {error}"
+    if isinstance(error, SystemExit):
+        message = f"the function called sys.exit({error.code!r}). A run is done only when its function returns"
+    if not isinstance(error, Failure | Interrupted | KeyboardInterrupt):
+        note(user_traceback(error))
+
+    # A signal to a whole job also ends the function's own subprocesses, so an error that follows one is not its fault.
+    if out_of_room(error) or not (isinstance(error, Interrupted) or files.has_room(run.path)):
+        state, cause, message = State.INTERRUPTED, Cause.DISK, "the disk or the quota is full"
+    elif isinstance(error, Interrupted) or (leave.poll() and not hung):
+        state, cause, message = State.INTERRUPTED, Cause.SIGNAL, ""
+    elif isinstance(error, Failure):
+        state, cause = State.FAILED, error.cause
+    elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        state, cause, message = State.FAILED, Cause.MEMORY, f"out of memory ({message.rstrip(': ')})"
+    else:
+        state, cause = State.FAILED, Cause.CONFIG if isinstance(error, BadInput) else Cause.ERROR
+    note(f"perdure: {state} at step {report.step}" + (f": {message}" if message else ""))
+    return Outcome(
+        state=state,
+        cause=cause,
+        error=message[:4000] or None,
+        step=report.step,
+        steps=report.steps,
+        room=work.bytes_needed() if cause is Cause.DISK else 0,
+    )

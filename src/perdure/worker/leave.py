@@ -1,0 +1,72 @@
+"""The signals that ask a worker to save and leave."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+from perdure import processes
+
+
+class LeaveSignals:
+    """A signal sets `asked`, and the loop acts on it at its next boundary."""
+
+    active: "LeaveSignals | None" = None
+
+    def __init__(self) -> None:
+        self.asked = False
+        self.number: int | None = None
+        #: Called in the handler with the count of signals so far, by work that has no boundary to wait for.
+        self.on_signal: Callable[[int, int], None] = lambda number, count: None
+        self._count = 0
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._inbox, self._outbox = socket.socketpair()
+        self._inbox.setblocking(False)
+        self._outbox.setblocking(False)
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in processes.heeded_signals()}
+            # Python reports signals here too, even after a library has replaced our handlers with its own.
+            self._wakeup = signal.set_wakeup_fd(self._outbox.fileno(), warn_on_full_buffer=False)
+            LeaveSignals.active = self
+        processes.block_leave_signals(False)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.poll()
+        self._uninstall(self._previous)
+        self._inbox.close()
+        self._outbox.close()
+
+    def _uninstall(self, handlers: dict[int, Any]) -> None:
+        if LeaveSignals.active is self:
+            LeaveSignals.active = None
+            signal.set_wakeup_fd(self._wakeup)
+            for number, handler in handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        self.asked, self.number = True, self.number or number
+        self._count += 1
+        self.on_signal(number, self._count)
+
+    def poll(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            while numbers := self._inbox.recv(4096):
+                for number in set(numbers) & set(self._previous):
+                    self.asked, self.number = True, self.number or number
+        return self.asked
+
+
+def _forget_in_child() -> None:
+    # Otherwise a pool of the user's could never terminate its processes, and their signals would count as ours.
+    if (leave := LeaveSignals.active) is not None:
+        leave._uninstall(dict.fromkeys(leave._previous))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

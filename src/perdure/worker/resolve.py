@@ -1,0 +1,31 @@
+"""The part of planning that needs the user's code, and so cannot happen in the driver."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from perdure.errors import BadInput
+from perdure.spec.configs import ConfigType
+from perdure.spec.validation import Invalid
+from perdure.worker.function import load_function
+from perdure.worker.jobs import Reply, ResolveJob
+from perdure.worker.usercode import UserCode, config_class, user_traceback
+
+
+def resolve(job: ResolveJob) -> Reply:
+    configs: list[object] = []
+    try:
+        with contextlib.redirect_stdout(sys.stderr), UserCode.of(Path(job.root), job.function) as code:
+            kind = ConfigType(config_class(load_function(code, job.preload)))
+            for values in job.values:
+                configs.append(kind.resolve(values))
+            fields, defaults = kind.fields()
+            return Reply(
+                resolved={"configs": configs, "fields": fields, "defaults": defaults, "sources": code.sources()}
+            )
+    except Invalid as problem:
+        return Reply(error=problem.complaint, resolved={"index": len(configs), "path": problem.path})
+    except BadInput as error:
+        return Reply(error=str(error))
+    except Exception as error:
+        return Reply(error=f"making a config failed:\n\n{user_traceback(error)}")

@@ -1,0 +1,203 @@
+"""Importing the user's function, and recording exactly the source that was run."""
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.abc
+import importlib.util
+import inspect
+import os
+import sys
+import sysconfig
+import tempfile
+import traceback
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from perdure.errors import BadInput, suggest
+from perdure.spec.sources import Source, Sources, fingerprint
+
+_PERDURE = Path(__file__).parent.parent
+_RECIPES = "perdure.recipes."
+
+
+class UserCode(importlib.abc.MetaPathFinder):
+    """While entered, it fingerprints each of the user's own modules from the very bytes that it compiles.
+
+    Reading the file again later could record an edit that the run never saw, and a cached `.pyc` could hide one.
+    """
+
+    active: "UserCode | None" = None
+    #: True while a user's module is being imported.
+    importing = False
+
+    def __init__(self, root: Path, function: str) -> None:
+        self._root = root
+        self._place, _, self._name = function.rpartition(":")
+        self._package = None if self._place.endswith(".py") else self._place.partition(".")[0]
+        self._sources: Sources = {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, root: Path, function: str) -> Iterator["UserCode"]:
+        """In the campaign's folder. A fork server's worker goes on with the server's, which saw the preloads."""
+        if cls.active is not None:
+            yield cls.active
+            return
+        code, path = cls(root, function), sys.path.copy()
+        # In the driver's own process, each attempt still gets modules of its own.
+        hidden = code._forget_modules()
+        sys.meta_path.insert(0, code)
+        sys.path.insert(0, str(root))
+        importlib.invalidate_caches()
+        cls.active = code
+        try:
+            with contextlib.chdir(root):
+                yield code
+        finally:
+            cls.active = None
+            sys.meta_path.remove(code)
+            sys.path[:] = path
+            code._forget_modules()
+            for name in code._sources:
+                sys.modules.pop(name, None)
+            sys.modules.update(hidden)
+
+    def _forget_modules(self) -> dict[str, ModuleType]:
+        inside = str(self._root) + os.sep
+        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+        names = [name for name, file in files.items() if isinstance(file, str) and file.startswith(inside)]
+        return {name: sys.modules.pop(name) for name in names if name != "__main__" and self._owns(name, files[name])}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        for finder in sys.meta_path:
+            spec = finder.find_spec(name, path, target) if finder is not self and hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if type(spec.loader) is SourceFileLoader and self._owns(name, spec.origin):
+                    spec.loader = _RecordingLoader(name, spec.loader.path, self._record)
+                return spec
+        return None
+
+    def _owns(self, name: str, file: Any) -> bool:
+        path = Path(file)
+        if path.is_relative_to(_PERDURE):
+            return False
+        if name.partition(".")[0] == self._package:
+            return True
+        if {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
+            return False
+        # Libraries generate modules in caches and in temporary folders.
+        generated = ".cache" in path.parts or str(path).startswith(os.path.join(tempfile.gettempdir(), "tmp"))
+        return path.is_relative_to(self._root) or not generated
+
+    def _record(self, name: str, path: str, source: bytes) -> None:
+        self._sources[name] = Source(path=os.path.relpath(path, self._root), fingerprint=fingerprint(source, path))
+
+    def sources(self) -> Sources:
+        """What has been imported so far. A built-in recipe has a behaviour version in place of its source."""
+        recipes = {name: module for name, module in sys.modules.copy().items() if name.startswith(_RECIPES)}
+        used = {name: vars(module).get("BEHAVIOUR") for name, module in recipes.items()}
+        return self._sources | {name: Source(path=None, fingerprint=f"v{n}") for name, n in used.items() if n}
+
+    def preload(self, names: list[str]) -> None:
+        for name in names:
+            self._import(name, "preload")
+
+    def function(self) -> Callable[..., Any]:
+        module = self._import(self._place, "train") if self._package else self._import_file(self._root / self._place)
+        function = getattr(module, self._name, None)
+        if not callable(function):
+            known = [n for n, v in vars(module).items() if inspect.isfunction(v) and not n.startswith("_")]
+            raise BadInput(
+                f'"train" names "{self._name}", which {self._place} does not define. {suggest(self._name, known)}'
+            )
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            raise BadInput(f'"train" names a function that cannot take a run. Write it as {self._name}(run).') from None
+        return typing.cast(Callable[..., Any], function)
+
+    def _import_file(self, file: Path) -> ModuleType:
+        if not file.is_file():
+            others = [os.path.relpath(other, self._root) for other in sorted(file.parent.glob("*.py"))]
+            mend = suggest(self._place, others) if others else "Its path is relative to the campaign file."
+            raise BadInput(f'"train" names {self._place}, which is not there. {mend}')
+        file = Path(os.path.normpath(file))
+        top, parts = file.parent, [file.stem]
+        while (top / "__init__.py").is_file() and top.name.isidentifier():
+            top, parts = top.parent, [top.name, *parts]
+        sys.path[:0] = dict.fromkeys([str(file.parent), str(top)])
+        if len(parts) > 1 and file.stem.isidentifier():
+            return self._import(".".join(parts), "train")
+        name = file.stem.replace(".", "_")
+        if getattr(sys.modules.get(name), "__file__", None) == str(file):
+            return sys.modules[name]
+        name = f"{name}_" if name in sys.modules else name  # Such as code.py: the standard module keeps its name.
+        loader = _RecordingLoader(name, str(file), self._record)
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+        assert spec is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        with self._importing(name, "train"):
+            loader.exec_module(module)
+        return module
+
+    def _import(self, name: str, key: str) -> ModuleType:
+        with self._importing(name, key):
+            return importlib.import_module(name)
+
+    @contextlib.contextmanager
+    def _importing(self, name: str, key: str) -> Iterator[None]:
+        arguments, sys.argv = sys.argv, sys.argv[:1]
+        UserCode.importing = True
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+                mend = 'Install it, or name a file, as in "train.py:train".' if key == "train" else "Install it."
+                raise BadInput(f'"{key}" names the module {name}, which cannot be found. {mend}') from None
+            raise BadInput(f'importing {name}, named by "{key}", failed:\n\n{user_traceback(error)}') from error
+        finally:
+            UserCode.importing, sys.argv = False, arguments
+
+
+class _RecordingLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, record: Callable[[str, str, bytes], None]) -> None:
+        super().__init__(name, path)
+        self._record = record
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.get_data(self.path)
+        self._record(fullname, self.path, source)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+def config_class(function: Callable[..., Any]) -> type | None:
+    """The dataclass in an annotation such as `run: perdure.Run[Config]`."""
+    parameter = next(iter(inspect.signature(function).parameters.values()))
+    try:
+        holder = type("Holder", (), {"__annotations__": {"run": parameter.annotation}})
+        hint = typing.get_type_hints(holder, {}, getattr(inspect.unwrap(function), "__globals__", {}))["run"]
+    except NameError as error:
+        raise BadInput(f'the annotation of "{parameter.name}" cannot be read: {error}. Import it at the top.') from None
+    if dataclasses.is_dataclass(hint) and isinstance(hint, type):
+        raise BadInput(f"the function is given a run, not a config. Annotate it as perdure.Run[{hint.__name__}].")
+    kind = next(iter(typing.get_args(hint)), Any)
+    if kind is Any:
+        return None
+    if not (dataclasses.is_dataclass(kind) and isinstance(kind, type)):
+        raise BadInput(
+            f"the config, {getattr(kind, '__name__', kind)}, is not a dataclass. Add @dataclass(frozen=True)."
+        )
+    return kind
+
+
+def user_traceback(error: BaseException) -> str:
+    """A traceback without the frames by which Perdure and importlib reached the user's code."""
+    report = traceback.TracebackException.from_exception(error)
+    machinery = (str(_PERDURE / "worker"), "<frozen importlib", importlib.__file__, contextlib.__file__)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(machinery)]
+    return "".join(report.format()).rstrip()

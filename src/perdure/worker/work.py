@@ -1,0 +1,92 @@
+"""What a function's attempt and a command's attempt have in common."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, Protocol
+
+from perdure.errors import BadInput
+from perdure.spec.values import MAX_DEPTH
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder
+from perdure.store.metrics import reported_rows
+from perdure.store.records import Cause, Heartbeat, Outcome
+
+MAX_RESULTS_BYTES = 1_000_000
+
+
+class Work(Protocol):
+    def environment(self) -> dict[str, str]:
+        """What its exactness depends on, besides the user's code."""
+
+    def open(self, history: History) -> tuple[int, list[str]]:
+        """Before the claim: the step that it will go on from, and any warnings. Raises `Damaged`."""
+
+    def do(self, attempt: AttemptFolder) -> Outcome:
+        """A finished outcome, or an exception."""
+
+    def report(self) -> Heartbeat: ...
+
+    def bytes_needed(self) -> int: ...
+
+    def close(self, *, finished: bool) -> None:
+        """After the outcome is durable."""
+
+
+class Failure(Exception):
+    """A failure whose message says it all, with no traceback to show."""
+
+    def __init__(self, message: str, cause: Cause = Cause.ERROR) -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+def plain_results(returned: Any) -> dict[str, Any]:
+    results = _plain({} if returned is None else returned, "", 0)
+    if isinstance(results, int | float):
+        return {"result": results}
+    if not isinstance(results, dict):
+        raise BadInput(
+            f'A run\'s results must be a dict, such as {{"accuracy": 0.9}}, not a {type(returned).__name__}.'
+        )
+    if len(json.dumps(results)) > MAX_RESULTS_BYTES:
+        raise BadInput("The run's results are over 1 MB, which is the limit. Write large ones to its folder.")
+    return results
+
+
+def _plain(value: Any, path: str, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise BadInput(f"The run's results are nested more than {MAX_DEPTH} deep, which is the limit.")
+    if hasattr(value, "tolist"):  # Tensors, arrays and NumPy's scalars.
+        count = math.prod(getattr(value, "shape", (2,)))
+        if count > MAX_RESULTS_BYTES:
+            raise BadInput(f'The result "{path}" has {count:,} numbers. Write large results to the run\'s folder.')
+        value = value.item() if count == 1 else value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, f"{path}/{key}".lstrip("/"), depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, path, depth + 1) for item in value]
+    if isinstance(value, PurePath):
+        return str(value)
+    what = f'The result "{path}"' if path else "What the function returned"
+    raise BadInput(
+        f"{what} is a {type(value).__name__}. Return numbers and text in a dict; write the rest to run.folder."
+    )
+
+
+def last_reported(history: History) -> tuple[int, dict[str, float]]:
+    """The last step and the last values of a run that numbers its own rows."""
+    last: dict[str, Any] = {"step": 0}
+    for row in reported_rows(history):
+        last |= {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return last.pop("step"), last
+
+
+def size_of(path: Any) -> int:
+    try:
+        return int(path.stat().st_size)
+    except OSError:
+        return 0
