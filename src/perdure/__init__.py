@@ -1,0 +1,62 @@
+"""Run a campaign of PyTorch training runs, kill it at any moment, and finish with the same bits."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.campaign.launch import run_campaign
+    from perdure.campaign.reading import Campaign, RunRecord, load
+    from perdure.errors import BadInput, Diverged
+    from perdure.spec.fields import steerable
+    from perdure.training import schedules
+    from perdure.training.batches import Batches
+    from perdure.training.run import Run
+    from perdure.training.snapshots import Snapshot
+    from perdure.training.update import Updater
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadInput",
+    "Batches",
+    "Campaign",
+    "Diverged",
+    "Run",
+    "RunRecord",
+    "Snapshot",
+    "Updater",
+    "load",
+    "run_campaign",
+    "schedules",
+    "steerable",
+]
+
+# Names are imported on first use, so that `perdure status` never pays for torch.
+_HOMES = {
+    "BadInput": "errors",
+    "Batches": "training.batches",
+    "Campaign": "campaign.reading",
+    "Diverged": "errors",
+    "Run": "training.run",
+    "RunRecord": "campaign.reading",
+    "Snapshot": "training.snapshots",
+    "Updater": "training.update",
+    "load": "campaign.reading",
+    "run_campaign": "campaign.launch",
+    "steerable": "spec.fields",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "schedules":
+            value = import_module("perdure.training.schedules")
+        elif name in _HOMES:
+            value = getattr(import_module(f"perdure.{_HOMES[name]}"), name)
+        else:
+            raise AttributeError(f"module 'perdure' has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

@@ -1,0 +1,1 @@
+"""Planning a campaign, driving it to its end, and reading it back."""

@@ -1,0 +1,73 @@
+"""One attempt as its driver sees it while it runs, and the verdict on one that dies without a word."""
+
+import time
+from dataclasses import dataclass, field
+
+from perdure import processes
+from perdure.campaign.tasks import Task
+from perdure.engines.engine import Stop
+from perdure.store import claims, files, layout
+from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.store.records import Cause, Heartbeat, Outcome, Start, State
+
+#: How long a hung worker gets to write its stacks.
+DUMP_SECONDS = 1.5
+
+
+@dataclass
+class Slot:
+    gpus: list[str]
+    free_at: float = 0.0
+
+
+@dataclass
+class Active:
+    task: Task
+    run: RunFolder
+    attempt: AttemptFolder
+    token: str
+    slot: Slot
+    #: Set once the worker has won its claim.
+    start: Start | None = None
+    beat: Heartbeat = field(default_factory=Heartbeat)
+    progressed_at: float = field(default_factory=time.monotonic)
+    dumped_at: float | None = None
+    memory_kills: int = field(default_factory=processes.memory_kills)
+
+    def refresh(self) -> bool:
+        """Read the heartbeat. True at the first sight of the claim."""
+        claimed = self.start is None and claims.owns(self.attempt, self.token)
+        if claimed:
+            self.start, self.progressed_at = self.attempt.start(), time.monotonic()
+        if self.start is not None and (beat := self.attempt.heartbeat()) is not None:
+            if beat.progress != self.beat.progress:
+                self.progressed_at = time.monotonic()
+            self.beat = beat
+        return claimed
+
+    def overdue(self, timeout: float | None) -> Stop | None:
+        """What to do to it, if it has made no progress for too long."""
+        now = time.monotonic()
+        if self.dumped_at is not None:
+            return Stop.KILL if now - self.dumped_at >= DUMP_SECONDS else None
+        if timeout is None or self.start is None or now - self.progressed_at < timeout:
+            return None
+        self.dumped_at = now
+        return Stop.DUMP
+
+    def verdict(self, status: int, timeout: float | None) -> Outcome:
+        state, cause, error = State.FAILED, Cause.ERROR, f"its process {processes.describe_exit(status)}"
+        if self.dumped_at is not None:
+            cause, error = Cause.HUNG, f"it made no progress for {timeout:g}s; its stacks are in its log"
+        elif -status == processes.KILL_SIGNAL and processes.memory_kills() > self.memory_kills:
+            cause, error = Cause.MEMORY, "killed for memory; use fewer slots or a smaller batch"
+        elif -status in (processes.KILL_SIGNAL, *processes.LEAVE_SIGNALS):
+            state, cause = State.INTERRUPTED, Cause.SIGNAL
+        elif not files.has_room(self.run.path):
+            state, cause, error = State.INTERRUPTED, Cause.DISK, "the disk or the quota is full"
+        beat = self.beat
+        return Outcome(state=state, cause=cause, error=error, step=beat.step, steps=beat.steps, seconds=beat.seconds)
+
+    def record(self, outcome: Outcome) -> None:
+        """The worker is dead, so the attempt still has one writer at a time."""
+        files.write_json(self.attempt / layout.OUTCOME, outcome)

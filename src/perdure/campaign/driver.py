@@ -1,0 +1,230 @@
+"""The queue: it keeps the slots busy until every run has settled."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+
+from perdure.campaign.active import Active, Slot
+from perdure.campaign.progress import Bar, Progress
+from perdure.campaign.retries import MAX_FRUITLESS, backoff
+from perdure.campaign.signals import DriverSignals
+from perdure.campaign.tasks import Begin, Held, Next, Retry, Rules, Settled, Task, given_up
+from perdure.engines.engine import Ended, Engine, Stop
+from perdure.errors import out_of_room
+from perdure.store import claims, files
+from perdure.store.history import History
+from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.records import Cause, Outcome, State
+from perdure.worker.jobs import AttemptJob
+
+TICK_SECONDS = 0.2
+#: How often it looks at runs that others hold, and at a full disk.
+LOOK_SECONDS = 0.5
+
+#: From a run's folder, the attempt's number, its token and its cards.
+JobMaker = Callable[[RunFolder, int, str, list[str]], AttemptJob]
+
+
+class Driver:
+    def __init__(
+        self,
+        folder: CampaignFolder,
+        engine: Engine,
+        slots: list[list[str]],
+        make_job: JobMaker,
+        rules: Rules,
+        progress: Progress,
+        signals: DriverSignals,
+        *,
+        timeout: float | None,
+        cooldown: float,
+    ) -> None:
+        self._folder = folder
+        self._engine = engine
+        self._slots = [Slot(gpus) for gpus in slots]
+        self._make_job = make_job
+        self._rules = rules
+        self._progress = progress
+        self._signals = signals
+        self._timeout = timeout
+        self._cooldown = cooldown
+        self._queue: deque[Task] = deque()
+        self._retrying: list[Task] = []
+        self._held: dict[str, Task] = {}
+        self._active: dict[str, Active] = {}
+        #: While the disk is full: the bytes to wait for, and when to look again.
+        self._hold: tuple[int, float] | None = None
+
+    def drive(self, tasks: list[Task]) -> None:
+        """Returns when all have settled, or when a signal has come and every worker has left."""
+        for task in tasks:
+            task.take_baseline()
+        self._queue.extend(tasks)
+        looked = watched = 0.0
+        while self._signals.number is None and (self._queue or self._retrying or self._held or self._active):
+            if time.monotonic() - looked >= LOOK_SECONDS:
+                looked = time.monotonic()
+                self._look_around()
+            self._fill_slots()
+            if self._queue or self._retrying or self._held or self._active:
+                for ended in self._engine.wait(TICK_SECONDS):
+                    self._after(ended)
+            if time.monotonic() - watched >= TICK_SECONDS / 2:
+                watched = time.monotonic()
+                self._watch()
+        self._wind_down()
+
+    def _wind_down(self) -> None:
+        if self._active:
+            self._progress.say("Saving and leaving. Press Ctrl-C to leave at once.")
+        for key in self._active:
+            self._engine.stop(key, Stop.SAVE)
+        while self._active:
+            for key in self._active if self._signals.at_once else ():
+                self._engine.stop(key, Stop.KILL)
+            for ended in self._engine.wait(TICK_SECONDS):
+                self._after(ended)
+            self._watch()
+
+    def _look_around(self) -> None:
+        for task in list(self._held.values()):
+            if not isinstance(step := task.next(self._rules), Held):
+                del self._held[task.spec.id]
+                self._place(task, step)
+        if self._hold is not None and time.monotonic() >= self._hold[1]:
+            if files.has_room(self._folder.path, self._hold[0]):
+                self._progress.say("There is room on the disk again.")
+                self._hold = None
+            else:
+                self._hold = self._hold[0], time.monotonic() + 2
+
+    def _fill_slots(self) -> None:
+        busy = [id(active.slot) for active in self._active.values()]
+        free = deque(slot for slot in self._slots if id(slot) not in busy and slot.free_at <= time.monotonic())
+        while free and self._hold is None and self._signals.number is None and (task := self._take()):
+            if task.folder is None and (place := self._folder.place(task.spec)).path.is_dir():
+                task.folder = place  # Another driver has begun it.
+            step = task.next(self._rules)
+            if not isinstance(step, Begin):
+                self._place(task, step)
+            elif self._begin(task, step, free[0]):
+                free.popleft()
+
+    def _take(self) -> Task | None:
+        """Retries come after all the other runs."""
+        if self._queue:
+            return self._queue.popleft()
+        for index, task in enumerate(self._retrying):
+            if task.not_before <= time.monotonic():
+                return self._retrying.pop(index)
+        return None
+
+    def _place(self, task: Task, step: Next) -> None:
+        match step:
+            case Begin():
+                self._queue.appendleft(task)
+            case Held(by):
+                self._held[task.spec.id] = task
+                self._progress.event("waiting", task.spec.name, f"{by} has it")
+            case Retry(outcome, delay):
+                task.not_before = time.monotonic() + delay
+                self._retrying.append(task)
+                self._progress.event("failed", task.spec.name, f"{outcome.error} (it will be tried again)")
+            case Settled(outcome):
+                self._progress.settled(task.spec.name, outcome)
+
+    def _begin(self, task: Task, step: Begin, slot: Slot) -> bool:
+        try:
+            task.folder = run = task.folder or self._folder.create(task.spec)
+        except OSError as error:
+            if not out_of_room(error):
+                raise
+            self._queue.appendleft(task)
+            self._wait_for_room(0, 1)
+            return False
+        if step.note:
+            self._progress.event("warning", task.spec.name, step.note)
+        token = os.urandom(8).hex()
+        self._active[task.spec.id] = Active(task, run, run.attempt(step.number), token, slot)
+        self._engine.start(task.spec.id, self._make_job(run, step.number, token, slot.gpus))
+        return True
+
+    def _wait_for_room(self, size: int, tries: int) -> None:
+        if self._hold is None:
+            self._progress.say(
+                f"The disk or the quota is full at {self._folder.path}. Waiting for room; nothing is lost."
+            )
+        self._hold = max(size, self._hold[0] if self._hold else 0), time.monotonic() + min(backoff(tries), 30)
+
+    def _watch(self) -> None:
+        for key, active in self._active.items():
+            self._refresh(active)
+            if (how := active.overdue(self._timeout)) is not None:
+                self._engine.stop(key, how)
+        self._progress.show(
+            [
+                Bar(active.task.spec.name, active.start.resumed or 0, active.beat.step, active.beat.steps)
+                for active in self._active.values()
+                if active.start is not None
+            ]
+        )
+
+    def _refresh(self, active: Active) -> None:
+        if active.refresh() and (start := active.start) is not None:
+            name = active.task.spec.name
+            for warning in start.warnings:
+                self._progress.event("warning", name, warning)
+            if start.resumed is not None:
+                self._progress.began(name, start.resumed, active.attempt.number)
+
+    def _after(self, ended: Ended) -> None:
+        active = self._active.pop(ended.key)
+        task, reply = active.task, ended.reply
+        self._refresh(active)
+        if active.start is not None:
+            active.slot.free_at = time.monotonic() + self._cooldown
+        outcome = active.attempt.outcome() if active.start is not None else None
+        if outcome is None and reply is not None and reply.out_of_room:
+            outcome = Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error="the disk or the quota is full")
+        elif outcome is None and reply is not None and reply.error is not None:
+            return self._place(task, given_up(reply.error))
+        elif outcome is None and reply is None and not (active.start and claims.superseded(active.run, active.attempt)):
+            outcome = self._judge_death(active, ended.status)
+            if outcome.state is State.FAILED and active.start is None:
+                return self._place(task, Settled(outcome))
+        if outcome is not None and outcome.state is State.INTERRUPTED:
+            return self._after_interruption(active, outcome)
+        return self._place(task, task.next(self._rules))
+
+    def _judge_death(self, active: Active, status: int) -> Outcome:
+        outcome = active.verdict(status, self._timeout)
+        try:
+            if active.start is not None:
+                active.record(outcome)
+        except OSError as error:
+            if not out_of_room(error):
+                raise
+            return Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error="the disk or the quota is full")
+        return outcome
+
+    def _after_interruption(self, active: Active, outcome: Outcome) -> None:
+        """It is resumed for free, unless it never gets anywhere."""
+        task, history = active.task, History(active.run)
+        saved = history.resume_step()
+        progressed = active.start is not None and saved > (active.start.resumed or 0)
+        task.fruitless = 0 if progressed else task.fruitless + 1
+        why = f"{outcome.error}; " if outcome.error else ""
+        self._progress.event(
+            "interrupted", task.spec.name, why + (f"saved at step {saved}" if saved else "no checkpoint")
+        )
+        if task.fruitless >= MAX_FRUITLESS:
+            error = (
+                f"interrupted {MAX_FRUITLESS} times in a row without a new checkpoint: {outcome.error or 'a signal'}"
+            )
+            self._place(task, given_up(error))
+            return
+        if outcome.cause is Cause.DISK:
+            newest = history.checkpoints()[-1:]
+            self._wait_for_room(outcome.room or sum(file.path.stat().st_size for file in newest), task.fruitless)
+        self._queue.appendleft(task)

@@ -1,0 +1,216 @@
+"""`perdure run`."""
+
+import contextlib
+import functools
+import os
+import shlex
+import signal
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from perdure.campaign import planning
+from perdure.campaign.driver import Driver
+from perdure.campaign.preparation import Planned, attempt_job, planned, slots_for
+from perdure.campaign.progress import Progress
+from perdure.campaign.reading import Campaign, RunRecord
+from perdure.campaign.signals import Signalled
+from perdure.campaign.summary import summary
+from perdure.campaign.tasks import Rules, Task
+from perdure.campaign.wording import table
+from perdure.engines.gpus import visible_cards
+from perdure.errors import BadInput, Damaged, counted, listing, out_of_room, suggest
+from perdure.spec.file import CampaignFile, read_campaign
+from perdure.spec.goal import Goal
+from perdure.spec.matrix import Selection
+from perdure.spec.values import from_dotted
+from perdure.store import files
+from perdure.store.history import History
+from perdure.store.layout import CampaignFolder
+from perdure.store.plan import Plan
+from perdure.store.records import State
+from perdure.worker.usercode import UserCode
+
+ENGINES = ("local",)
+MAX_SLOTS = 400
+#: Failed runs that the closing lines name.
+MAX_NAMED = 10
+
+OnStale = Literal["keep", "rerun", "accept"]
+
+
+def run_campaign(
+    file: str | os.PathLike[str],
+    *,
+    groups: Sequence[str] = (),
+    exp: Sequence[str] = (),
+    folds: Sequence[int] = (),
+    seeds: Sequence[int] = (),
+    set: Mapping[str, Any] | None = None,
+    slots: int | None = None,
+    force: bool = False,
+    stale: OnStale = "keep",
+    take_over: bool = False,
+    dry_run: bool = False,
+    inline: bool = False,
+    engine: str = "local",
+    dir: str | os.PathLike[str] | None = None,
+) -> Campaign:
+    """Train whatever is still missing, as `perdure run` does, and return the selected runs.
+
+    A run that fails does not raise: see the result's `complete`. Bad input raises `BadInput` before anything trains.
+    After saving, Ctrl-C raises `KeyboardInterrupt`, and the other leave signals raise `SystemExit`.
+    """
+    if UserCode.importing:
+        raise BadInput(
+            'run_campaign was called while its own function was imported. Put it under if __name__ == "__main__".'
+        )
+    for name, value, options in (("engine", engine, ENGINES), ("stale", stale, ("keep", "rerun", "accept"))):
+        if value not in options:
+            raise BadInput(f'--{name} cannot be "{value}". {suggest(value, options)}')
+    if slots is not None and not 1 <= slots <= MAX_SLOTS:
+        raise BadInput(f"--slots must be from 1 to {MAX_SLOTS}, not {slots}.")
+    campaign_file = read_campaign(Path(file))
+    folder = _folder_for(campaign_file, dir)
+    selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
+    places = [] if dry_run else slots_for(campaign_file, 1 if inline else slots)[:MAX_SLOTS]
+    try:
+        with (
+            Progress(bars=not inline) as progress,
+            planned(campaign_file, folder, selection, from_dotted(set or {}), progress, inline=inline) as plans,
+        ):
+            before = Campaign(folder, plans.chosen)
+            redo = [run for run in before if run._run and (force or (stale == "rerun" and run.stale))]
+            if dry_run:
+                print(_intentions(before, redo))
+                return before
+            _prepare(folder, plans, before, redo, stale, progress)
+            _drive(campaign_file, folder, plans, before, redo, places, progress, take_over)
+            after = Campaign(folder, plans.chosen)
+            if plans.signals.number is not None and not after.complete:
+                progress.say(f"{_states(after)}. Run the same command to go on.")
+                plans.signals.check()
+    except Signalled as stop:
+        raise KeyboardInterrupt() if stop.number == signal.SIGINT else SystemExit(128 + stop.number) from None
+    print(f"\n{summary(plans.chosen, after)}", flush=True)
+    _closing_notes(after, campaign_file.shown if dir is None else str(dir), progress)
+    return after
+
+
+def _several(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | int) else list(values)
+
+
+def _folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> CampaignFolder:
+    folder = CampaignFolder.of_file(file.path, None if dir is None else Path(dir))
+    nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise file.error(
+            f"its runs go in {folder.path}, but {nearest} is not a folder that can be written to. Pass --dir."
+        )
+    with contextlib.suppress(Damaged):  # It is about to be written again.
+        Plan.read(folder.plan_file)  # Refuses a newer format.
+    return folder
+
+
+def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
+    again = {run.id for run in redo}
+    todo = [run for run in campaign if run.id in again or not State(run.state).finished]
+
+    def verb(run: RunRecord) -> str:
+        if run.id in again:
+            return "set aside and start anew"
+        if run.state == State.RUNNING:
+            return "wait for"
+        return "start" if run.state == State.PENDING else "resume" if run.checkpoints else "start again"
+
+    listed = table(["would", "run", "id"], [[verb(run), run.name, run.id] for run in todo]) + "\n" if todo else ""
+    stale = sum(run.stale for run in campaign if run.id not in again)
+    tail = f"; {stale:,} stale." if stale else "."
+    return f"{listed}{counted(len(todo), 'run')} to train, {len(campaign) - len(todo):,} finished{tail}"
+
+
+def _prepare(
+    folder: CampaignFolder, plans: Planned, before: Campaign, redo: list[RunRecord], stale: OnStale, progress: Progress
+) -> None:
+    if running := [run.name for run in redo if run.state == State.RUNNING]:
+        raise BadInput(f"A run cannot be set aside while it is running: {listing(running)}. Stop its driver first.")
+    waiting = False
+    while True:
+        try:
+            planning.save_plan(folder, plans.whole, plans.assumptions)
+            break
+        except OSError as error:
+            if not out_of_room(error):
+                raise
+        if not waiting:
+            progress.say(f"The disk or the quota is full at {folder.path}. Waiting for room; nothing is lost.")
+        waiting = True
+        time.sleep(1)
+        plans.signals.check()
+    moved = [folder.set_aside(run._run) for run in redo if run._run]
+    if moved:
+        progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
+    again = {run.id for run in redo}
+    for run in before if stale == "accept" else ():
+        if run.stale and run._run and run.id not in again:
+            files.write_json(run._run.accepted_file, before._changes(History(run._run)))
+
+
+def _drive(
+    file: CampaignFile,
+    folder: CampaignFolder,
+    plans: Planned,
+    before: Campaign,
+    redo: list[RunRecord],
+    slots: list[list[str]],
+    progress: Progress,
+    take_over: bool,
+) -> None:
+    settings, specs, existing = file.settings, plans.specs(), folder.runs()
+    again = {run.id for run in redo}
+    todo = [run for run in before if run.id in again or not State(run.state).finished]
+    finished = len(specs) - len(todo)
+    at_once = f", {min(len(slots), len(todo))} at a time" if todo else ""
+    progress.say(f"{file.shown}: {counted(len(specs), 'run')}, {finished:,} finished, {len(todo):,} to train{at_once}")
+    if todo and "gpus" not in settings.resources.model_fields_set:
+        with contextlib.suppress(BadInput):
+            if visible_cards():
+                progress.say('note: training on the CPU. To use this machine\'s GPUs, set "gpus" under [resources].')
+    for run in todo:
+        if run.stale and run.checkpoints and run.id not in again:
+            progress.event("warning", run.name, "its code has changed since it began; it goes on with the new code")
+    progress.begin(len(specs), finished, Goal.parse(settings.goal) if settings.goal else None)
+    rules = Rules(settings.retries, settings.takeover, take_over)
+    make_job = functools.partial(attempt_job, file)
+    driver = Driver(
+        folder,
+        plans.engine,
+        slots,
+        make_job,
+        rules,
+        progress,
+        plans.signals,
+        timeout=settings.timeout,
+        cooldown=settings.cooldown,
+    )
+    driver.drive([Task(specs[run.id], existing.get(run.id)) for run in todo])
+
+
+def _states(campaign: Campaign) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in campaign).items())
+
+
+def _closing_notes(campaign: Campaign, shown: str, progress: Progress) -> None:
+    failed = [run for run in campaign if run.state == State.FAILED]
+    for run in failed[:MAX_NAMED]:
+        progress.say(f"\n{run.name} failed: {run.error}\n  perdure logs {shlex.quote(shown)} {run.id[:8]}")
+    if stale := sum(run.stale for run in campaign):
+        progress.say(
+            f"\n{counted(stale, 'run')} used code that has since changed. "
+            "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
+        )
+    if not campaign.complete:
+        progress.say(f"\n{_states(campaign)}. Run the same command to try again.")

@@ -1,0 +1,111 @@
+"""What `run` and `verify` both do first: read the file, start an engine, and plan."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perdure.campaign import planning
+from perdure.campaign.progress import Progress
+from perdure.campaign.signals import DriverSignals
+from perdure.engines.engine import Engine
+from perdure.engines.forked import ServerSetup
+from perdure.engines.inline import InlineEngine
+from perdure.engines.local import local_engine
+from perdure.engines.slots import local_slots
+from perdure.errors import BadInput
+from perdure.spec.file import CampaignFile
+from perdure.spec.matrix import Selection, expand
+from perdure.spec.values import Values
+from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.plan import Plan
+from perdure.store.records import Spec
+from perdure.worker.jobs import AttemptJob
+
+
+@dataclass(frozen=True)
+class Planned:
+    engine: Engine
+    signals: DriverSignals
+    #: The whole file, which is what gets stored.
+    whole: Plan
+    #: With the overrides, and only what was selected.
+    chosen: Plan
+    assumptions: dict[Path, Any]
+
+    def specs(self) -> dict[str, Spec]:
+        """The chosen runs by id, each once."""
+        plan, specs = self.chosen, {}
+        for variant in plan.variants:
+            for run in variant.runs:
+                if run.id not in specs:
+                    identity = planning.identity_of(plan, variant, run.fold, run.seed)
+                    specs[run.id] = Spec(
+                        id=run.id, name=run.name, experiment=variant.experiment, identity=identity, goal=plan.goal
+                    )
+        return specs
+
+
+@contextlib.contextmanager
+def planned(
+    file: CampaignFile,
+    folder: CampaignFolder,
+    selection: Selection,
+    overrides: Values,
+    progress: Progress,
+    *,
+    inline: bool,
+) -> Iterator[Planned]:
+    """All bad input is refused by the time this yields, and nothing has been written."""
+    settings = file.settings
+    variants = expand(file)
+    trial = expand(file, overrides) if overrides else variants
+    selection.check(file, trial)
+    inputs = planning.input_digests(file, folder)
+    setup = ServerSetup(str(file.root), settings.train, settings.preload)
+    with DriverSignals() as signals:
+        engine = (
+            InlineEngine() if inline else local_engine(setup, settings.resources.threads, progress.say, signals.check)
+        )
+        with contextlib.closing(engine):
+            resolved = planning.resolve(file, variants, engine, signals.check)
+            whole, assumptions = planning.make_plan(file, folder, variants, resolved, inputs)
+            chosen = whole
+            if overrides:
+                resolved = planning.resolve(file, trial, engine, signals.check)
+                chosen, _ = planning.make_plan(file, folder, trial, resolved, inputs)
+            kept = [
+                dataclasses.replace(
+                    planned, runs=[r for r in planned.runs if selection.admits(variant, r.fold, r.seed)]
+                )
+                for variant, planned in zip(trial, chosen.variants, strict=True)
+            ]
+            chosen = dataclasses.replace(chosen, variants=[variant for variant in kept if variant.runs])
+            signals.check()
+            yield Planned(engine, signals, whole, chosen, assumptions)
+
+
+def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:
+    try:
+        return local_slots(file.settings.resources.threads, file.settings.resources.gpus, asked)
+    except BadInput as error:
+        raise file.error(str(error)) from None
+
+
+def attempt_job(file: CampaignFile, run: RunFolder, number: int, token: str, gpus: list[str]) -> AttemptJob:
+    settings = file.settings
+    return AttemptJob(
+        root=str(file.root),
+        run=str(run.path),
+        number=number,
+        token=token,
+        preload=settings.preload,
+        every=settings.checkpoints.every,
+        keep=settings.checkpoints.keep,
+        threads=settings.resources.threads,
+        gpus=gpus,
+        deterministic=settings.resources.deterministic,
+        require=settings.require,
+    )

@@ -1,0 +1,232 @@
+"""A campaign as it stands on disk. Nothing here imports the user's code."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from perdure.errors import BadInput, Damaged, listing, suggest
+from perdure.spec.identity import text_digest
+from perdure.spec.sources import CurrentCode
+from perdure.spec.values import Values
+from perdure.store import files
+from perdure.store.history import History
+from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.metrics import Row, read_rows
+from perdure.store.plan import Plan
+from perdure.store.records import Outcome, State
+from perdure.store.status import Status, read_status
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """One run, as it was when it was read."""
+
+    id: str
+    name: str
+    experiment: str
+    seed: int
+    fold: int | None
+    config: Values = field(repr=False)
+    state: str
+    step: int
+    steps: int | None
+    seconds: float
+    pid: int | None = field(repr=False)
+    attempts: int = field(repr=False)
+    checkpoints: list[Path] = field(repr=False)
+    results: dict[str, Any] | None
+    #: The `step` and `score` of the best value of the goal, once the run has finished.
+    best: dict[str, Any] | None = field(repr=False)
+    digest: str | None = field(repr=False)
+    stale: bool = field(repr=False)
+    steered: bool = field(repr=False)
+    error: str | None = field(repr=False)
+    #: Why its last attempt failed or was interrupted.
+    cause: str | None = field(repr=False)
+    warnings: list[str] = field(repr=False)
+    window: dict[str, list[int]] = field(repr=False)
+    #: The run's own files: `run.folder`. None before its first attempt.
+    folder: Path | None = field(repr=False)
+    _run: RunFolder | None = field(repr=False, compare=False)
+    _outcome: Outcome | None = field(repr=False, compare=False)
+
+    def value(self, metric: str) -> float | None:
+        """A done run's result of that name, else the last value that it logged."""
+        return self._outcome.value(metric) if self._outcome and self.state == State.DONE else None
+
+    def rows(self, *, system: bool = False) -> Iterator[Row]:
+        """Like `metrics`, without holding them all in memory."""
+        return read_rows(History(self._run), system=system) if self._run else iter(())
+
+    def metrics(self, *, system: bool = False) -> list[Row]:
+        """A dict of `step` and the logged values for each step, once. `system` gives the rows of `log_system`."""
+        return list(self.rows(system=system))
+
+    def weights(self, which: Literal["last", "best"] = "last", *, pin: str | None = None) -> "dict[str, torch.Tensor]":
+        """The model's state dict on the CPU: at the newest checkpoint, at the goal's best, or as pinned."""
+        from perdure.training.snapshots import stored_weights  # Only this needs torch.
+
+        if which not in ("last", "best"):
+            raise BadInput(f'The weights are "last" or "best", not {which!r}.')
+        if self._run is None:
+            raise BadInput(f"{self.name} has not begun, so it has no weights.")
+        return stored_weights(History(self._run), self.name, best=which == "best", pin=pin)
+
+    def _json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    id: str
+    name: str
+    experiment: str
+    seed: int
+    fold: int | None
+    config: Values
+
+
+class Campaign:
+    """The runs of a campaign. Index it by a run's name, its id, or a unique prefix of either."""
+
+    def __init__(self, folder: CampaignFolder, plan: Plan | None, *, all: bool = False) -> None:
+        self.folder = folder.path
+        self.goal = plan.goal if plan else None
+        self._plan = plan
+        self._file = plan.find_file(folder) if plan else None
+        self._code = CurrentCode(self._file.parent.resolve() if self._file else None, plan.sources if plan else {})
+        self._folders = folder.runs()
+        self._all = all
+        self._planned: dict[str, _Entry] = {}
+        self._names: dict[str, str] = {}
+        for variant in plan.variants if plan else []:
+            for run in variant.runs:
+                self._names[run.name] = run.id
+                self._planned.setdefault(
+                    run.id, _Entry(run.id, run.name, variant.experiment, run.seed, run.fold, variant.config)
+                )
+
+    @functools.cached_property
+    def runs(self) -> list[RunRecord]:
+        """In the order of the plan."""
+        return [self._read(entry) for entry in (self._planned | (self._others if self._all else {})).values()]
+
+    @property
+    def complete(self) -> bool:
+        """Whether every run is done or has diverged."""
+        return self._plan is not None and all(State(run.state).finished for run in self.runs)
+
+    @property
+    def changed(self) -> bool:
+        """Whether the campaign file has been edited since it was last run."""
+        if self._file is None or self._plan is None:
+            return False
+        with self._file.open("rb") as file:
+            return text_digest(file.read(1 << 24)) != self._plan.file_digest
+
+    def __iter__(self) -> Iterator[RunRecord]:
+        return iter(self.runs)
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __getitem__(self, wanted: str) -> RunRecord:
+        if not isinstance(wanted, str):
+            raise TypeError(f"Index a campaign by a run's name or id, not by {wanted!r}; its runs are a list in .runs")
+        if wanted in self._names or wanted in self._planned:
+            return self._read(self._planned[self._names.get(wanted, wanted)])
+        exact = [entry for entry in self._others.values() if wanted in (entry.name, entry.id)]
+        planned, others = (
+            [entry for entry in entries.values() if entry.name.startswith(wanted) or entry.id.startswith(wanted)]
+            for entries in (self._planned, self._others)
+        )
+        matches = exact or planned or others
+        if len(matches) > 1:
+            raise BadInput(f'"{wanted}" could be any of {listing((f"{e.name} ({e.id})" for e in matches), 10)}.')
+        if not matches:
+            raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names)}')
+        return self._read(matches[0])
+
+    def __repr__(self) -> str:
+        return f"<Campaign of {len(self)} runs in {self.folder}>"
+
+    @functools.cached_property
+    def _others(self) -> dict[str, _Entry]:
+        """Trials, and runs that have left the plan."""
+        others = {}
+        for id, run in self._folders.items():
+            if id not in self._planned:
+                try:
+                    spec = run.spec()
+                    identity = spec.identity
+                    others[id] = _Entry(id, spec.name, spec.experiment, identity.seed, identity.fold, identity.config)
+                except Damaged:
+                    others[id] = _Entry(id, run.path.name, "", 0, None, {})
+        return dict(sorted(others.items(), key=lambda item: item[1].name))
+
+    def _changes(self, history: History) -> dict[str, str]:
+        """The sources that have changed since the run used them, by their present fingerprints."""
+        return {name: now for sources in history.sources() for name, now in self._code.changes(sources).items()}
+
+    def _read(self, entry: _Entry) -> RunRecord:
+        run, status, stale = self._folders.get(entry.id), Status(), False
+        try:
+            if run is not None:
+                run.spec()
+                history = History(run)
+                status, changes = read_status(history), self._changes(history)
+                stale = bool(changes) and not changes.items() <= (files.read_json(run.accepted_file) or {}).items()
+        except Damaged as error:
+            status = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error)))
+        outcome = status.outcome
+        return RunRecord(
+            **vars(entry),
+            state=status.state.value,
+            step=status.step,
+            steps=status.steps,
+            seconds=round(status.seconds, 3),
+            pid=status.pid,
+            attempts=status.attempts,
+            checkpoints=[file.path for file in status.checkpoints],
+            results=outcome.results if outcome else None,
+            best={key: outcome.best[key] for key in ("step", "score")} if outcome and outcome.best else None,
+            digest=outcome.digest if outcome else None,
+            stale=stale,
+            steered=False,
+            error=outcome.error if outcome else None,
+            cause=outcome.cause.value if outcome and outcome.cause else None,
+            warnings=status.warnings,
+            window={"planned": [], "evaluated": [], "missing": []},
+            folder=run.output if run else None,
+            _run=run,
+            _outcome=outcome,
+        )
+
+
+def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None) -> CampaignFolder:
+    """From a campaign file, or from its folder of runs."""
+    path = Path(campaign)
+    if path.is_dir():
+        folder = CampaignFolder(path)
+        if not folder.plan_file.exists() and not folder.runs() and files.names_in(path):
+            raise BadInput(f"{path} is not a folder of runs. Name a campaign file, or its folder, such as runs/digits.")
+        return folder
+    folder = CampaignFolder.of_file(path, None if dir is None else Path(dir))
+    if not path.is_file() and not (path.suffix and folder.plan_file.is_file()):
+        others = sorted(other.name for other in path.parent.glob("*.toml"))
+        raise BadInput(
+            f"{path}: no such campaign file or folder of runs. {suggest(path.name, others) if others else ''}"
+        )
+    return folder
+
+
+def load(campaign: str | os.PathLike[str], *, dir: str | os.PathLike[str] | None = None, all: bool = False) -> Campaign:
+    """Read a campaign from its file or its folder of runs. `all` adds trials, and runs that have left the plan."""
+    folder = locate(campaign, dir)
+    return Campaign(folder, Plan.read(folder.plan_file), all=all)

@@ -1,0 +1,39 @@
+"""The signals that ask a driver to leave."""
+
+import signal
+import threading
+from typing import Any, Self
+
+from perdure import processes
+
+
+class Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class DriverSignals:
+    """The handler only takes note. Off the main thread, where Python delivers no signals, it does nothing."""
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+        #: A Ctrl-C after the first signal. Schedulers repeat their own signals, so those never mean "at once".
+        self.at_once = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in processes.heeded_signals()}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: object) -> None:
+        self.at_once |= self.number is not None and number == signal.SIGINT
+        self.number = self.number or number
+
+    def check(self) -> None:
+        if self.number is not None:
+            raise Signalled(self.number)

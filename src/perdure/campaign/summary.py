@@ -1,0 +1,74 @@
+"""The table that ends a campaign: its experiments, ranked by the goal."""
+
+import math
+import statistics
+from collections import Counter
+
+from perdure.campaign.reading import Campaign, RunRecord
+from perdure.campaign.wording import number, table
+from perdure.errors import listing
+from perdure.spec.goal import Goal
+from perdure.store.plan import Plan
+from perdure.store.records import State
+
+MAX_ROWS = 50
+#: Results besides the goal that get a column.
+MAX_OTHER_METRICS = 2
+
+
+def summary(plan: Plan, campaign: Campaign) -> str:
+    runs = {run.id: run for run in campaign.runs}
+    goal = Goal.parse(plan.goal) if plan.goal else None
+    results = [name for run in runs.values() for name in run.results or {} if run.value(name) is not None]
+    others = [name for name in dict.fromkeys(results) if goal is None or name != goal.metric][:MAX_OTHER_METRICS]
+    metrics = ([goal.metric] if goal else []) + others
+    groups = [(variant.name, [runs[run.id] for run in variant.runs]) for variant in plan.variants]
+    if goal is not None:
+        groups.sort(key=lambda group: _rank(group[1], goal))
+    rows = [
+        [name, f"{sum(run.state == State.DONE for run in members)}/{len(members)}"]
+        + [_cell(_values(members, metric)) for metric in metrics]
+        + [_remarks(members)]
+        for name, members in groups[:MAX_ROWS]
+    ]
+    lines = [table(["experiment", "done", *metrics, ""], rows, right=[1])]
+    if len(groups) > MAX_ROWS:
+        lines.append(f"and {len(groups) - MAX_ROWS:,} more")
+    if any("±" in cell for row in rows for cell in row[2:]):
+        lines.append("Means over the runs that are done, ± their standard deviation.")
+    done = [run for run in runs.values() if run.state == State.DONE]
+    if goal is not None and done and not _values(done, goal.metric):
+        logged = [name for run in done if run._outcome for name in run._outcome.last]
+        lines.append(
+            f'No run logged or returned the goal, "{goal.metric}". They have: {listing(sorted({*results, *logged}))}.'
+        )
+    return "\n".join(lines)
+
+
+def _values(runs: list[RunRecord], metric: str) -> list[float]:
+    return [value for run in runs if (value := run.value(metric)) is not None]
+
+
+def _rank(runs: list[RunRecord], goal: Goal) -> tuple[int, float]:
+    """One that lacks runs comes after those that have them all, since its mean is of its survivors."""
+    values = _values(runs, goal.metric)
+    mean = sum(values) / len(values) if values else math.nan
+    if math.isnan(mean):
+        return 2, 0.0
+    return int(len(values) < len(runs)), -mean if goal.maximise else mean
+
+
+def _cell(values: list[float]) -> str:
+    if not values:
+        return "-"
+    mean = sum(values) / len(values)
+    if len(values) == 1 or not math.isfinite(mean):
+        return number(mean)
+    return f"{number(mean)} ± {number(statistics.stdev(values), like=mean)}"
+
+
+def _remarks(runs: list[RunRecord]) -> str:
+    counts = Counter(run.state for run in runs if run.state != State.DONE) + Counter(
+        "stale" for run in runs if run.stale
+    )
+    return ", ".join(f"{count} {what}" for what, count in counts.items())

@@ -1,0 +1,19 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The campaign file.")]
+CampaignPath = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="The campaign file, or its folder of runs.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id, or a unique prefix of one.")]
+Dir = Annotated[
+    Path | None, typer.Option("--dir", help="The folder of runs, if not runs/<file's stem> beside the file.")
+]
+All = Annotated[bool, typer.Option("--all", help="Also trials, and runs that have left the plan.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE...", help="Try other config values, as runs of their own."),
+]

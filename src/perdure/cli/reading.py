@@ -1,0 +1,117 @@
+"""The commands that only read."""
+
+import codecs
+import csv
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from perdure.campaign.reading import Campaign, RunRecord, load
+from perdure.campaign.wording import duration, number, table
+from perdure.cli import options
+from perdure.cli.formats import spreadsheet_cell, strict_json
+from perdure.errors import printable
+from perdure.spec.goal import Goal
+from perdure.store import layout
+from perdure.store.records import State
+
+
+def opened(path: Path, dir: Path | None, *, all: bool = False) -> Campaign:
+    campaign = load(path, dir=dir, all=all)
+    if campaign._plan is None:
+        print(f"note: nothing has been run in {campaign.folder} yet", file=sys.stderr)
+    elif campaign.changed:
+        print("note: the campaign file has changed since it was last run; this is the plan from then", file=sys.stderr)
+    return campaign
+
+
+def status(
+    campaign: options.CampaignPath, json: options.Json = False, all: options.All = False, dir: options.Dir = None
+) -> None:
+    """Show every run's state."""
+    found = opened(campaign, dir, all=all)
+    if json:
+        print(strict_json({"runs": [run._json() for run in found]}))
+    elif found.runs:
+        metrics = [Goal.parse(found.goal).metric] if found.goal else []
+        rows = [_status_row(run, metrics) for run in found]
+        print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
+        print(", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in found).items()))
+
+
+def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
+    begun = run.state != State.PENDING
+    step = f"{run.step}/{run.steps}" if run.steps is not None else str(run.step or "")
+    values = ["" if (value := run.value(metric)) is None else number(value) for metric in metrics]
+    marks = ["stale"] * run.stale + ["steered"] * run.steered
+    remarks = "; ".join([*marks, *(text.partition("\n")[0][:160] for text in [run.error, *run.warnings] if text)])
+    return [run.name, run.id[:8], run.state, step, duration(run.seconds) if begun else "", *values, remarks]
+
+
+def logs(
+    campaign: options.CampaignPath,
+    run: options.RunName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
+    dir: options.Dir = None,
+) -> None:
+    """Print a run's output, from all of its attempts."""
+    record = opened(campaign, dir)[run]
+    printed: dict[int, int] = {}
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    if record.state == State.PENDING:
+        print(f"note: {printable(record.name)} has not begun", file=sys.stderr)
+    while True:
+        attempts = record._run.attempts() if record._run else []
+        for attempt in attempts:
+            if attempt.number not in printed and len(attempts) > 1:
+                print(f"--- attempt {attempt.number} ---", file=sys.stderr, flush=True)
+            printed[attempt.number] = _print_from(attempt / layout.LOG, printed.get(attempt.number, 0), decoder)
+        if not follow or State(record.state).finished or record.state == State.FAILED:
+            return
+        time.sleep(0.3)
+        record = load(campaign, dir=dir)[record.id]
+
+
+def _print_from(path: Path, offset: int, decoder: codecs.IncrementalDecoder) -> int:
+    if not path.exists():
+        return offset
+    with path.open("rb") as file:
+        file.seek(offset)
+        while chunk := file.read(1 << 20):
+            text = decoder.decode(chunk)
+            # A terminal gets progress bars' returns, but no escape that could drive it.
+            print("\r".join(map(printable, text.split("\r"))) if sys.stdout.isatty() else text, end="", flush=True)
+        return file.tell()
+
+
+def metrics(
+    campaign: options.CampaignPath,
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="One run. By default, all.")] = None,
+    format: Annotated[Literal["jsonl", "csv"], typer.Option(help="How to print the rows.")] = "jsonl",
+    system: Annotated[bool, typer.Option("--system", help="The rows of run.log_system instead.")] = False,
+    all: options.All = False,
+    dir: options.Dir = None,
+) -> None:
+    """Print the logged values: one row for each run and step."""
+    found = opened(campaign, dir, all=all)
+    records = found.runs if run is None else [found[run]]
+
+    def rows() -> Iterator[dict[str, object]]:
+        for record in records:
+            for row in record.rows(system=system):
+                yield {"run": record.id, "step": row["step"], **row} | {"run": record.id}
+
+    if format == "jsonl":
+        for row in rows():
+            print(strict_json(row))
+        return
+    # Read twice, so that the header is known without holding the rows.
+    columns = list({"run": None, "step": None} | {name: None for row in rows() for name in row})
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(spreadsheet_cell(printable(name)) for name in columns)
+    writer.writerows([spreadsheet_cell(row.get(name)) for name in columns] for row in rows())

@@ -1,0 +1,70 @@
+"""The commands that train, and the one that writes something to train."""
+
+import sys
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from perdure.cli import options
+from perdure.errors import BadInput, listing, suggest
+from perdure.spec.values import parse_assignments
+
+
+def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="digits, fashion or own.")]) -> None:
+    """Write a working example into the current folder."""
+    shipped = resources.files("perdure") / "examples"
+    examples = {folder.name: folder for folder in shipped.iterdir() if (folder / f"{folder.name}.toml").is_file()}
+    if example not in examples:
+        raise BadInput(f'There is no example "{example}". {suggest(example, sorted(examples))}')
+    contents = {Path(file.name): file.read_bytes() for file in examples[example].iterdir() if file.is_file()}
+    if edited := [path for path, content in contents.items() if path.exists() and path.read_bytes() != content]:
+        raise BadInput(
+            f"This folder already has {listing(edited)}, with other content. Move it, or use another folder."
+        )
+    for path, content in contents.items():
+        path.write_bytes(content)
+    print(f"Wrote {listing(sorted(contents))}. Next: perdure run {example}.toml", file=sys.stderr)
+
+
+def run(
+    file: options.File,
+    groups: Annotated[list[str] | None, typer.Option(metavar="GROUP...", help="Only these groups.")] = None,
+    exp: Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these experiments.")] = None,
+    folds: Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these folds.")] = None,
+    seeds: Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these seeds.")] = None,
+    assignments: options.Set = None,
+    slots: Annotated[int | None, typer.Option(help="Runs at a time. By default, as many as the machine fits.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Set the old results aside, and train anew.")] = False,
+    stale: Annotated[
+        Literal["keep", "rerun", "accept"], typer.Option(help="What to do with runs whose code has changed since.")
+    ] = "keep",
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Take runs without checkpoints from a silent owner on another host.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be trained, and change nothing.")] = False,
+    inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
+    engine: Annotated[str, typer.Option(help="Where to train: local.")] = "local",
+    dir: options.Dir = None,
+) -> None:
+    """Train whatever is still missing. After any interruption, run the same command again."""
+    from perdure.campaign.launch import run_campaign
+
+    campaign = run_campaign(
+        file,
+        groups=groups or (),
+        exp=exp or (),
+        folds=folds or (),
+        seeds=seeds or (),
+        set=parse_assignments(assignments or []),
+        slots=slots,
+        force=force,
+        stale=stale,
+        take_over=take_over,
+        dry_run=dry_run,
+        inline=inline,
+        engine=engine,
+        dir=dir,
+    )
+    raise typer.Exit(0 if dry_run or campaign.complete else 1)
