@@ -1,0 +1,1 @@
+"""Complete training systems, written on the public API alone."""

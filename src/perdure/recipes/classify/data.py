@@ -1,0 +1,99 @@
+"""A run's images: decoded once into a cache, which all runs map into memory."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock
+
+import perdure
+from perdure.recipes.classify import readers, splits
+from perdure.recipes.classify.config import Config
+from perdure.recipes.classify.sources import Source, cache_folder, find_source
+
+#: Part of each cached folder's name. Raise it when a reader's output changes.
+CACHE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Split:
+    images: np.ndarray
+    labels: np.ndarray
+    #: Which of them belong to this split.
+    rows: np.ndarray
+
+    def take(self, rows: np.ndarray, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        """Images as floats (bytes become 0 to 1), and their labels."""
+        x = torch.from_numpy(self.images[rows]).to(device)
+        return x / 255 if x.dtype == torch.uint8 else x, torch.from_numpy(self.labels[rows]).to(device, torch.int64)
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Split
+    val: Split
+    test: Split | None
+    classes: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        _, channels, height, width = self.train.images.shape
+        return channels, height, width
+
+
+def load_data(config: Config, fold: int | None, folds: int | None) -> Data:
+    arrays = cached(find_source(config.data, config.data_dir, config.image_size))
+    x, y = arrays["x"], arrays["y"]
+    train, val = splits.split(y, fold, folds, config.val_fraction)
+    test = Split(arrays["test_x"], arrays["test_y"], np.arange(len(arrays["test_y"]))) if "test_y" in arrays else None
+    classes = 1 + int(max(y.max(), test.labels.max() if test else 0))
+    if classes < 2:
+        raise perdure.BadInput(f"{config.data} has one class, so there is nothing to tell apart.")
+    return Data(
+        Split(x, y, splits.capped(train, y, config.train_size, "train_size")),
+        Split(x, y, splits.capped(val, y, config.val_size, "val_size")),
+        test,
+        classes,
+    )
+
+
+def cached(source: Source) -> readers.Arrays:
+    folder = cache_folder() / f"{source.name}-v{CACHE_VERSION}-{_stamp(source)}"
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # The lock only saves work: the rename is what keeps a half-written folder from being read.
+        with FileLock(f"{folder}.lock"):
+            if not folder.is_dir():
+                _store(source.read(), folder)
+    return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.glob("*.npy")}
+
+
+def _stamp(source: Source) -> str:
+    digest = hashlib.sha256()
+    for path in source.paths:
+        for file in readers.image_files(path) if path.is_dir() else [path]:
+            status = file.stat()
+            digest.update(repr((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:16]
+
+
+def _store(arrays: readers.Arrays, folder: Path) -> None:
+    prepared = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".tmp-"))
+    try:
+        for name, array in arrays.items():
+            with open(prepared / f"{name}.npy", "wb") as file:
+                np.save(file, np.ascontiguousarray(array))
+                file.flush()
+                os.fsync(file.fileno())
+        prepared.chmod(0o755)
+        prepared.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+    finally:
+        shutil.rmtree(prepared, ignore_errors=True)

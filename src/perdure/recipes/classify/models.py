@@ -1,0 +1,59 @@
+"""Three small networks, each of which adapts to the size of its input."""
+
+import math
+
+import torch
+from torch import nn
+
+#: The convolutions' channels, whether they have batch norm, and the hidden dense layers' widths.
+_LAYOUTS = {
+    "mlp": ((), False, (128, 64)),
+    "cnn": ((32, 64), False, (128,)),
+    "deep_cnn": ((32, 64, 128), True, (256,)),
+}
+
+
+class Standardise(nn.Module):
+    """Part of the model, so that its weights alone are enough to classify an image."""
+
+    mean: torch.Tensor
+    std: torch.Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("std", torch.ones(channels, 1, 1))
+
+    def fit(self, images: torch.Tensor) -> None:
+        std, mean = torch.std_mean(images, dim=(0, 2, 3), correction=0)
+        self.mean.copy_(mean[:, None, None])
+        self.std.copy_(torch.where(std > 0, std, 1)[:, None, None])
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return (images - self.mean) / self.std
+
+
+def build_model(name: str, shape: tuple[int, int, int], classes: int) -> nn.Sequential:
+    """For images of `shape` (channels, height, width). Its dropout starts at 0."""
+    convolutions, normalised, widths = _LAYOUTS[name]
+    channels, *sides = shape
+    layers: list[nn.Module] = [Standardise(channels)]
+    for out in convolutions:
+        pool = (min(2, sides[0]), min(2, sides[1]))
+        layers += [nn.Conv2d(channels, out, 3, padding=1), *([nn.BatchNorm2d(out)] if normalised else [])]
+        # ReLU and max pooling commute, and in this order the ReLU has a quarter of the work.
+        layers += [nn.MaxPool2d(pool), nn.ReLU()]
+        channels, sides = out, [side // size for side, size in zip(sides, pool, strict=True)]
+    layers.append(nn.Flatten())
+    features = channels * math.prod(sides)
+    for width in widths:
+        layers += [nn.Linear(features, width), nn.ReLU(), nn.Dropout(0.0)]
+        features = width
+    model = nn.Sequential(*layers, nn.Linear(features, classes))
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+def set_dropout(model: nn.Module, rate: float) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = rate

@@ -1,0 +1,97 @@
+"""The training loop. One step is one epoch."""
+
+import time
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import perdure
+from perdure.recipes.classify.augment import augment, style_for
+from perdure.recipes.classify.config import Config
+from perdure.recipes.classify.data import Split, load_data
+from perdure.recipes.classify.models import Standardise, build_model, set_dropout
+from perdure.recipes.classify.optimizer import SteeredOptimizer, learning_rate
+
+MAX_LOSS = 100.0
+#: The pin of the weights with the best validation accuracy. The campaign's goal is no part of a run's identity, so
+#: the test score must not depend on it.
+BEST = "best"
+
+
+def train(run: perdure.Run[Config]) -> dict[str, float]:
+    data = load_data(run.config, run.fold, run.folds)
+    model = build_model(run.config.model, data.shape, data.classes).to(run.device)
+    standardise = model[0]
+    assert isinstance(standardise, Standardise)
+    standardise.fit(data.train.take(data.train.rows[:: 1 + len(data.train.rows) // 2048], run.device)[0])
+    optimizer = SteeredOptimizer(model, run.config.optimizer)
+    batches = perdure.Batches(data.train.rows, size=run.config.batch_size, seed=run.seed)
+    style = run.config.augmentation_style
+    best = {"best_val_epoch": 0, "best_val_accuracy": -1.0}
+
+    for epoch in run.steps(run.config.epochs, model=model, optimizer=optimizer, batches=batches, best=best):
+        began, config = time.perf_counter(), run.config
+        rate = learning_rate(config, epoch)
+        update = perdure.Updater(optimizer.follow(config, rate), max_loss=MAX_LOSS)
+        batches.size = config.batch_size
+        set_dropout(model, config.dropout)
+        strength = config.augmentation_strength if config.augmentation else 0.0
+
+        model.train()
+        tally = Tally(model)
+        for rows in batches.rest_of_epoch():
+            x, y = data.train.take(rows.numpy(), run.device)
+            update(tally, (augment(x, style_for(config.data, x.shape[1]) if style == "auto" else style, strength), y))
+        val = evaluate(model, data.val, run.device)
+        if not val.loss <= MAX_LOSS:
+            raise perdure.Diverged(f"the validation loss is {val.loss:.4g}")
+
+        if val.accuracy > best["best_val_accuracy"]:
+            best.update(best_val_accuracy=val.accuracy, best_val_epoch=epoch)
+            run.pin(BEST)
+        run.log({"train/loss": tally.loss, "train/accuracy": tally.accuracy})
+        run.log({"val/loss": val.loss, "val/accuracy": val.accuracy})
+        run.log(best, learning_rate=rate, gap=tally.accuracy - val.accuracy)
+        run.log_system(epoch_seconds=time.perf_counter() - began)
+
+    results = {"val/accuracy": val.accuracy}
+    if data.test is not None:
+        model.load_state_dict(run.pinned(BEST).weights)
+        results["test/accuracy"] = evaluate(model, data.test, run.device).accuracy
+    return results | best
+
+
+class Tally:
+    """A loss function that also keeps the means over all the images that it has seen."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._losses: list[torch.Tensor] = []
+        self._hits: list[torch.Tensor] = []
+
+    def __call__(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        x, y = batch
+        logits = self._model(x)
+        losses = functional.cross_entropy(logits, y, reduction="none")
+        self._losses.append(losses.detach())
+        self._hits.append(logits.argmax(1) == y)
+        return losses.mean()
+
+    @property
+    def loss(self) -> float:
+        return float(torch.cat(self._losses).double().mean())
+
+    @property
+    def accuracy(self) -> float:
+        return float(torch.cat(self._hits).double().mean())
+
+
+def evaluate(model: nn.Module, split: Split, device: torch.device) -> Tally:
+    model.eval()
+    tally = Tally(model)
+    with torch.no_grad():
+        for rows in np.array_split(split.rows, 1 + len(split.rows) // 256):
+            tally(split.take(rows, device))
+    return tally
