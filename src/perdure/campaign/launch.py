@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import shlex
-import signal
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,6 @@ from perdure.campaign.driver import Driver
 from perdure.campaign.preparation import Planned, attempt_job, planned, slots_for
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign, RunRecord
-from perdure.campaign.signals import Signalled
 from perdure.campaign.summary import summary
 from perdure.campaign.tasks import Rules, Task
 from perdure.campaign.wording import table
@@ -76,24 +74,21 @@ def run_campaign(
     folder = _folder_for(campaign_file, dir)
     selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
     places = [] if dry_run else slots_for(campaign_file, 1 if inline else slots)[:MAX_SLOTS]
-    try:
-        with (
-            Progress(bars=not inline) as progress,
-            planned(campaign_file, folder, selection, from_dotted(set or {}), progress, inline=inline) as plans,
-        ):
-            before = Campaign(folder, plans.chosen)
-            redo = [run for run in before if run._run and (force or (stale == "rerun" and run.stale))]
-            if dry_run:
-                print(_intentions(before, redo))
-                return before
-            _prepare(folder, plans, before, redo, stale, progress)
-            _drive(campaign_file, folder, plans, before, redo, places, progress, take_over)
-            after = Campaign(folder, plans.chosen)
-            if plans.signals.number is not None and not after.complete:
-                progress.say(f"{_states(after)}. Run the same command to go on.")
-                plans.signals.check()
-    except Signalled as stop:
-        raise KeyboardInterrupt() if stop.number == signal.SIGINT else SystemExit(128 + stop.number) from None
+    with (
+        Progress(bars=not inline) as progress,
+        planned(campaign_file, folder, selection, from_dotted(set or {}), progress, inline=inline) as plans,
+    ):
+        before = Campaign(folder, plans.chosen)
+        redo = [run for run in before if run._run and (force or (stale == "rerun" and run.stale))]
+        if dry_run:
+            print(_intentions(before, redo))
+            return before
+        _prepare(folder, plans, before, redo, stale, progress)
+        _drive(campaign_file, folder, plans, before, redo, places, progress, take_over)
+        after = Campaign(folder, plans.chosen)
+        if plans.signals.number is not None and not after.complete:
+            progress.say(f"{_states(after)}. Run the same command to go on.")
+            plans.signals.check()
     print(f"\n{summary(plans.chosen, after)}", flush=True)
     _closing_notes(after, campaign_file.shown if dir is None else str(dir), progress)
     return after

@@ -7,11 +7,6 @@ from typing import Any, Self
 from perdure import processes
 
 
-class Signalled(BaseException):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
 class DriverSignals:
     """The handler only takes note. Off the main thread, where Python delivers no signals, it does nothing."""
 
@@ -35,5 +30,6 @@ class DriverSignals:
         self.number = self.number or number
 
     def check(self) -> None:
+        """Leave as the signal would have made this process leave."""
         if self.number is not None:
-            raise Signalled(self.number)
+            raise KeyboardInterrupt() if self.number == signal.SIGINT else SystemExit(128 + self.number)

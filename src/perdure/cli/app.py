@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (training.init, training.run, reading.status, reading.logs, reading.metrics):
+for command in (training.init, training.run, training.verify, reading.status, reading.logs, reading.metrics):
     app.command()(command)
 
 #: Flags that take several values, as in `--seeds 0 1 2`.

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import typer
 
 from perdure.cli import options
-from perdure.errors import BadInput, listing, suggest
-from perdure.spec.values import parse_assignments
+from perdure.errors import BadInput, listing, printable, suggest
+from perdure.spec.values import from_dotted, parse_assignments
 
 
 def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="digits, fashion or own.")]) -> None:
@@ -68,3 +68,17 @@ def run(
         dir=dir,
     )
     raise typer.Exit(0 if dry_run or campaign.complete else 1)
+
+
+def verify(
+    file: options.File,
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Which run. By default, the first.")] = None,
+    steps: Annotated[int | None, typer.Option(help="End the loop after this many steps.")] = None,
+    assignments: options.Set = None,
+) -> None:
+    """Train a run straight and with kills, in scratch space, and name the first state that differs."""
+    from perdure.campaign import verify
+
+    verdict = verify.verify(file, run, steps, from_dotted(parse_assignments(assignments or [])))
+    print(printable(verdict.text))
+    raise typer.Exit(0 if verdict.exact else 1)

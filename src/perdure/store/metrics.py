@@ -53,7 +53,7 @@ def _loop_rows(history: History, name: str) -> Iterator[Row]:
     # Code after the loop adds to the last step's row, which may already be on disk.
     held: Row | None = None
     for stretch in history.stretches:
-        for row in _lines(stretch.attempt / name, stretch.last):
+        for row in read_lines(stretch.attempt / name, stretch.last):
             if held is not None and row["step"] == held["step"]:
                 held |= row
             else:
@@ -71,7 +71,7 @@ def reported_rows(history: History) -> list[Row]:
         *(attempt / layout.LOOSE_METRICS for attempt in history.attempts),
         history.run.output / layout.METRICS,
     ]:
-        for row in _lines(path):
+        for row in read_lines(path):
             by_step.setdefault(row["step"], {}).update(row)
     return [by_step[step] for step in sorted(by_step)]
 
@@ -87,7 +87,7 @@ def last_reported_step(path: Path) -> int:
         return 0
 
 
-def _lines(path: Path, last: float = math.inf) -> Iterator[Row]:
+def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:
     skipped = 0
     try:
         file = path.open("rb")

@@ -1,0 +1,141 @@
+"""`perdure verify`: the promise of exactness, tried on the user's own code."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perdure.campaign.comparison import Difference, first_difference
+from perdure.campaign.preparation import attempt_job, planned, slots_for
+from perdure.campaign.progress import Progress
+from perdure.campaign.reading import Campaign
+from perdure.campaign.signals import DriverSignals
+from perdure.engines.engine import Engine
+from perdure.engines.fresh import FreshEngine
+from perdure.errors import BadInput, counted, listing
+from perdure.spec.file import CampaignFile, read_campaign
+from perdure.spec.matrix import Selection
+from perdure.spec.values import Values
+from perdure.store import layout
+from perdure.store.history import History
+from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.records import Outcome, Spec
+
+NEVER = 2**62
+
+_UNTRACKED = (
+    "This looks like untracked state: trained straight, the run repeats itself, and it differs only after a resume. "
+    "Something that one step leaves for the next is not given to run.steps: look for an optimizer, a scheduler, an "
+    "iterator over the data, a random generator, a counter or a running total."
+)
+_NONDETERMINISM = (
+    "This looks like nondeterminism: the run differs from itself even without a kill. Look for a generator that is "
+    "not seeded from run.seed, the clock (log times with run.log_system), threads, or a nondeterministic kernel."
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    exact: bool
+    text: str
+
+
+class _Unfinished(Exception):
+    """A training failed, so there is nothing to compare."""
+
+
+def kill_points(steps: int) -> list[int]:
+    """The steps to resume from. The last is the latest possible, since untracked state has drifted most by then."""
+    return sorted({step for step in (steps // 3, 2 * steps // 3, steps - 1) if 1 <= step < steps})
+
+
+def verify(path: Path, run: str | None, steps: int | None, overrides: Values) -> Verdict:
+    file = read_campaign(path)
+    if file.settings.train is None:
+        raise file.error("a command is completed once, not exactly, so there is nothing to verify.")
+    if steps is not None and steps < 2:
+        raise BadInput(f"--steps must be at least 2, to leave room for a kill; not {steps}.")
+    gpus = slots_for(file, 1)[0]
+    folder = CampaignFolder.of_file(file.path)
+    with (
+        Progress(bars=False) as progress,
+        planned(file, folder, Selection(), overrides, progress, inline=False) as plans,
+        tempfile.TemporaryDirectory(prefix="perdure-verify-", ignore_cleanup_errors=True) as scratch,
+        contextlib.closing(plans.engine),  # Before its scratch space goes.
+        contextlib.closing(FreshEngine(file.settings.resources.threads)) as fresh,
+    ):
+        specs = plans.specs()
+        chosen = next(iter(specs)) if run is None else Campaign(folder, plans.chosen)[run].id
+        if chosen not in specs:
+            raise file.error(f'"{run}" is not in the plan. For a trial, give the same --set again.')
+        trials = _Trials(file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, plans.signals, progress)
+        try:
+            return _judge(trials, plans.engine, fresh)
+        except _Unfinished as error:
+            return Verdict(False, str(error))
+
+
+def _judge(trials: "_Trials", usual: Engine, fresh: Engine) -> Verdict:
+    name = trials.spec.name
+    straight, outcome = trials.train("straight", usual, [])
+    if outcome.digest is None:
+        raise trials.file.error("the function does not loop over run.steps, so it is completed once, not exactly.")
+    points = kill_points(outcome.step)
+    if not points:
+        raise trials.file.error(f"{name} ends after {counted(outcome.step, 'step')}, which leaves no room for a kill.")
+    killed, _ = trials.train("with kills", fresh, points)
+    difference = first_difference(straight, killed)
+    if difference is None:
+        return Verdict(
+            True,
+            f"{name} is exact: killed and resumed from steps {listing(points)}, it has the same state at each of "
+            f"{outcome.step:,} steps, and the same metrics and results.",
+        )
+    if difference.step <= points[0]:
+        return Verdict(False, f"{_describe(name, difference, [])}\n{_NONDETERMINISM}")
+    again, _ = trials.train("straight again, to find the cause", fresh, [])
+    if (unrepeatable := first_difference(straight, again)) is not None:
+        return Verdict(False, f"{_describe(name, unrepeatable, [])}\n{_NONDETERMINISM}")
+    return Verdict(False, f"{_describe(name, difference, points)}\n{_UNTRACKED}")
+
+
+def _describe(name: str, difference: Difference, points: list[int]) -> str:
+    resumed = [f", after a resume from step {point}" for point in points if point < difference.step][-1:]
+    where = f"{name} is not exact. It first differs at step {difference.step}{''.join(resumed)}"
+    return f"{where}, in its {difference.kind}: {listing(difference.names, 8)}."
+
+
+@dataclass
+class _Trials:
+    file: CampaignFile
+    spec: Spec
+    scratch: CampaignFolder
+    gpus: list[str]
+    limit: int | None
+    signals: DriverSignals
+    progress: Progress
+
+    def train(self, how: str, engine: Engine, points: list[int]) -> tuple[History, Outcome]:
+        """Each training happens at the same path, in case the function puts its folder in its results."""
+        self.progress.say(f"Training {self.spec.name} {how}")
+        run = self.scratch.create(self.spec)
+        probes: list[dict[str, Any]] = [{"save_at": point, "kill_at": point + 1} for point in points]
+        for number, probe in enumerate([*probes, {}], 1):
+            job = attempt_job(self.file, run, number, os.urandom(8).hex(), self.gpus)
+            engine.start("verify", dataclasses.replace(job, every=NEVER, probe=probe | {"limit": self.limit}))
+            while not engine.wait(0.2):
+                self.signals.check()
+            self.signals.check()
+            if (outcome := run.attempt(number).outcome()) is not None:
+                break
+        if outcome is None or not outcome.state.finished:
+            log = run.attempt(number) / layout.LOG
+            tail = log.read_text(errors="replace")[-3000:].rstrip() if log.exists() else ""
+            hint = "\nIt failed only after a resume, so it may depend on state that run.steps is not given." * (
+                number > 1
+            )
+            raise _Unfinished(f"{self.spec.name} failed when trained {how}, in attempt {number}:\n\n{tail}{hint}")
+        return History(RunFolder(self.scratch.set_aside(run))), outcome
