@@ -1,6 +1,10 @@
 """Random generators: the global ones, and those that a user passes as state."""
 
+import contextlib
+import importlib
 import random
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -37,6 +41,31 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def imports_draw_nothing() -> Iterator[None]:
+    """Undo what an import draws from Python's global generator, as rich does.
+
+    A late import happens once in each process, and a cache may make it needless, so it would shift the stream at a
+    different point in each attempt. Python has no public hook around an import, hence the private one.
+    """
+    machinery: Any = importlib._bootstrap
+    find_and_load, thread = machinery._find_and_load, threading.get_ident()
+
+    def shielded(*arguments: Any) -> Any:
+        state = random.getstate()
+        try:
+            return find_and_load(*arguments)
+        finally:
+            if threading.get_ident() == thread:
+                random.setstate(state)
+
+    machinery._find_and_load = shielded
+    try:
+        yield
+    finally:
+        machinery._find_and_load = find_and_load
 
 
 class GlobalGenerators:

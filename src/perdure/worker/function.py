@@ -23,7 +23,7 @@ from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Heartbeat, Outcome, Spec, State
 from perdure.training.checkpoints import Checkpoint, open_newest
-from perdure.training.generators import seed_globals
+from perdure.training.generators import imports_draw_nothing, seed_globals
 from perdure.training.loop import Loop, LoopRules, Phase
 from perdure.training.run import Run
 from perdure.worker.jobs import AttemptJob
@@ -124,7 +124,8 @@ class FunctionWork:
         run = Run(config, identity, self._device, self._run.output, loop)
         seed_globals(identity.seed)
         try:
-            return plain_results(function(run)), None
+            with imports_draw_nothing():
+                return plain_results(function(run)), None
         except Diverged as error:
             return None, str(error) or "diverged"
 

@@ -69,9 +69,9 @@ class UserCode(importlib.abc.MetaPathFinder):
 
     def _forget_modules(self) -> dict[str, ModuleType]:
         inside = str(self._root) + os.sep
-        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
-        names = [name for name, file in files.items() if isinstance(file, str) and file.startswith(inside)]
-        return {name: sys.modules.pop(name) for name in names if name != "__main__" and self._owns(name, files[name])}
+        places = {name: _place_of(module) for name, module in list(sys.modules.items()) if name != "__main__"}
+        names = [name for name, place in places.items() if place.startswith(inside) and self._owns(name, place)]
+        return {name: sys.modules.pop(name) for name in names}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         for finder in sys.meta_path:
@@ -162,6 +162,17 @@ class UserCode(importlib.abc.MetaPathFinder):
             raise BadInput(f'importing {name}, named by "{key}", failed:\n\n{user_traceback(error)}') from error
         finally:
             UserCode.importing, sys.argv = False, arguments
+
+
+def _place_of(module: object) -> str:
+    """Its file, or the folder of a package that has none."""
+    attributes = getattr(module, "__dict__", {})
+    if isinstance(file := attributes.get("__file__"), str):
+        return file
+    try:
+        return str(next(iter(attributes["__path__"])))
+    except (KeyError, StopIteration, TypeError):
+        return ""
 
 
 class _RecordingLoader(SourceFileLoader):
