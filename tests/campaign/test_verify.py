@@ -1,0 +1,56 @@
+from perdure.campaign.verify import kill_points
+
+
+def verdict(project, *flags, status):
+    done = project.cli("verify", "c.toml", *flags, status=status)
+    assert not (project.root / "runs").exists()
+    return done.stdout + done.stderr
+
+
+def test_the_classify_recipe_is_exact(project):
+    project.cli("init", "digits")
+    (project.root / "digits.toml").rename(project.file)
+    flags = ["--steps", "3", "--set", "model=deep_cnn", "augmentation=true", "dropout=0.1"]
+    assert "is exact: killed and resumed from steps 1, 2" in verdict(
+        project,
+        "mlp_augmented,learning_rate=0.01,model=deep_cnn,augmentation=true,dropout=0.1,fold=2",
+        *flags,
+        status=0,
+    )
+
+
+def test_a_forgotten_optimizer_is_found_as_untracked_state(project):
+    project.f().edit("f.py", "optimizer=optimizer, ", "")
+    said = verdict(project, "--steps", "3", status=1)
+    assert "first differs at step 2, after a resume from step 1, in its state: model/0.weight" in said
+    assert "looks like untracked state" in said
+
+
+def test_a_total_that_only_the_results_show_is_found(project):
+    source = (
+        "def train(run):\n    total = sum(step for step in run.steps(2))\n    return {'total': total, 'in': run.folder}"
+    )
+    said = verdict(project.function(source), status=1)
+    assert "in its results: total." in said
+    assert "looks like untracked state" in said
+
+
+def test_an_unseeded_generator_is_found_as_nondeterminism(project):
+    source = "import os\ndef train(run):\n    for step in run.steps(2): run.log(noise=int.from_bytes(os.urandom(6)))"
+    said = verdict(project.function(source), status=1)
+    assert "first differs at step 1, in its metrics: noise." in said
+    assert "looks like nondeterminism" in said
+
+
+def test_a_failing_run_shows_its_traceback(project):
+    assert "ZeroDivisionError" in verdict(project.function("def train(run): 1 / 0"), status=1)
+
+
+def test_a_run_that_is_completed_once_has_nothing_to_verify(project):
+    assert "does not loop over run.steps" in verdict(project.function("def train(run): ..."), status=2)
+    project.write("c.toml", 'command = ["true"]')
+    assert "nothing to verify" in verdict(project, status=2)
+
+
+def test_kills_leave_a_step_to_redo():
+    assert [kill_points(steps) for steps in (1, 2, 65)] == [[], [1], [21, 43, 64]]

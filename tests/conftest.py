@@ -1,0 +1,41 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Project, bits  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["PERDURE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "project")
+    yield project
+    project.close()
+
+
+@pytest.fixture(scope="session")
+def straight(tmp_path_factory):
+    """The bits of an uninterrupted F."""
+    known = {}
+
+    def bits_of(**config):
+        key = tuple(sorted(config.items()))
+        if key not in known:
+            (run,) = Project(tmp_path_factory.mktemp("straight")).f().inline(set=config).runs
+            assert run.attempts == 1
+            known[key] = bits(run)
+        return known[key]
+
+    return bits_of

@@ -1,0 +1,79 @@
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import until
+from perdure.processes import Process
+from perdure.store import claims, files
+from perdure.store.history import History
+from perdure.store.layout import RunFolder
+from perdure.store.metrics import read_rows
+from perdure.store.records import Start
+
+
+def start(token="t", resumed=0):
+    return Start(token=token, owner=Process.current(), time=0, resumed=resumed, environment={}, warnings=[])
+
+
+def test_one_of_many_claimants_wins(tmp_path):
+    run = RunFolder(tmp_path)
+    with ThreadPoolExecutor(8) as pool:
+        for number in range(1, 20):
+            won = list(pool.map(lambda token, number=number: claims.claim(run, number, start(token)), "abcdefgh"))
+            assert [token for token, attempt in zip("abcdefgh", won, strict=True) if attempt] == [
+                run.attempt(number).start().token
+            ]
+    assert len(os.listdir(run.attempts_folder)) == 19
+
+
+def test_a_rename_that_happened_but_reported_failure_is_a_win(tmp_path, monkeypatch):
+    rename = os.rename
+
+    def like_nfs(source, target):
+        rename(source, target)
+        raise FileNotFoundError(source)
+
+    monkeypatch.setattr(os, "rename", like_nfs)
+    assert claims.claim(RunFolder(tmp_path), 1, start()) is not None
+
+
+def test_an_older_attempt_counts_up_to_the_lowest_later_resume(tmp_path):
+    run = RunFolder(tmp_path)
+    for number, (resumed, last) in enumerate([(0, 2), (0, 7), (6, 9), (None, 0), (3, 5)], 1):
+        attempt = claims.claim(run, number, start(resumed=resumed))
+        steps = range((resumed or 0) + 1, last + 1)
+        (attempt / "metrics.jsonl").write_text("".join(json.dumps({"step": s, "by": number}) + "\n" for s in steps))
+        for step in steps:
+            attempt.checkpoint(step).path.touch()
+    history = History(run)
+    assert [(row["step"], row["by"]) for row in read_rows(history)] == [(1, 2), (2, 2), (3, 2), (4, 5), (5, 5)]
+    assert [int(file.path.parent.parent.name) for file in history.checkpoints()] == [2, 2, 2, 5, 5]
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_no_other(tmp_path):
+    def chunks():
+        yield b"half"
+        raise OSError("no more")
+
+    files.write_file(tmp_path / "file", [b"old"])
+    with pytest.raises(OSError, match="no more"):
+        files.write_file(tmp_path / "file", chunks())
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("file", b"old")]
+
+
+def test_liveness():
+    me = Process.current()
+    assert me.is_alive() is True
+    assert dataclasses.replace(me, started="1").is_alive() is False, "its pid has been reused"
+    assert dataclasses.replace(me, boot="earlier").is_alive() is False, "this host has restarted"
+    assert dataclasses.replace(me, host="elsewhere").is_alive() is None
+    assert dataclasses.replace(me, namespace="a container").is_alive() is None
+    code = "import json; from perdure.processes import Process; print(json.dumps(vars(Process.current())))"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as child:
+        zombie = Process(**json.load(child.stdout))
+        until(lambda: zombie.is_alive() is False)
