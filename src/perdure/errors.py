@@ -3,7 +3,8 @@
 import difflib
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class BadInput(ValueError):
@@ -12,6 +13,11 @@ class BadInput(ValueError):
 
 class Diverged(Exception):
     """Raise this in a training function to end the run as `diverged`: a result, which is never retried."""
+
+    def __init__(self, message: str = "diverged", results: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        #: What the run still has to report, such as the score of its best weights.
+        self.results = results
 
 
 class Damaged(Exception):

@@ -180,6 +180,14 @@ def leave_only_for_parent() -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
+def signal_main_thread(number: int) -> None:
+    """So that it also wakes from a blocking call."""
+    if POSIX:
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+    else:
+        signal.raise_signal(number)
+
+
 def heeded_signals() -> list[int]:
     """The leave signals that this process should handle: all but a hang-up under `nohup`."""
     hangup = getattr(signal, "SIGHUP", None)

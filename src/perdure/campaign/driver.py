@@ -1,4 +1,4 @@
-"""The queue: it keeps the slots busy until every run has settled."""
+"""The queue: it keeps the slots busy until every run has settled or is paused."""
 
 import os
 import time
@@ -9,7 +9,7 @@ from perdure.campaign.active import Active, Slot
 from perdure.campaign.progress import Bar, Progress
 from perdure.campaign.retries import MAX_FRUITLESS, backoff
 from perdure.campaign.signals import DriverSignals
-from perdure.campaign.tasks import Begin, Held, Next, Retry, Rules, Settled, Task, given_up
+from perdure.campaign.tasks import Begin, Held, Next, Paused, Retry, Rules, Settled, Task, given_up
 from perdure.engines.engine import Ended, Engine, Stop
 from perdure.errors import out_of_room
 from perdure.store import claims, files
@@ -21,6 +21,9 @@ from perdure.worker.jobs import AttemptJob
 TICK_SECONDS = 0.2
 #: How often it looks at runs that others hold, and at a full disk.
 LOOK_SECONDS = 0.5
+PAUSED_PER_LOOK = 100
+
+BY_DESIGN = (Cause.PAUSE, Cause.FORK)
 
 #: From a run's folder, the attempt's number, its token and its cards.
 JobMaker = Callable[[RunFolder, int, str, list[str]], AttemptJob]
@@ -52,6 +55,7 @@ class Driver:
         self._queue: deque[Task] = deque()
         self._retrying: list[Task] = []
         self._held: dict[str, Task] = {}
+        self._paused: deque[Task] = deque()
         self._active: dict[str, Active] = {}
         #: While the disk is full: the bytes to wait for, and when to look again.
         self._hold: tuple[int, float] | None = None
@@ -62,18 +66,30 @@ class Driver:
             task.take_baseline()
         self._queue.extend(tasks)
         looked = watched = 0.0
-        while self._signals.number is None and (self._queue or self._retrying or self._held or self._active):
+        while self._signals.number is None and self._has_work():
             if time.monotonic() - looked >= LOOK_SECONDS:
                 looked = time.monotonic()
                 self._look_around()
             self._fill_slots()
-            if self._queue or self._retrying or self._held or self._active:
+            if self._has_work():
                 for ended in self._engine.wait(TICK_SECONDS):
                     self._after(ended)
             if time.monotonic() - watched >= TICK_SECONDS / 2:
                 watched = time.monotonic()
                 self._watch()
         self._wind_down()
+
+    def _has_work(self) -> bool:
+        """Paused runs do not keep a driver, but one that is resumed while it is still here gets its turn."""
+        if not (self._queue or self._retrying or self._held or self._active):
+            self._look_at_paused(len(self._paused))
+        return bool(self._queue or self._retrying or self._held or self._active)
+
+    def _look_at_paused(self, most: int) -> None:
+        for _ in range(min(most, len(self._paused))):
+            task = self._paused.popleft()
+            step = task.next(self._rules)
+            self._paused.append(task) if isinstance(step, Paused) else self._place(task, step)
 
     def _wind_down(self) -> None:
         if self._active:
@@ -88,6 +104,7 @@ class Driver:
             self._watch()
 
     def _look_around(self) -> None:
+        self._look_at_paused(PAUSED_PER_LOOK)
         for task in list(self._held.values()):
             if not isinstance(step := task.next(self._rules), Held):
                 del self._held[task.spec.id]
@@ -131,6 +148,9 @@ class Driver:
                 task.not_before = time.monotonic() + delay
                 self._retrying.append(task)
                 self._progress.event("failed", task.spec.name, f"{outcome.error} (it will be tried again)")
+            case Paused(at):
+                self._paused.append(task)
+                self._progress.event("paused", task.spec.name, f"at step {at}")
             case Settled(outcome):
                 self._progress.settled(task.spec.name, outcome)
 
@@ -193,7 +213,7 @@ class Driver:
             outcome = self._judge_death(active, ended.status)
             if outcome.state is State.FAILED and active.start is None:
                 return self._place(task, Settled(outcome))
-        if outcome is not None and outcome.state is State.INTERRUPTED:
+        if outcome is not None and outcome.state is State.INTERRUPTED and outcome.cause not in BY_DESIGN:
             return self._after_interruption(active, outcome)
         return self._place(task, task.next(self._rules))
 

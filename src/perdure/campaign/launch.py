@@ -1,6 +1,7 @@
 """`perdure run`."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import shlex
@@ -28,7 +29,8 @@ from perdure.store import files
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
-from perdure.store.records import State
+from perdure.store.records import Spec, State
+from perdure.store.status import read_status
 from perdure.worker.usercode import UserCode
 
 ENGINES = ("local",)
@@ -51,6 +53,7 @@ def run_campaign(
     force: bool = False,
     stale: OnStale = "keep",
     take_over: bool = False,
+    pause_after: int | None = None,
     dry_run: bool = False,
     inline: bool = False,
     engine: str = "local",
@@ -71,6 +74,8 @@ def run_campaign(
     if slots is not None and not 1 <= slots <= MAX_SLOTS:
         raise BadInput(f"--slots must be from 1 to {MAX_SLOTS}, not {slots}.")
     campaign_file = read_campaign(Path(file))
+    if pause_after is not None and (pause_after < 1 or campaign_file.settings.train is None):
+        raise BadInput("--pause-after takes a step from 1, and needs a function that loops over run.steps.")
     folder = _folder_for(campaign_file, dir)
     selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
     places = [] if dry_run else slots_for(campaign_file, 1 if inline else slots)[:MAX_SLOTS]
@@ -78,19 +83,19 @@ def run_campaign(
         Progress(bars=not inline) as progress,
         planned(campaign_file, folder, selection, from_dotted(set or {}), progress, inline=inline) as plans,
     ):
-        before = Campaign(folder, plans.chosen)
-        redo = [run for run in before if run._run and (force or (stale == "rerun" and run.stale))]
+        if not set:
+            plans = dataclasses.replace(plans, forks=_unfinished_forks(folder, plans, selection))
+        before = plans.campaign(folder)
+        redo = [run for run in before if run._run and not run.parent and (force or (stale == "rerun" and run.stale))]
         if dry_run:
             print(_intentions(before, redo))
             return before
-        _prepare(folder, plans, before, redo, stale, progress)
-        _drive(campaign_file, folder, plans, before, redo, places, progress, take_over)
-        after = Campaign(folder, plans.chosen)
-        if plans.signals.number is not None and not after.complete:
-            progress.say(f"{_states(after)}. Run the same command to go on.")
-            plans.signals.check()
-    print(f"\n{summary(plans.chosen, after)}", flush=True)
-    _closing_notes(after, campaign_file.shown if dir is None else str(dir), progress)
+        prepare(folder, plans, before, redo, stale, progress)
+        now = plans.campaign(folder) if redo or stale == "accept" else before
+        _announce(campaign_file, now, len(places), progress)
+        drive(campaign_file, folder, plans, places, progress, now=now, take_over=take_over, pause_after=pause_after)
+    after = plans.campaign(folder)
+    report(plans, after, campaign_file.shown if dir is None else str(dir), progress)
     return after
 
 
@@ -110,6 +115,20 @@ def _folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> Campa
     return folder
 
 
+def _unfinished_forks(folder: CampaignFolder, plans: Planned, selection: Selection) -> list[Spec]:
+    """A fork is selected with its parent."""
+    planned_ids = {run.id for variant in plans.whole.variants for run in variant.runs}
+    chosen = {run.id for variant in plans.chosen.variants for run in variant.runs}
+    everything, forks = not any(vars(selection).values()), []
+    for id, run in folder.runs().items():
+        with contextlib.suppress(Damaged):
+            spec = None if id in planned_ids else run.spec()
+            if spec and spec.parent and spec.identity.function == plans.whole.function:
+                wanted = everything or spec.parent["id"] in chosen
+                forks += [spec] if wanted and not read_status(History(run)).state.finished else []
+    return forks
+
+
 def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
     again = {run.id for run in redo}
     todo = [run for run in campaign if run.id in again or not State(run.state).finished]
@@ -117,8 +136,8 @@ def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
     def verb(run: RunRecord) -> str:
         if run.id in again:
             return "set aside and start anew"
-        if run.state == State.RUNNING:
-            return "wait for"
+        if run.state in (State.RUNNING, State.PAUSED):
+            return "wait for" if run.state == State.RUNNING else "leave paused"
         return "start" if run.state == State.PENDING else "resume" if run.checkpoints else "start again"
 
     listed = table(["would", "run", "id"], [[verb(run), run.name, run.id] for run in todo]) + "\n" if todo else ""
@@ -127,7 +146,7 @@ def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
     return f"{listed}{counted(len(todo), 'run')} to train, {len(campaign) - len(todo):,} finished{tail}"
 
 
-def _prepare(
+def prepare(
     folder: CampaignFolder, plans: Planned, before: Campaign, redo: list[RunRecord], stale: OnStale, progress: Progress
 ) -> None:
     if running := [run.name for run in redo if run.state == State.RUNNING]:
@@ -154,32 +173,37 @@ def _prepare(
             files.write_json(run._run.accepted_file, before._changes(History(run._run)))
 
 
-def _drive(
-    file: CampaignFile,
-    folder: CampaignFolder,
-    plans: Planned,
-    before: Campaign,
-    redo: list[RunRecord],
-    slots: list[list[str]],
-    progress: Progress,
-    take_over: bool,
-) -> None:
-    settings, specs, existing = file.settings, plans.specs(), folder.runs()
-    again = {run.id for run in redo}
-    todo = [run for run in before if run.id in again or not State(run.state).finished]
-    finished = len(specs) - len(todo)
-    at_once = f", {min(len(slots), len(todo))} at a time" if todo else ""
-    progress.say(f"{file.shown}: {counted(len(specs), 'run')}, {finished:,} finished, {len(todo):,} to train{at_once}")
+def _announce(file: CampaignFile, campaign: Campaign, slots: int, progress: Progress) -> None:
+    settings, todo = file.settings, [run for run in campaign if not State(run.state).finished]
+    at_once = f", {min(slots, len(todo))} at a time" if todo else ""
+    counts = f"{counted(len(campaign), 'run')}, {len(campaign) - len(todo):,} finished, {len(todo):,} to train"
+    progress.say(f"{file.shown}: {counts}{at_once}")
     if todo and "gpus" not in settings.resources.model_fields_set:
         with contextlib.suppress(BadInput):
             if visible_cards():
                 progress.say('note: training on the CPU. To use this machine\'s GPUs, set "gpus" under [resources].')
+
+
+def drive(
+    file: CampaignFile,
+    folder: CampaignFolder,
+    plans: Planned,
+    slots: list[list[str]],
+    progress: Progress,
+    *,
+    now: Campaign | None = None,
+    take_over: bool = False,
+    pause_after: int | None = None,
+) -> None:
+    """Train the chosen runs that are not finished. `now` saves reading them again."""
+    settings, specs = file.settings, plans.specs()
+    todo = [run for run in (plans.campaign(folder) if now is None else now) if not State(run.state).finished]
     for run in todo:
-        if run.stale and run.checkpoints and run.id not in again:
+        if run.stale and run.checkpoints:
             progress.event("warning", run.name, "its code has changed since it began; it goes on with the new code")
-    progress.begin(len(specs), finished, Goal.parse(settings.goal) if settings.goal else None)
+    progress.begin(len(specs), len(specs) - len(todo), Goal.parse(settings.goal) if settings.goal else None)
     rules = Rules(settings.retries, settings.takeover, take_over)
-    make_job = functools.partial(attempt_job, file)
+    make_job = functools.partial(attempt_job, file, pause_after=pause_after)
     driver = Driver(
         folder,
         plans.engine,
@@ -191,14 +215,19 @@ def _drive(
         timeout=settings.timeout,
         cooldown=settings.cooldown,
     )
-    driver.drive([Task(specs[run.id], existing.get(run.id)) for run in todo])
+    driver.drive([Task(specs[run.id], run._run) for run in todo])
+    if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
+        progress.say(f"{_states(after)}. Run the same command to go on.")
+        plans.signals.check()
 
 
 def _states(campaign: Campaign) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in campaign).items())
 
 
-def _closing_notes(campaign: Campaign, shown: str, progress: Progress) -> None:
+def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -> None:
+    """The closing table, and what is left to do."""
+    print(f"\n{summary(plans.chosen, campaign)}", flush=True)
     failed = [run for run in campaign if run.state == State.FAILED]
     for run in failed[:MAX_NAMED]:
         progress.say(f"\n{run.name} failed: {run.error}\n  perdure logs {shlex.quote(shown)} {run.id[:8]}")
@@ -208,4 +237,6 @@ def _closing_notes(campaign: Campaign, shown: str, progress: Progress) -> None:
             "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
         )
     if not campaign.complete:
-        progress.say(f"\n{_states(campaign)}. Run the same command to try again.")
+        paused = any(run.state == State.PAUSED for run in campaign)
+        advice = f"Use perdure resume {shlex.quote(shown)}, then run" if paused else "Run the same command to try"
+        progress.say(f"\n{_states(campaign)}. {advice} again.")

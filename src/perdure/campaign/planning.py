@@ -14,9 +14,10 @@ from perdure.engines.engine import Engine
 from perdure.errors import BadInput, Damaged, suggest
 from perdure.spec import command
 from perdure.spec.file import CampaignFile
-from perdure.spec.identity import Identity, complete, content_digest
+from perdure.spec.identity import complete, content_digest
 from perdure.spec.matrix import Variant
 from perdure.spec.sources import Sources
+from perdure.spec.steering import Steerable
 from perdure.spec.values import KeyPath, Values
 from perdure.store import files
 from perdure.store.layout import CampaignFolder, RunFolder
@@ -32,6 +33,7 @@ class Resolved:
     fields: list[KeyPath]
     defaults: Values
     sources: Sources
+    steerable: Steerable
 
 
 def input_digests(file: CampaignFile, folder: CampaignFolder) -> dict[str, str]:
@@ -71,9 +73,8 @@ def resolve(file: CampaignFile, variants: list[Variant], engine: Engine, check: 
         raise Damaged(f"The process that imported {settings.train} {processes.describe_exit(ended[0].status)}.")
     answer = reply.resolved
     if reply.error is None:
-        return Resolved(
-            answer["configs"], [tuple(path) for path in answer["fields"]], answer["defaults"], answer["sources"]
-        )
+        fields = [tuple(path) for path in answer["fields"]]
+        return Resolved(answer["configs"], fields, answer["defaults"], answer["sources"], answer["steerable"])
     if "index" not in answer:
         raise file.error(reply.error)
     variant, path = variants[answer["index"]], tuple(answer["path"])
@@ -105,21 +106,7 @@ def _resolve_command(file: CampaignFile, variants: list[Variant], configs: list[
     script = next((name for name in arguments[1:2] if name.endswith((".py", ".sh")) and "{" not in name), None)
     if script is not None and not (file.root / script).exists():
         raise file.error(f'"command" names {script}, which is not there. Its path is relative to the campaign file.')
-    return Resolved(configs, [], {}, command.scripts(arguments, file.root))
-
-
-def identity_of(plan: Plan, variant: PlannedVariant, fold: int | None, seed: int) -> Identity:
-    return Identity(
-        function=plan.function,
-        command=plan.command,
-        config=variant.config,
-        seed=seed,
-        fold=fold,
-        folds=variant.folds,
-        patience=plan.patience,
-        stopping_goal=plan.goal if plan.patience else None,
-        inputs=plan.inputs,
-    )
+    return Resolved(configs, [], {}, command.scripts(arguments, file.root), {})
 
 
 def make_plan(
@@ -137,6 +124,7 @@ def make_plan(
         inputs=inputs,
         sources=resolved.sources,
         variants=[],
+        steerable=resolved.steerable,
     )
     for variant, config in zip(variants, resolved.configs, strict=True):
         planned = PlannedVariant(
@@ -148,7 +136,7 @@ def make_plan(
             runs=[],
         )
         for name, fold, seed in variant.runs():
-            planned.runs.append(PlannedRun(identity_of(plan, planned, fold, seed).hashed(), name, fold, seed))
+            planned.runs.append(PlannedRun(plan.identity(planned, fold, seed).hashed(), name, fold, seed))
         plan.variants.append(planned)
 
     existing = folder.runs()

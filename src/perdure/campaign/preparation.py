@@ -1,4 +1,4 @@
-"""What `run` and `verify` both do first: read the file, start an engine, and plan."""
+"""What every command that trains does first: read the file, start an engine, and plan."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any
 
 from perdure.campaign import planning
 from perdure.campaign.progress import Progress
+from perdure.campaign.reading import Campaign
 from perdure.campaign.signals import DriverSignals
 from perdure.engines.engine import Engine
 from perdure.engines.forked import ServerSetup
@@ -18,7 +19,7 @@ from perdure.engines.slots import local_slots
 from perdure.errors import BadInput
 from perdure.spec.file import CampaignFile
 from perdure.spec.matrix import Selection, expand
-from perdure.spec.values import Values
+from perdure.spec.values import KeyPath, Values
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.plan import Plan
 from perdure.store.records import Spec
@@ -34,18 +35,16 @@ class Planned:
     #: With the overrides, and only what was selected.
     chosen: Plan
     assumptions: dict[Path, Any]
+    #: The paths of the config's fields.
+    fields: list[KeyPath]
+    #: The forks to train beside the chosen runs.
+    forks: list[Spec] = dataclasses.field(default_factory=list)
 
     def specs(self) -> dict[str, Spec]:
-        """The chosen runs by id, each once."""
-        plan, specs = self.chosen, {}
-        for variant in plan.variants:
-            for run in variant.runs:
-                if run.id not in specs:
-                    identity = planning.identity_of(plan, variant, run.fold, run.seed)
-                    specs[run.id] = Spec(
-                        id=run.id, name=run.name, experiment=variant.experiment, identity=identity, goal=plan.goal
-                    )
-        return specs
+        return self.chosen.specs() | {spec.id: spec for spec in self.forks}
+
+    def campaign(self, folder: CampaignFolder) -> Campaign:
+        return Campaign(folder, self.chosen, also=[spec.id for spec in self.forks])
 
 
 @contextlib.contextmanager
@@ -84,7 +83,7 @@ def planned(
             ]
             chosen = dataclasses.replace(chosen, variants=[variant for variant in kept if variant.runs])
             signals.check()
-            yield Planned(engine, signals, whole, chosen, assumptions)
+            yield Planned(engine, signals, whole, chosen, assumptions, resolved.fields)
 
 
 def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:
@@ -94,7 +93,9 @@ def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:
         raise file.error(str(error)) from None
 
 
-def attempt_job(file: CampaignFile, run: RunFolder, number: int, token: str, gpus: list[str]) -> AttemptJob:
+def attempt_job(
+    file: CampaignFile, run: RunFolder, number: int, token: str, gpus: list[str], pause_after: int | None = None
+) -> AttemptJob:
     settings = file.settings
     return AttemptJob(
         root=str(file.root),
@@ -108,4 +109,5 @@ def attempt_job(file: CampaignFile, run: RunFolder, number: int, token: str, gpu
         gpus=gpus,
         deterministic=settings.resources.deterministic,
         require=settings.require,
+        pause_after=pause_after,
     )

@@ -40,7 +40,8 @@ def seconds_left(elapsed: float, trained: int, waiting: int, bars: list[Bar]) ->
 
 
 class Progress:
-    def __init__(self, *, bars: bool) -> None:
+    def __init__(self, *, bars: bool, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._bars = bars and sys.stderr.isatty() and not self._console.is_dumb_terminal
@@ -66,7 +67,7 @@ class Progress:
         with contextlib.suppress(OSError):
             if self._bars:
                 self._console.print(Text(printable(text)) if isinstance(text, str) else text, soft_wrap=True)
-            else:
+            elif not self._quiet:
                 print(printable(str(text)), file=sys.stderr, flush=True)
 
     def event(self, what: str, name: str, detail: str = "") -> None:

@@ -2,21 +2,24 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from perdure.campaign.control import Control
 from perdure.errors import BadInput, Damaged, listing, suggest
 from perdure.spec.identity import text_digest
 from perdure.spec.sources import CurrentCode
 from perdure.spec.values import Values
 from perdure.store import files
+from perdure.store.commands import Command
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.metrics import Row, read_rows
 from perdure.store.plan import Plan
-from perdure.store.records import Outcome, State
+from perdure.store.records import Outcome, Spec, State
 from perdure.store.status import Status, read_status
 
 if TYPE_CHECKING:
@@ -50,6 +53,10 @@ class RunRecord:
     #: Why its last attempt failed or was interrupted.
     cause: str | None = field(repr=False)
     warnings: list[str] = field(repr=False)
+    #: What it was told: each with `command`, `step`, `values`, `by`, `time`, `waiting` and `refused`.
+    changes: list[dict[str, Any]] = field(repr=False)
+    #: For a fork, its parent's `id` and `step`.
+    parent: dict[str, Any] | None = field(repr=False)
     window: dict[str, list[int]] = field(repr=False)
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
@@ -95,7 +102,11 @@ class _Entry:
 class Campaign:
     """The runs of a campaign. Index it by a run's name, its id, or a unique prefix of either."""
 
-    def __init__(self, folder: CampaignFolder, plan: Plan | None, *, all: bool = False) -> None:
+    def __init__(
+        self, folder: CampaignFolder, plan: Plan | None, *, all: bool = False, also: Sequence[str] = ()
+    ) -> None:
+        self._store = folder
+        self._also = also
         self.folder = folder.path
         self.goal = plan.goal if plan else None
         self._plan = plan
@@ -114,8 +125,9 @@ class Campaign:
 
     @functools.cached_property
     def runs(self) -> list[RunRecord]:
-        """In the order of the plan."""
-        return [self._read(entry) for entry in (self._planned | (self._others if self._all else {})).values()]
+        """In the order of the plan, as they were when this was first read."""
+        others = self._others if self._all else {id: self._others[id] for id in self._also if id in self._others}
+        return [self._read(entry) for entry in (self._planned | others).values()]
 
     @property
     def complete(self) -> bool:
@@ -153,12 +165,70 @@ class Campaign:
             raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names)}')
         return self._read(matches[0])
 
+    def steer(
+        self, run: str, values: Mapping[str, Any], *, by: str | None = None, wait: float | None = None
+    ) -> int | None:
+        """Change steerable values, and return the first step that uses them. Bad ones raise `BadInput`.
+
+        Here and in the other controls, `by` is recorded as who asked. A running run answers at its next boundary;
+        if that takes over `wait` seconds the result is None, and the command still holds.
+        """
+        return self._control(run, by, wait).steer(values, self._plan.steerable if self._plan else {})
+
+    def pause(self, run: str, *, by: str | None = None, wait: float | None = None) -> int | None:
+        """Save a run, free its slot, and hold it until `resume`. Returns the step at which it is held."""
+        return self._control(run, by, wait).pause()
+
+    def resume(self, run: str, *, by: str | None = None) -> int:
+        """Lift a pause, so that a driver trains it again. Returns the step that it goes on from."""
+        return self._control(run, by, None).resume()
+
+    def save(self, run: str, *, by: str | None = None, wait: float | None = None) -> int | None:
+        """Write a checkpoint, and return its step."""
+        return self._control(run, by, wait).save()
+
+    def stop(self, run: str, *, by: str | None = None, wait: float | None = None) -> int | None:
+        """End a run's loop as `break` would, and return its last step."""
+        return self._control(run, by, wait).stop()
+
+    def fork(
+        self,
+        run: str,
+        values: Mapping[str, Any] | None = None,
+        *,
+        at: int | None = None,
+        train: bool = True,
+        force: bool = False,
+    ) -> RunRecord:
+        """Make a new run from a step of another, with any of its config changed, and train it."""
+        from perdure.campaign.forking import fork  # Only this needs an engine.
+
+        made = fork(self, self[run], at, values or {}, train=train, force=force)
+        self._refresh()
+        return made
+
+    def _control(self, wanted: str, by: str | None, wait: float | None) -> Control:
+        record = self[wanted]
+        if record._run is not None:
+            return Control(record._run.spec(), record._run, lambda: None, by, wait)
+        spec = self._specs[record.id]
+        run = self._store.place(spec)
+        return Control(spec, run, lambda: self._store.create(spec), by, wait)
+
+    @functools.cached_property
+    def _specs(self) -> dict[str, Spec]:
+        return self._plan.specs() if self._plan else {}
+
+    def _refresh(self) -> None:
+        self._folders = self._store.runs()
+        vars(self).pop("_others", None)
+
     def __repr__(self) -> str:
         return f"<Campaign of {len(self)} runs in {self.folder}>"
 
     @functools.cached_property
     def _others(self) -> dict[str, _Entry]:
-        """Trials, and runs that have left the plan."""
+        """Forks, trials, and runs that have left the plan."""
         others = {}
         for id, run in self._folders.items():
             if id not in self._planned:
@@ -175,10 +245,12 @@ class Campaign:
         return {name: now for sources in history.sources() for name, now in self._code.changes(sources).items()}
 
     def _read(self, entry: _Entry) -> RunRecord:
-        run, status, stale = self._folders.get(entry.id), Status(), False
+        run, status, stale, parent = self._folders.get(entry.id), Status(), False, None
+        if run is None and (begun := self._store.named(entry.name, entry.id)).path.is_dir():
+            run = begun  # Since the folder was listed.
         try:
             if run is not None:
-                run.spec()
+                parent = run.spec().parent
                 history = History(run)
                 status, changes = read_status(history), self._changes(history)
                 stale = bool(changes) and not changes.items() <= (files.read_json(run.accepted_file) or {}).items()
@@ -198,15 +270,23 @@ class Campaign:
             best={key: outcome.best[key] for key in ("step", "score")} if outcome and outcome.best else None,
             digest=outcome.digest if outcome else None,
             stale=stale,
-            steered=False,
+            steered=any(command.steers for command in status.commands),
             error=outcome.error if outcome else None,
             cause=outcome.cause.value if outcome and outcome.cause else None,
             warnings=status.warnings,
+            changes=[_change(command, command.id in status.waiting) for command in status.commands],
+            parent=parent and {"id": parent["id"], "step": parent["step"]},
             window={"planned": [], "evaluated": [], "missing": []},
             folder=run.output if run else None,
             _run=run,
             _outcome=outcome,
         )
+
+
+def _change(command: Command, waiting: bool) -> dict[str, Any]:
+    when = datetime.fromtimestamp(command.time, UTC).isoformat(timespec="seconds")
+    change = {"command": command.kind.value, "step": command.step or None, "values": command.values, "by": command.by}
+    return change | {"time": when, "waiting": waiting, "refused": command.refused}
 
 
 def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None) -> CampaignFolder:
@@ -227,6 +307,6 @@ def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None 
 
 
 def load(campaign: str | os.PathLike[str], *, dir: str | os.PathLike[str] | None = None, all: bool = False) -> Campaign:
-    """Read a campaign from its file or its folder of runs. `all` adds trials, and runs that have left the plan."""
+    """Read a campaign from its file or its folder of runs. `all` adds the runs that are not in its plan."""
     folder = locate(campaign, dir)
     return Campaign(folder, Plan.read(folder.plan_file), all=all)

@@ -23,6 +23,7 @@ def summary(plan: Plan, campaign: Campaign) -> str:
     others = [name for name in dict.fromkeys(results) if goal is None or name != goal.metric][:MAX_OTHER_METRICS]
     metrics = ([goal.metric] if goal else []) + others
     groups = [(variant.name, [runs[run.id] for run in variant.runs]) for variant in plan.variants]
+    groups += [(run.name, [run]) for run in runs.values() if run.parent]
     if goal is not None:
         groups.sort(key=lambda group: _rank(group[1], goal))
     rows = [
@@ -36,7 +37,7 @@ def summary(plan: Plan, campaign: Campaign) -> str:
         lines.append(f"and {len(groups) - MAX_ROWS:,} more")
     if any("±" in cell for row in rows for cell in row[2:]):
         lines.append("Means over the runs that are done, ± their standard deviation.")
-    done = [run for run in runs.values() if run.state == State.DONE]
+    done = [run for run in runs.values() if run.state == State.DONE and not run.steered]
     if goal is not None and done and not _values(done, goal.metric):
         logged = [name for run in done if run._outcome for name in run._outcome.last]
         lines.append(
@@ -46,7 +47,7 @@ def summary(plan: Plan, campaign: Campaign) -> str:
 
 
 def _values(runs: list[RunRecord], metric: str) -> list[float]:
-    return [value for run in runs if (value := run.value(metric)) is not None]
+    return [value for run in runs if (value := run.value(metric)) is not None and not run.steered]
 
 
 def _rank(runs: list[RunRecord], goal: Goal) -> tuple[int, float]:
@@ -71,4 +72,5 @@ def _remarks(runs: list[RunRecord]) -> str:
     counts = Counter(run.state for run in runs if run.state != State.DONE) + Counter(
         "stale" for run in runs if run.stale
     )
+    counts += Counter("steered and left out" for run in runs if run.steered)
     return ", ".join(f"{count} {what}" for what, count in counts.items())

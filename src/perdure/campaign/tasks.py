@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from perdure.campaign.retries import Failed, retry_delay
 from perdure.errors import Damaged
+from perdure.store.commands import Inbox, is_held
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.store.records import Outcome, Spec, State
@@ -35,7 +36,12 @@ class Settled:
     outcome: Outcome
 
 
-Next = Begin | Held | Retry | Settled
+@dataclass(frozen=True)
+class Paused:
+    step: int
+
+
+Next = Begin | Held | Retry | Settled | Paused
 
 
 @dataclass(frozen=True)
@@ -74,8 +80,10 @@ class Task:
 
     def next(self, rules: Rules) -> Next:
         try:
-            history = History(self.folder) if self.folder else None
-            return self._next(history, rules) if history and history.attempts else Begin(1)
+            if self.folder is None:
+                return Begin(1)
+            history = History(self.folder)
+            return self._next(history, rules) if history.attempts else self._paused(history) or Begin(1)
         except Damaged as error:
             return given_up(f"{error}. --force sets the run aside and starts anew.")
 
@@ -86,6 +94,8 @@ class Task:
             return self._while_owned(history, alive, rules)
         if outcome is not None and outcome.state.finished:
             return Settled(outcome)
+        if paused := self._paused(history):
+            return paused
         if outcome is not None and outcome.state is State.FAILED and latest.number > max(self.baseline, self.retried):
             delay = retry_delay(self._failures(history), rules.retries)
             if delay is None:
@@ -93,6 +103,9 @@ class Task:
             self.retried = latest.number
             return Retry(outcome, delay)
         return Begin(latest.number + 1)
+
+    def _paused(self, history: History) -> Paused | None:
+        return Paused(history.resume_step()) if is_held(Inbox(history.run).commands(), history) else None
 
     def _failures(self, history: History) -> list[Failed]:
         """From the files, so that several drivers share one count."""

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import perdure
-from perdure.cli import reading, training
+from perdure.cli import agent, reading, steering, training
 from perdure.errors import BadInput, Damaged, printable
 
 app = typer.Typer(
@@ -20,8 +20,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (training.init, training.run, training.verify, reading.status, reading.logs, reading.metrics):
-    app.command()(command)
+for commands in (
+    (training.init, training.run, training.verify, reading.status, reading.logs, reading.metrics),
+    (steering.steer, steering.pause, steering.resume, steering.save, steering.stop, steering.fork),
+):
+    for command in commands:
+        app.command()(command)
+app.add_typer(agent.app, name="agent")
 
 #: Flags that take several values, as in `--seeds 0 1 2`.
 SEVERAL = ("--groups", "--exp", "--folds", "--seeds", "--set")

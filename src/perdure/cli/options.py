@@ -11,7 +11,7 @@ RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id,
 Dir = Annotated[
     Path | None, typer.Option("--dir", help="The folder of runs, if not runs/<file's stem> beside the file.")
 ]
-All = Annotated[bool, typer.Option("--all", help="Also trials, and runs that have left the plan.")]
+All = Annotated[bool, typer.Option("--all", help="Also forks, trials, and runs that have left the plan.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Set = Annotated[
     list[str] | None,

@@ -7,16 +7,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from perdure.campaign.reading import Campaign, RunRecord, load
 from perdure.campaign.wording import duration, number, table
 from perdure.cli import options
-from perdure.cli.formats import spreadsheet_cell, strict_json
 from perdure.errors import printable
 from perdure.spec.goal import Goal
+from perdure.spec.values import strict_json
 from perdure.store import layout
 from perdure.store.records import State
 
@@ -31,17 +31,30 @@ def opened(path: Path, dir: Path | None, *, all: bool = False) -> Campaign:
 
 
 def status(
-    campaign: options.CampaignPath, json: options.Json = False, all: options.All = False, dir: options.Dir = None
+    campaign: options.CampaignPath,
+    json: options.Json = False,
+    all: options.All = False,
+    changes: Annotated[bool, typer.Option("--changes", help="List what each run was told, when and by whom.")] = False,
+    dir: options.Dir = None,
 ) -> None:
     """Show every run's state."""
     found = opened(campaign, dir, all=all)
     if json:
         print(strict_json({"runs": [run._json() for run in found]}))
+    elif changes:
+        rows = [_change_row(run, change) for run in found for change in run.changes]
+        print(table(["run", "step", "change", "by", "time", ""], rows, right=[1]))
     elif found.runs:
         metrics = [Goal.parse(found.goal).metric] if found.goal else []
         rows = [_status_row(run, metrics) for run in found]
         print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
         print(", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in found).items()))
+
+
+def _change_row(run: RunRecord, change: dict[str, Any]) -> list[str]:
+    what = " ".join(f"{name}={strict_json(value)}" for name, value in change["values"].items()) or change["command"]
+    remark = f"refused: {change['refused']}" if change["refused"] else "waiting" if change["waiting"] else ""
+    return [run.name, str(change["step"] or ""), what, change["by"], change["time"], remark]
 
 
 def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
@@ -71,7 +84,7 @@ def logs(
             if attempt.number not in printed and len(attempts) > 1:
                 print(f"--- attempt {attempt.number} ---", file=sys.stderr, flush=True)
             printed[attempt.number] = _print_from(attempt / layout.LOG, printed.get(attempt.number, 0), decoder)
-        if not follow or State(record.state).finished or record.state == State.FAILED:
+        if not follow or State(record.state).finished or record.state in (State.FAILED, State.PAUSED):
             return
         time.sleep(0.3)
         record = load(campaign, dir=dir)[record.id]
@@ -113,5 +126,12 @@ def metrics(
     # Read twice, so that the header is known without holding the rows.
     columns = list({"run": None, "step": None} | {name: None for row in rows() for name in row})
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(spreadsheet_cell(printable(name)) for name in columns)
-    writer.writerows([spreadsheet_cell(row.get(name)) for name in columns] for row in rows())
+    writer.writerow(_spreadsheet_cell(printable(name)) for name in columns)
+    writer.writerows([_spreadsheet_cell(row.get(name)) for name in columns] for row in rows())
+
+
+def _spreadsheet_cell(value: Any) -> Any:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    if isinstance(value, dict | list):
+        return strict_json(value)
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -43,6 +43,7 @@ def run(
     take_over: Annotated[
         bool, typer.Option("--take-over", help="Take runs without checkpoints from a silent owner on another host.")
     ] = False,
+    pause_after: Annotated[int | None, typer.Option(metavar="STEPS", help="Hold each run at this step.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be trained, and change nothing.")] = False,
     inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
     engine: Annotated[str, typer.Option(help="Where to train: local.")] = "local",
@@ -62,6 +63,7 @@ def run(
         force=force,
         stale=stale,
         take_over=take_over,
+        pause_after=pause_after,
         dry_run=dry_run,
         inline=inline,
         engine=engine,

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import json
+import math
 import types
 import typing
 from collections.abc import Iterator
@@ -14,9 +15,14 @@ from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from perdure.errors import BadInput, suggest
-from perdure.spec.fields import steerable_fields
+from perdure.spec.fields import bounds_of, steerable_fields
+from perdure.spec.steering import Steerable
 from perdure.spec.validation import Invalid, validate
 from perdure.spec.values import KeyPath, Values, canonical
+
+_WRAPPERS = (typing.Union, types.UnionType, typing.Annotated)
+#: A field's path, its type, and the field.
+_Field = tuple[KeyPath, Any, "dataclasses.Field[Any]"]
 
 
 class UntypedConfig(types.SimpleNamespace):
@@ -67,25 +73,37 @@ class ConfigType:
 
     def fields(self) -> tuple[list[KeyPath], Values]:
         """Every field's path, outer ones first, and the defaults by dotted name."""
-        found = [] if self._kind is None else list(_fields(self._kind, (), frozenset()))
         defaults = {}
-        for path, hint, default in found:
+        for path, hint, field in self._fields():
+            default = field.default_factory() if callable(field.default_factory) else field.default
             if default is not dataclasses.MISSING:
                 holder = dataclasses.make_dataclass("Holder", [("value", hint)])
                 with contextlib.suppress(Invalid):  # No run can have a default that its own type refuses.
                     typed: Any = validate(TypeAdapter(holder), holder, {"value": _plain(default, path)}, "")
                     defaults[".".join(path)] = _plain(typed.value, path)
-        return [path for path, _, _ in found], defaults
+        return [path for path, _, _ in self._fields()], defaults
+
+    def steerable(self) -> Steerable:
+        schemas = {}
+        for path, hint, field in self._fields():
+            if (bounds := bounds_of(field)) is not None:
+                limits = {"minimum": bounds.min, "maximum": bounds.max}
+                finite = {key: limit for key, limit in limits.items() if limit is not None and math.isfinite(limit)}
+                schemas[".".join(path)] = TypeAdapter(hint).json_schema() | finite
+        return schemas
+
+    def _fields(self) -> list[_Field]:
+        return [] if self._kind is None else list(_fields(self._kind, (), frozenset()))
 
 
-def _fields(kind: Any, prefix: KeyPath, above: frozenset[type]) -> Iterator[tuple[KeyPath, Any, Any]]:
-    hints = typing.get_type_hints(kind)
+def _fields(kind: Any, prefix: KeyPath, above: frozenset[type]) -> Iterator[_Field]:
+    hints = typing.get_type_hints(kind, include_extras=True)
     for field in dataclasses.fields(kind):
         if field.init:
             path, hint = (*prefix, field.name), hints[field.name]
-            yield path, hint, field.default_factory() if callable(field.default_factory) else field.default
-            members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-            inner = [member for member in members if dataclasses.is_dataclass(member) and member not in above]
+            yield path, hint, field
+            members = typing.get_args(hint) if typing.get_origin(hint) in _WRAPPERS else (hint,)
+            inner = [m for m in members if isinstance(m, type) and dataclasses.is_dataclass(m) and m not in above]
             if len(inner) == 1:
                 yield from _fields(inner[0], path, above | {kind})
 

@@ -35,6 +35,11 @@ def steerable(default: T, *, min: float | None = None, max: float | None = None)
     return dataclasses.field(default=default, metadata={_KEY: Bounds(min, max)})
 
 
+def bounds_of(field: "dataclasses.Field[Any]") -> Bounds | None:
+    """None if the field is not steerable."""
+    return field.metadata.get(_KEY)
+
+
 def steerable_fields(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, Bounds]]:
     """The dotted name, value and bounds of each steerable field of a config."""
     for field in dataclasses.fields(config):

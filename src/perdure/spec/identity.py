@@ -5,12 +5,22 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypedDict
 
 import xxhash
 
 from perdure.spec.values import KeyPath, Values, canonical, holds, lookup, merge, nest
 
 ID_LENGTH = 16
+
+
+class Era(TypedDict):
+    """A part of a fork's history that one of its ancestors trained."""
+
+    until: int
+    #: The ancestor's first config, and the step and values of each change to it.
+    config: Values
+    changes: list[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +37,11 @@ class Identity:
     #: The goal, only where `patience` makes it decide when the run ends.
     stopping_goal: str | None
     inputs: dict[str, str]
+    lineage: list[Era] | None = None
+
+    @property
+    def forked_at(self) -> int:
+        return self.lineage[-1]["until"] if self.lineage else 0
 
     def hashed(self) -> str:
         # Unset parts are left out, so that a later version can add one and keep every id.

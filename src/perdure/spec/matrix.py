@@ -128,13 +128,13 @@ def _variants(settings: Settings, name: str, experiment: Experiment, overrides: 
         parts = [printable(name)] if settings.experiments else []
         for (path, (table, values)), value in zip(axes.items(), point, strict=True):
             layers[table] = merge(layers[table], nest(path, value))
-            parts += [_label(path, value)] if len(values) > 1 else []
-        parts += [_label(path, value) for path, value in flatten(overrides)]
+            parts += [label(path, value)] if len(values) > 1 else []
+        parts += [label(path, value) for path, value in flatten(overrides)]
         seeds = experiment.seeds or settings.seeds
         yield Variant(",".join(parts) or name, name, experiment.groups, layers, seeds, folds, count)
 
 
-def _label(path: KeyPath, value: object) -> str:
+def label(path: KeyPath, value: object) -> str:
     text = (
         value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
     )

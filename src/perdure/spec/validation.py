@@ -22,6 +22,9 @@ class Invalid(Exception):
     path: KeyPath
     complaint: str  # The rest of a sentence that begins with the key.
 
+    def __str__(self) -> str:
+        return f'it has "{".".join(self.path)}"{self.complaint}' if self.path else self.complaint
+
 
 def validate(adapter: TypeAdapter[T], model: type, values: dict[str, Any], owner: str) -> T:
     """Refuse text for a number and the like, but take `1e3` for an integer. `owner` names the model in errors."""

@@ -8,7 +8,7 @@ from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Start
 
 
-def claim(run: RunFolder, number: int, start: Start) -> AttemptFolder | None:
+def claim(run: RunFolder, number: int, start: Start, journal: bytes = b"") -> AttemptFolder | None:
     """Take attempt `number` by renaming a prepared folder. None if another claimant won."""
     attempt = run.attempt(number)
     files.make_folder(run.attempts_folder)
@@ -17,6 +17,7 @@ def claim(run: RunFolder, number: int, start: Start) -> AttemptFolder | None:
             (prepared / layout.CHECKPOINTS).mkdir()
             (prepared / layout.SNAPSHOTS).mkdir()
             (prepared / layout.METRICS).touch()
+            files.write_file(prepared / layout.JOURNAL, [journal]) if journal else (prepared / layout.JOURNAL).touch()
             files.write_json(prepared / layout.START, start)
     except OSError:
         if not attempt.path.is_dir():

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,6 +66,7 @@ class AttemptFolder:
 START = "start.json"
 OUTCOME = "outcome.json"
 HEARTBEAT = "heartbeat"
+JOURNAL = "journal.jsonl"
 SOURCES = "sources.json"
 LOG = "log.txt"
 METRICS = "metrics.jsonl"
@@ -85,6 +87,10 @@ class RunFolder:
     @property
     def output(self) -> Path:
         return self.path / "output"
+
+    @property
+    def inbox(self) -> Path:
+        return self.path / "inbox"
 
     @property
     def assumed_file(self) -> Path:
@@ -132,10 +138,13 @@ class CampaignFolder:
         return {match[1]: RunFolder(self.path / match[0]) for match in matches}
 
     def place(self, spec: Spec) -> RunFolder:
-        label = re.sub(r"[^A-Za-z0-9.=]+", "_", spec.name)[:80].strip("._") or "run"
-        return RunFolder(self.path / f"{label}-{spec.id}")
+        return self.named(spec.name, spec.id)
 
-    def create(self, spec: Spec) -> RunFolder:
+    def named(self, name: str, id: str) -> RunFolder:
+        label = re.sub(r"[^A-Za-z0-9.=@]+", "_", name)[:80].strip("._") or "run"
+        return RunFolder(self.path / f"{label}-{id}")
+
+    def create(self, spec: Spec, fill: Callable[[RunFolder], None] = lambda run: None) -> RunFolder:
         """Make a run's folder, unless another driver has just done so."""
         run = self.place(spec)
         try:
@@ -143,6 +152,7 @@ class CampaignFolder:
                 RunFolder(prepared).attempts_folder.mkdir()
                 RunFolder(prepared).output.mkdir()
                 files.write_json(prepared / "spec.json", spec)
+                fill(RunFolder(prepared))
         except OSError:
             if not run.path.is_dir():
                 raise

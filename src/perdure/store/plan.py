@@ -1,13 +1,15 @@
 """The stored plan, from which the commands that only read learn of runs without importing the user's code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from perdure.spec.identity import Identity
 from perdure.spec.sources import Sources
+from perdure.spec.steering import Steerable
 from perdure.spec.values import Values
 from perdure.store.layout import CampaignFolder
-from perdure.store.records import FORMAT, Record
+from perdure.store.records import FORMAT, Record, Spec
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,36 @@ class Plan(Record):
     inputs: dict[str, str]
     sources: Sources
     variants: list[PlannedVariant]
+    steerable: Steerable = field(default_factory=dict)
 
     @staticmethod
     def typed(data: dict[str, Any]) -> dict[str, Any]:
         return data | {"variants": [PlannedVariant.parse(variant) for variant in data["variants"]]}
+
+    def identity(self, variant: PlannedVariant, fold: int | None, seed: int) -> Identity:
+        return Identity(
+            function=self.function,
+            command=self.command,
+            config=variant.config,
+            seed=seed,
+            fold=fold,
+            folds=variant.folds,
+            patience=self.patience,
+            stopping_goal=self.goal if self.patience else None,
+            inputs=self.inputs,
+        )
+
+    def specs(self) -> dict[str, Spec]:
+        """By id, each run once."""
+        specs = {}
+        for variant in self.variants:
+            for run in variant.runs:
+                if run.id not in specs:
+                    identity = self.identity(variant, run.fold, run.seed)
+                    specs[run.id] = Spec(
+                        id=run.id, name=run.name, experiment=variant.experiment, identity=identity, goal=self.goal
+                    )
+        return specs
 
     def find_file(self, folder: CampaignFolder) -> Path | None:
         return next((path for name in self.file if (path := folder.path / name).is_file()), None)

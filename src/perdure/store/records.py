@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from perdure.errors import BadInput, Damaged
+from perdure.errors import BadInput, Damaged, Interrupted
 from perdure.processes import Process
 from perdure.spec.identity import Identity
 from perdure.store.files import read_json
@@ -43,12 +43,22 @@ class Cause(enum.StrEnum):
     """Why an attempt was interrupted or failed."""
 
     SIGNAL = "signal"
+    PAUSE = "pause"
+    #: A fork has come to the end of what one ancestor trained.
+    FORK = "fork"
     DISK = "disk"
     ERROR = "error"
     MEMORY = "memory"
     HUNG = "hung"
     CONFIG = "config"
     DAMAGE = "damage"
+
+
+class Handover(Interrupted):
+    """Ends an attempt by design. Another will go on from its checkpoint."""
+
+    def __init__(self, cause: Cause) -> None:
+        self.cause = cause
 
 
 class Record:
@@ -87,6 +97,8 @@ class Spec(Record):
     identity: Identity
     #: The goal when the run was made. It chooses the best weights to the run's end.
     goal: str | None
+    #: For a fork: its parent's `id` and `step`, and a hash of the parent's `rows` up to `rows_until`.
+    parent: dict[str, Any] | None = None
 
     @staticmethod
     def typed(data: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """A run's state, derived from its files and never stored."""
 
 import contextlib
+import dataclasses
 import time
 from dataclasses import dataclass, field
 
 from perdure.store import layout
+from perdure.store.commands import Command, Inbox, Kind, is_held, read_journal
+from perdure.store.forks import INHERITED
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile
 from perdure.store.records import Heartbeat, Outcome, Start, State
@@ -25,6 +28,10 @@ class Status:
     checkpoints: list[CheckpointFile] = field(default_factory=list)
     outcome: Outcome | None = None
     warnings: list[str] = field(default_factory=list)
+    #: All that it was told, in order: as the journal has it, or else as the inbox does.
+    commands: list[Command] = field(default_factory=list)
+    #: The ids of those that its worker has yet to journal.
+    waiting: frozenset[str] = frozenset()
 
 
 def ending(attempt: AttemptFolder, start: Start) -> tuple[Outcome | None, bool | None]:
@@ -38,6 +45,20 @@ def ending(attempt: AttemptFolder, start: Start) -> tuple[Outcome | None, bool |
 
 
 def read_status(history: History) -> Status:
+    status, inbox = _of_attempts(history), Inbox(history.run).commands()
+    if not inbox:
+        return status
+    journal = {entry.id: entry for entry in read_journal(history)}
+    if status.state is not State.RUNNING and not status.state.finished and is_held(inbox, history):
+        status = dataclasses.replace(status, state=State.PAUSED)
+    waiting = {command.id for command in inbox if command.steers and command.id not in journal}
+    if status.state.finished:  # These came too late.
+        inbox, waiting = [command for command in inbox if command.id not in waiting], set()
+    told = [journal.get(command.id, command) for command in inbox if command.kind is not Kind.SAVE]
+    return dataclasses.replace(status, commands=told, waiting=frozenset(waiting))
+
+
+def _of_attempts(history: History) -> Status:
     if not history.attempts:
         return Status()
     latest, start = history.attempts[-1], history.starts[-1]
@@ -47,6 +68,8 @@ def read_status(history: History) -> Status:
     reports = [attempt.outcome() or attempt.heartbeat() or Heartbeat() for attempt in history.attempts[:-1]]
     reports.append(outcome or latest.heartbeat() or Heartbeat())
     state = outcome.state if outcome else State.RUNNING if alive else State.INTERRUPTED
+    if start.token == INHERITED:
+        state = State.PENDING
     steps = next((report.steps for report in reversed(reports) if report.steps is not None), None)
     step = max(reports[-1].step, start.resumed or 0)
     if state is State.INTERRUPTED and (steps is not None or history.resumable()):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import Damaged
-from perdure.store import files, layout
+from perdure.store import files, forks, layout
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.training.codec import Packed
@@ -23,13 +23,14 @@ class Checkpoint:
     about: dict[str, Any]
 
 
-def open_newest(history: History) -> tuple[Checkpoint | None, list[str]]:
-    """The newest checkpoint that is whole, and a warning for each one that is not.
+def open_newest(history: History, skip: int | None = None) -> tuple[Checkpoint | None, list[str]]:
+    """The newest checkpoint that is whole, other than that at step `skip`, and a warning for each one that is not.
 
     Raises `Damaged` rather than let a run that had saved begin again from step 0.
     """
     problems: list[str] = []
-    for file in reversed(history.resumable()):
+    found = history.resumable()
+    for file in reversed([file for file in found if file.step != skip]):
         try:
             state, about = read_state(file.path)
             for key in about["snapshots"]:
@@ -38,7 +39,9 @@ def open_newest(history: History) -> tuple[Checkpoint | None, list[str]]:
             problems.append(f"the checkpoint at step {file.step} is damaged: {error}")
         else:
             return Checkpoint(file.step, state, about), [f"{p}; resuming from step {file.step}" for p in problems]
-    if problems or history.has_saved():
+    if [stretch.start.token for stretch in history.stretches] == [forks.INHERITED]:
+        return None, [f"{problem}; replaying the parent from its beginning" for problem in problems]
+    if problems or (history.has_saved() and not found):
         raise Damaged(
             f"No checkpoint is readable: {'; '.join(problems) or 'those that it saved are gone'}. "
             "Nothing was deleted. Put one back, or start anew with --force."

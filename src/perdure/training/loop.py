@@ -1,15 +1,16 @@
-"""The boundary between steps: the only place where a run is saved, judged or stopped."""
+"""The boundary between steps: the only place where a run is saved, judged, steered or stopped."""
 
 import enum
 import math
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from perdure.errors import BadInput, Interrupted, suggest
 from perdure.spec.goal import Goal
 from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.store.records import Cause, Handover
 from perdure.training.checkpoints import Checkpoint, CheckpointWriter
 from perdure.training.codec import Packed
 from perdure.training.digest import state_digest
@@ -17,6 +18,7 @@ from perdure.training.generators import GlobalGenerators
 from perdure.training.log import Log
 from perdure.training.snapshots import MODEL, Snapshots
 from perdure.training.state import TrackedState
+from perdure.training.steering import Steering
 
 #: No keyword argument can have this name.
 GENERATORS = "(generators)"
@@ -59,6 +61,7 @@ class Loop:
         attempt: AttemptFolder,
         rules: LoopRules,
         resume: Checkpoint | None,
+        steering: Steering,
         leave: Leave,
         before_commit: Callable[[], None],
     ) -> None:
@@ -70,6 +73,7 @@ class Loop:
         self._rules = rules
         self._resume = resume
         self._leave = leave
+        self.steering = steering
         self.log = Log(attempt)
         self.writer = CheckpointWriter(run, attempt, rules.keep, make_durable)
         self.snapshots = Snapshots(run, self.writer, {})
@@ -97,7 +101,7 @@ class Loop:
         if self._resume is not None and total <= self._resume.step:
             raise BadInput(
                 f"run.steps was given {total} steps, but the run is already past step {self._resume.step}. "
-                "Undo the change, or start anew with --force."
+                "A fork needs more steps than that. Otherwise undo the change, or start anew with --force."
             )
         self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
         self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
@@ -130,15 +134,24 @@ class Loop:
             self._state.restore(resume.state)
             self.snapshots.restore(resume.about)
             self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
+            if self.snapshots.waited >= (self._rules.patience or math.inf):
+                self.snapshots.waited = 0  # A fork of a run that patience ended.
         self._saved_at = time.monotonic()
         self.phase = Phase.LOOP
         if self._leave.poll():
             raise Interrupted
+        self.steering.look(self.step)
+        self.steering.advance(self.step)
+        if self.steering.holds(self.step):
+            raise Handover(Cause.PAUSE)
+        self.steering.saved(self.step)
 
     def _boundary(self, total: int) -> bool:
         """Whether the loop ends here."""
         self._close_step()
-        step, rules = self.step, self._rules
+        step, rules, steering = self.step, self._rules, self.steering
+        if step == steering.replay_until:
+            self._save_and_leave(Handover(Cause.FORK))
         observed_end = self.observer is not None and self.observer(self)
         if observed_end or step == total or self.snapshots.waited >= (rules.patience or math.inf):
             return True
@@ -148,15 +161,29 @@ class Loop:
             self.log.flush()
             self.writer.check()
             self._leave.poll()
+            steering.look(step)
+        if step >= steering.due:
+            if step >= steering.stop_after:
+                return True
+            steering.advance(step)
+            if steering.holds(step):
+                self._save_and_leave(Handover(Cause.PAUSE))
         if self._leave.asked:
-            self.save()
-            self.writer.wait()
-            raise Interrupted
+            self._save_and_leave(Interrupted())
         unsaved = now - self._saved_at
         due = step % rules.every == 0 if isinstance(rules.every, int) else unsaved >= rules.every
-        if due or (step == total - 1 and unsaved >= WORTH_SAVING_SECONDS):
+        if steering.wants_save:
+            self.save()
+            self.writer.wait()
+            steering.saved(step)
+        elif due or (step == total - 1 and unsaved >= WORTH_SAVING_SECONDS):
             self.save()
         return False
+
+    def _save_and_leave(self, reason: Interrupted) -> NoReturn:
+        self.save()
+        self.writer.wait()
+        raise reason
 
     def _close_step(self) -> None:
         goal = self._rules.goal
@@ -187,6 +214,8 @@ class Loop:
             self._close_step()
             if self._leave.poll():
                 raise Interrupted  # The function may have left its loop because it saw the signal itself.
+            if self.step == self.steering.replay_until:
+                self._save_and_leave(Handover(Cause.FORK))
             self.end()
         except BaseException as error:
             self._abandon(error)
@@ -211,6 +240,11 @@ class Loop:
             self.log.flush()
             self.log.sync()
             return None
+        if self.steering.replay_until != math.inf:
+            raise BadInput(
+                f"The replay of the fork's parent ended at step {self.step}, before step {self.steering.replay_until}. "
+                "The code has changed since, or is not exact: see perdure verify."
+            )
         assert self._packed is not None
         self.log.close_row(self.step)
         self.writer.write(self._checkpoint(self._packed), final=True)

@@ -1,6 +1,7 @@
 """What a training function is given."""
 
 import numbers
+import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -18,8 +19,7 @@ ConfigT = TypeVar("ConfigT")
 class Run(Generic[ConfigT]):
     """One run of a campaign. Annotate the function's argument as `Run[Config]` to name its config's dataclass."""
 
-    def __init__(self, config: ConfigT, identity: Identity, device: torch.device, folder: Path, loop: Loop) -> None:
-        self.config = config
+    def __init__(self, identity: Identity, device: torch.device, folder: Path, loop: Loop) -> None:
         self.seed = identity.seed
         #: The fold's number, and how many there are. Both are None in a campaign without folds.
         self.fold = identity.fold
@@ -28,6 +28,11 @@ class Run(Generic[ConfigT]):
         #: For the function's own files. All attempts of the run share it.
         self.folder = folder
         self._loop = loop
+
+    @property
+    def config(self) -> ConfigT:
+        """Steering replaces it between steps, so read steerable values from here at every step."""
+        return typing.cast(ConfigT, self._loop.steering.config)
 
     def steps(self, n: int, /, *, snapshot: Sequence[str] = (), **state: Any) -> Steps:
         """Restore `state` and the global generators, then yield the steps still to do, from 1 to `n`.

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from perdure import processes
 from perdure.errors import BadInput, Damaged, Interrupted, listing, out_of_room
-from perdure.store import claims, files, layout
+from perdure.store import claims, commands, files, layout
+from perdure.store.commands import Inbox
 from perdure.store.history import History
-from perdure.store.layout import AttemptFolder, RunFolder
-from perdure.store.records import Cause, Outcome, Start, State
+from perdure.store.layout import RunFolder
+from perdure.store.records import Cause, Handover, Heartbeat, Outcome, Start, State
 from perdure.worker.jobs import AttemptJob, Reply
 from perdure.worker.leave import LeaveSignals
 from perdure.worker.output import flush_open_files, note, output_to
@@ -29,7 +30,7 @@ def run_attempt(job: AttemptJob, *, inline: bool) -> Reply:
         except (OSError, BadInput, Damaged) as error:
             return Reply(error=str(error), out_of_room=out_of_room(error), signal=leave.number)
         leave.poll()
-        return Reply(signal=leave.number)
+        return Reply(signal=None if leave.pausing else leave.number)
 
 
 @contextlib.contextmanager
@@ -55,22 +56,24 @@ def _claim_and_work(job: AttemptJob, leave: LeaveSignals, inline: bool) -> None:
 
         work = FunctionWork(job, run, spec, leave)
 
-    # The checkpoint is opened before the claim, since the claim fixes the step at which older attempts stop counting.
+    # The claim fixes the step at which older attempts stop counting, so the checkpoint is opened before it. The journal
+    # is read between the two, so that it covers the checkpoint even if the last owner is still at work.
     history, damage = History(run), None
     try:
         resumed, warnings = work.open(history)
     except Damaged as error:
         resumed, warnings, damage = None, [], error
+    journal, inbox = commands.read_journal(history), Inbox(run)
     environment = work.environment()
     if resumed:
         warnings += _differences(history, resumed, environment)
-    if leave.poll() or _has_moved_on(history, job.number):
+    if leave.poll() or _has_moved_on(history, job.number) or commands.is_held(inbox.commands(), history):
         return
     owner = processes.Process.current()
     start = Start(
         token=job.token, owner=owner, time=time.time(), resumed=resumed, environment=environment, warnings=warnings
     )
-    attempt = claims.claim(run, job.number, start)
+    attempt = claims.claim(run, job.number, start, commands.journal_bytes(journal))
     if attempt is None:
         return
 
@@ -80,13 +83,19 @@ def _claim_and_work(job: AttemptJob, leave: LeaveSignals, inline: bool) -> None:
             note("perdure: another attempt has taken this run over")
             os._exit(1)
 
-    with output_to(attempt / layout.LOG, inline=inline), Pulse(run, attempt, work.report, on_superseded) as pulse:
+    def report() -> Heartbeat:
+        beat = work.report()
+        if beat.steps is None and commands.hold_step(inbox.commands()) == 0:
+            leave.pause()
+        return beat
+
+    with output_to(attempt / layout.LOG, inline=inline), Pulse(run, attempt, report, on_superseded) as pulse:
         for warning in warnings:
             note(f"perdure: warning: {warning}")
         try:
             if damage is not None:
                 raise Failure(str(damage), Cause.DAMAGE)
-            outcome = _finish(job, run, attempt, work, inline)
+            outcome = _vouched_for(work.do(attempt, journal), job, run, inline)
         except BaseException as error:
             outcome = _unfinished(error, run, work, leave)
         files.write_json(attempt / layout.OUTCOME, dataclasses.replace(outcome, seconds=pulse.seconds))
@@ -107,8 +116,7 @@ def _differences(history: History, resumed: int, now: dict[str, str]) -> list[st
     return [flag] if changes else []
 
 
-def _finish(job: AttemptJob, run: RunFolder, attempt: AttemptFolder, work: Work, inline: bool) -> Outcome:
-    outcome = work.do(attempt)
+def _vouched_for(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool) -> Outcome:
     if not inline:
         flush_open_files()
     missing = [name for name in job.require if not (run.output / name).exists()]
@@ -131,14 +139,16 @@ def _unfinished(error: BaseException, run: RunFolder, work: Work, leave: LeaveSi
     if out_of_room(error) or not (isinstance(error, Interrupted) or files.has_room(run.path)):
         state, cause, message = State.INTERRUPTED, Cause.DISK, "the disk or the quota is full"
     elif isinstance(error, Interrupted) or (leave.poll() and not hung):
-        state, cause, message = State.INTERRUPTED, Cause.SIGNAL, ""
+        asked = Cause.PAUSE if leave.pausing else Cause.SIGNAL
+        state, cause, message = State.INTERRUPTED, error.cause if isinstance(error, Handover) else asked, ""
     elif isinstance(error, Failure):
         state, cause = State.FAILED, error.cause
     elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         state, cause, message = State.FAILED, Cause.MEMORY, f"out of memory ({message.rstrip(': ')})"
     else:
         state, cause = State.FAILED, Cause.CONFIG if isinstance(error, BadInput) else Cause.ERROR
-    note(f"perdure: {state} at step {report.step}" + (f": {message}" if message else ""))
+    what = {Cause.PAUSE: "paused", Cause.FORK: "replayed its parent"}.get(cause, state)
+    note(f"perdure: {what} at step {report.step}" + (f": {message}" if message else ""))
     return Outcome(
         state=state,
         cause=cause,

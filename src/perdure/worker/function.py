@@ -1,6 +1,7 @@
 """An attempt at a training function."""
 
 import contextlib
+import dataclasses
 import os
 import platform
 import signal
@@ -12,13 +13,13 @@ import numpy as np
 import torch
 
 import perdure
-from perdure.errors import BadInput, Diverged, Interrupted
+from perdure.errors import Diverged, Interrupted
 from perdure.spec.configs import ConfigType
 from perdure.spec.goal import Goal
 from perdure.spec.identity import complete
 from perdure.spec.sources import Sources
-from perdure.spec.validation import Invalid
-from perdure.store import files, layout
+from perdure.store import files, forks, layout
+from perdure.store.commands import Command, Inbox, Kind
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Heartbeat, Outcome, Spec, State
@@ -26,6 +27,7 @@ from perdure.training.checkpoints import Checkpoint, open_newest
 from perdure.training.generators import imports_draw_nothing, seed_globals
 from perdure.training.loop import Loop, LoopRules, Phase
 from perdure.training.run import Run
+from perdure.training.steering import Steering
 from perdure.worker.jobs import AttemptJob
 from perdure.worker.leave import LeaveSignals
 from perdure.worker.probe import Probe
@@ -70,24 +72,32 @@ class FunctionWork:
         }
 
     def open(self, history: History) -> tuple[int, list[str]]:
-        self._resume, warnings = open_newest(history)
-        return self._resume.step if self._resume else 0, warnings
+        self._resume, warnings = open_newest(history, skip=self._step_to_redo(history))
+        resumed, parent = self._resume.step if self._resume else 0, self._spec.parent
+        at_fork = parent is not None and resumed == parent["step"]
+        if parent and at_fork and forks.rows_digest(history, parent["rows_until"])[1] != parent["rows"]:
+            warnings.append("the replay of its parent logged other rows than the parent did; see perdure verify")
+        return resumed, warnings
 
-    def do(self, attempt: AttemptFolder) -> Outcome:
+    def _step_to_redo(self, history: History) -> int | None:
+        """A run that was stopped at its checkpoint does that step again, so that the loop's variables exist.
+
+        With only one checkpoint kept that would mean all of its steps, so it does one more instead.
+        """
+        stops = [command.step for command in Inbox(self._run).commands() if command.kind is Kind.STOP]
+        return stops[0] if stops and self._job.keep > 1 else None
+
+    def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
         job, identity = self._job, self._spec.identity
         assert identity.function is not None
-        goal = Goal.parse(self._spec.goal) if self._spec.goal else None
-        rules = LoopRules(job.every, job.keep, goal, identity.patience, self._cuda)
         self._attempt = attempt
-        with UserCode.of(Path(job.root), identity.function) as code, self._torch_settings():
-            self._code = code
-            self._loop = loop = Loop(self._run, attempt, rules, self._resume, self._leave, self._record_sources)
-            self._resume = None
-            if job.probe is not None:
-                loop.observer = Probe(attempt, **job.probe)
+        with UserCode.of(Path(job.root), identity.function) as self._code, self._torch_settings():
+            with self._interruptible():
+                function = load_function(self._code, job.preload)
+            self._loop = loop = self._make_loop(attempt, journal, ConfigType(config_class(function)))
             try:
-                with self._interruptible(loop):
-                    results, divergence = self._call(loop)
+                with self._interruptible():
+                    results, divergence = self._call(function, loop)
                 if loop.total is None and self._leave.poll():
                     raise Interrupted  # It saw the signal and returned, which is not the same as being done.
                 digest = loop.finish()
@@ -109,31 +119,35 @@ class FunctionWork:
             pins=loop.snapshots.pins,
         )
 
-    def _call(self, loop: Loop) -> tuple[dict[str, Any] | None, str | None]:
-        """The results, or why it diverged."""
-        identity = self._spec.identity
-        function = load_function(self._code, self._job.preload)
-        try:
-            kind = ConfigType(config_class(function))
-            values, assumed = identity.config, self._run.assumed()
-            config = kind.build(complete(values, assumed, kind.fields()[0], {})[0] if assumed else values)
-        except Invalid as problem:
-            key = f'it has "{".".join(problem.path)}"' if problem.path else ""
-            raise BadInput(f"The run's config does not fit the code as it is now: {key}{problem.complaint}") from None
+    def _make_loop(self, attempt: AttemptFolder, journal: list[Command], kind: ConfigType) -> Loop:
+        job, identity, resume = self._job, self._spec.identity, self._resume
+        if assumed := self._run.assumed():
+            identity = dataclasses.replace(identity, config=complete(identity.config, assumed, kind.fields()[0], {})[0])
+        steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
+        goal = Goal.parse(self._spec.goal) if self._spec.goal else None
+        rules = LoopRules(job.every, job.keep, goal, identity.patience, self._cuda)
+        loop = Loop(self._run, attempt, rules, resume, steering, self._leave, self._record_sources)
+        loop.observer = None if job.probe is None else Probe(attempt, **job.probe)
+        self._resume = None  # So that its mapped file is let go once it has been restored.
+        return loop
+
+    def _call(self, function: Callable[..., Any], loop: Loop) -> tuple[dict[str, Any] | None, str | None]:
+        """The results, and why it diverged if it did."""
         self._run.output.mkdir(exist_ok=True)
-        run = Run(config, identity, self._device, self._run.output, loop)
-        seed_globals(identity.seed)
+        run: Run[Any] = Run(self._spec.identity, self._device, self._run.output, loop)
+        seed_globals(run.seed)
         try:
             with imports_draw_nothing():
                 return plain_results(function(run)), None
         except Diverged as error:
-            return None, str(error) or "diverged"
+            return None if error.results is None else plain_results(error.results), str(error)
 
     @contextlib.contextmanager
-    def _interruptible(self, loop: Loop) -> Iterator[None]:
+    def _interruptible(self) -> Iterator[None]:
         def on_signal(number: int, count: int) -> None:
             # Before the loop there is nothing to save, and a function without one has no boundary to wait for.
-            if (loop.phase is Phase.SETUP and count == 1) or (number == signal.SIGINT and count > 1):
+            in_setup = self._loop is None or self._loop.phase is Phase.SETUP
+            if (in_setup and count == 1) or (number == signal.SIGINT and count > 1):
                 raise KeyboardInterrupt
 
         quiet, self._leave.on_signal = self._leave.on_signal, on_signal

@@ -32,6 +32,7 @@ class AttemptJob(Record):
     gpus: list[str]
     deterministic: bool
     require: list[str]
+    pause_after: int | None = None
     #: Set by `perdure verify`: the arguments of a `Probe`.
     probe: dict[str, Any] | None = None
 

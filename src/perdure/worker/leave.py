@@ -21,6 +21,8 @@ class LeaveSignals:
         self.number: int | None = None
         #: Called in the handler with the count of signals so far, by work that has no boundary to wait for.
         self.on_signal: Callable[[int, int], None] = lambda number, count: None
+        #: Whether the worker has signalled itself, to pause.
+        self.pausing = False
         self._count = 0
         self._previous: dict[int, Any] = {}
 
@@ -53,6 +55,12 @@ class LeaveSignals:
         self.asked, self.number = True, self.number or number
         self._count += 1
         self.on_signal(number, self._count)
+
+    def pause(self) -> None:
+        """From any thread: interrupt work that has no boundary at which to see that it is held."""
+        if LeaveSignals.active is self and not self.asked and not self.pausing:
+            self.pausing = True
+            processes.signal_main_thread(signal.SIGTERM)
 
     def poll(self) -> bool:
         with contextlib.suppress(BlockingIOError):

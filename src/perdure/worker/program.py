@@ -11,6 +11,7 @@ from perdure import processes
 from perdure.errors import Interrupted
 from perdure.spec import command
 from perdure.store import files, layout
+from perdure.store.commands import Command
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.metrics import last_reported_step
@@ -40,7 +41,7 @@ class ProgramWork:
     def open(self, history: History) -> tuple[int, list[str]]:
         return 0, []
 
-    def do(self, attempt: AttemptFolder) -> Outcome:
+    def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
         self._attempt = attempt
         identity, output, root = self._identity, self._run.output, Path(self._job.root)
         assert identity.command is not None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from perdure.errors import Damaged
 from perdure.store import claims, files, layout
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Heartbeat
@@ -45,7 +46,7 @@ class Pulse:
         while not self._ended.wait(EARLY_INTERVAL if self.seconds < 5 else INTERVAL):
             beat += 1
             # A missed beat at worst invites a takeover, and the loop meets a full disk by itself.
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, Damaged):
                 if claims.superseded(self._run, self._attempt):
                     self._on_superseded()
                 report = dataclasses.replace(self._report(), beat=beat, seconds=self.seconds)

@@ -20,9 +20,8 @@ def resolve(job: ResolveJob) -> Reply:
             for values in job.values:
                 configs.append(kind.resolve(values))
             fields, defaults = kind.fields()
-            return Reply(
-                resolved={"configs": configs, "fields": fields, "defaults": defaults, "sources": code.sources()}
-            )
+            answer = {"configs": configs, "fields": fields, "defaults": defaults, "steerable": kind.steerable()}
+            return Reply(resolved=answer | {"sources": code.sources()})
     except Invalid as problem:
         return Reply(error=problem.complaint, resolved={"index": len(configs), "path": problem.path})
     except BadInput as error:

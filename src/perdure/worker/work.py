@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from perdure.errors import BadInput
 from perdure.spec.values import MAX_DEPTH
+from perdure.store.commands import Command
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder
 from perdure.store.metrics import reported_rows
@@ -23,7 +24,7 @@ class Work(Protocol):
     def open(self, history: History) -> tuple[int, list[str]]:
         """Before the claim: the step that it will go on from, and any warnings. Raises `Damaged`."""
 
-    def do(self, attempt: AttemptFolder) -> Outcome:
+    def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
         """A finished outcome, or an exception."""
 
     def report(self) -> Heartbeat: ...

@@ -10,7 +10,7 @@ from torch.nn import functional
 import perdure
 from perdure.recipes.classify.augment import augment, style_for
 from perdure.recipes.classify.config import Config
-from perdure.recipes.classify.data import Split, load_data
+from perdure.recipes.classify.data import Data, Split, load_data
 from perdure.recipes.classify.models import Standardise, build_model, set_dropout
 from perdure.recipes.classify.optimizer import SteeredOptimizer, learning_rate
 
@@ -26,10 +26,25 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
     standardise = model[0]
     assert isinstance(standardise, Standardise)
     standardise.fit(data.train.take(data.train.rows[:: 1 + len(data.train.rows) // 2048], run.device)[0])
+    best = {"best_val_epoch": 0, "best_val_accuracy": -1.0}
+
+    def scored() -> dict[str, float]:
+        if not run.pins or data.test is None:
+            return best if run.pins else {}
+        model.load_state_dict(run.pinned(BEST).weights)
+        return {"test/accuracy": evaluate(model, data.test, run.device).accuracy} | best
+
+    try:
+        return {"val/accuracy": fit(run, model, data, best)} | scored()
+    except perdure.Diverged as error:
+        raise perdure.Diverged(str(error), scored()) from error
+
+
+def fit(run: perdure.Run[Config], model: nn.Module, data: Data, best: dict[str, float]) -> float:
+    """Returns the last validation accuracy."""
     optimizer = SteeredOptimizer(model, run.config.optimizer)
     batches = perdure.Batches(data.train.rows, size=run.config.batch_size, seed=run.seed)
     style = run.config.augmentation_style
-    best = {"best_val_epoch": 0, "best_val_accuracy": -1.0}
 
     for epoch in run.steps(run.config.epochs, model=model, optimizer=optimizer, batches=batches, best=best):
         began, config = time.perf_counter(), run.config
@@ -56,11 +71,7 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         run.log(best, learning_rate=rate, gap=tally.accuracy - val.accuracy)
         run.log_system(epoch_seconds=time.perf_counter() - began)
 
-    results = {"val/accuracy": val.accuracy}
-    if data.test is not None:
-        model.load_state_dict(run.pinned(BEST).weights)
-        results["test/accuracy"] = evaluate(model, data.test, run.device).accuracy
-    return results | best
+    return val.accuracy
 
 
 class Tally:

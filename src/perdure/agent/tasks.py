@@ -1,0 +1,55 @@
+"""The tuning environment's tasks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from perdure.errors import BadInput, suggest
+
+MAX_ACTIONS = 15
+MAX_EPOCHS_PER_CALL = 20
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    difficulty: Literal["easy", "medium", "hard"]
+    data: str
+    model: str
+    #: None uses all that there is.
+    train_size: int | None
+    val_size: int | None
+    epochs: int
+    seed: int
+    target: float
+    #: The test accuracies that count as 0 and as 1.
+    scale: tuple[float, float]
+
+    def describe(self) -> str:
+        also = {
+            "easy": "",
+            "medium": " A gap between training and validation accuracy at the best epoch lowers it.",
+            "hard": " Epochs spent past the best, and a validation loss that is unsteady at the end, lower it.",
+        }
+        return (
+            f"Train the best {self.model} that you can on {self.data}, aiming for a validation accuracy of "
+            f"{self.target}. You have {self.epochs} epochs and {MAX_ACTIONS} actions; after the last action the model "
+            "is submitted for you. The score, from 0 to 1, comes from the accuracy on unseen test data of the weights "
+            f"with the best validation accuracy.{also[self.difficulty]}"
+        )
+
+
+TASKS = {
+    task.name: task
+    for task in (
+        Task("easy_digits", "easy", "digits", "mlp", None, None, 60, 7, 0.97, (0.90, 0.985)),
+        Task("easy_mnist", "easy", "mnist", "mlp", 4000, 1000, 100, 42, 0.96, (0.88, 0.975)),
+        Task("medium_fashion", "medium", "fashion", "cnn", 6500, 1500, 80, 123, 0.87, (0.75, 0.90)),
+        Task("hard_cifar", "hard", "cifar10", "deep_cnn", 8000, 2000, 60, 456, 0.65, (0.40, 0.68)),
+    )
+}
+
+
+def task_named(name: object) -> Task:
+    if not isinstance(name, str) or name not in TASKS:
+        raise BadInput(f'There is no task "{name!s:.80}". {suggest(str(name), TASKS)}')
+    return TASKS[name]

@@ -1,0 +1,122 @@
+"""An episode's training: an ordinary campaign of one `classify` run, steered, paused and resumed like any other."""
+
+import contextlib
+import json
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from perdure.agent.tasks import TASKS, Task, task_named
+from perdure.campaign.launch import drive, prepare
+from perdure.campaign.preparation import Planned, planned, slots_for
+from perdure.campaign.progress import Progress
+from perdure.campaign.reading import RunRecord
+from perdure.errors import BadInput, Damaged, suggest
+from perdure.spec.file import read_campaign
+from perdure.spec.matrix import Selection
+from perdure.spec.values import Values
+from perdure.store import files
+from perdure.store.layout import CampaignFolder
+from perdure.store.records import State
+
+RECIPE = "perdure.recipes.classify:train"
+#: What whoever starts a server may set for a task. An agent can set none of it.
+OPERATOR_KEYS = {"data_dir": str, "train_size": int, "val_size": int}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where episodes go, and where their data is."""
+
+    folder: Path
+    #: By task.
+    overrides: dict[str, Values] = field(default_factory=dict)
+    gpus: float = 0
+
+    @classmethod
+    def parse(cls, folder: Path, assignments: Mapping[str, Any], task: str | None, gpus: float = 0) -> "Setup":
+        """Keys are `TASK.KEY`, or `KEY` alone where there is one task."""
+        overrides: dict[str, Values] = {name: {} for name in TASKS}
+        for dotted, value in assignments.items():
+            prefix, _, key = dotted.rpartition(".")
+            if key not in OPERATOR_KEYS:
+                raise BadInput(f'--set has "{key}", which a task does not let you set. {suggest(key, OPERATOR_KEYS)}')
+            if not prefix and task is None:
+                raise BadInput(f"--set needs the task's name too, as in easy_mnist.{key}={value}.")
+            if key == "data_dir":
+                value = str(Path(str(value)).expanduser().resolve())
+                if not Path(value).is_dir():
+                    raise BadInput(f'--set has "data_dir" = {value}, which is not a folder.')
+            elif type(value) is not int or value < 1:
+                raise BadInput(f'--set has "{key}" = {value}, but it should be a whole number from 1.')
+            overrides[task_named(prefix or task).name][key] = value
+        try:
+            files.make_folder(folder.resolve())
+        except OSError as error:
+            raise BadInput(f"Episodes cannot be kept in {folder}: {error.strerror}. Pass --dir.") from None
+        return cls(folder.resolve(), overrides, gpus)
+
+
+class Training:
+    """Nothing is written or started until it is first needed. Only `interrupt` may be called from another thread."""
+
+    def __init__(self, setup: Setup, task: Task, seed: int, name: str) -> None:
+        self.file = setup.folder / f"{task.name}-{time.strftime('%Y%m%d-%H%M%S')}-{name}" / "episode.toml"
+        config = {"data": task.data, "model": task.model, "epochs": task.epochs, "val_fraction": 0.2}
+        config |= {"train_size": task.train_size, "val_size": task.val_size} | setup.overrides.get(task.name, {})
+        lines = [f'train = "{RECIPE}"', f"seeds = [{seed}]", 'goal = "max val/accuracy"', "checkpoints.every = 1"]
+        lines += [f"resources.gpus = {setup.gpus:g}", "", "[config]"]
+        lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in config.items() if value]
+        self._text = "\n".join(lines) + "\n"
+        self._folder = CampaignFolder.of_file(self.file)
+        self._progress = Progress(bars=False, quiet=True)
+        self._stack = contextlib.ExitStack()
+        self._plans: Planned | None = None
+        self._interrupted = False
+
+    def _started(self) -> Planned:
+        if self._plans is None:
+            files.make_folder(self.file.parent)
+            files.write_file(self.file, [self._text.encode()])
+            self._campaign_file = read_campaign(self.file)
+            planning = planned(self._campaign_file, self._folder, Selection(), {}, self._progress, inline=False)
+            self._plans = plans = self._stack.enter_context(planning)
+            prepare(self._folder, plans, plans.campaign(self._folder), [], "keep", self._progress)
+        if self._interrupted:
+            raise Damaged("The episode was closed.")
+        return self._plans
+
+    def record(self) -> RunRecord:
+        return self._started().campaign(self._folder).runs[0]
+
+    def steer(self, values: Values) -> None:
+        self._started().campaign(self._folder).steer(self.record().id, values, by="agent")
+
+    def train_to(self, epoch: int) -> RunRecord:
+        self._started().campaign(self._folder).resume(self.record().id, by="agent")
+        return self._drive(epoch)
+
+    def finish(self) -> RunRecord:
+        """End the loop where it is, so that the recipe scores its best weights."""
+        if State((run := self.record()).state).finished:
+            return run
+        self._started().campaign(self._folder).stop(run.id, by="agent")
+        return self._drive(None)
+
+    def _drive(self, pause_after: int | None) -> RunRecord:
+        plans, file = self._started(), self._campaign_file
+        drive(file, self._folder, plans, slots_for(file, 1), self._progress, pause_after=pause_after)
+        if (run := self.record()).state not in (State.PAUSED, State.DONE, State.DIVERGED):
+            raise Damaged(f"The training {run.state}: {run.error}")
+        return run
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        if self._plans is not None:
+            self._plans.signals.number, self._plans.signals.at_once = signal.SIGTERM, True
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,126 @@
+"""A client's side of steering: it drops a command into a run's inbox, and waits for what becomes of it."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from perdure.errors import BadInput
+from perdure.spec.steering import Steerable, check_changes
+from perdure.spec.values import too_deep
+from perdure.store import commands, files, layout
+from perdure.store.commands import Command, Inbox, Kind
+from perdure.store.history import History
+from perdure.store.layout import RunFolder
+from perdure.store.records import Spec, State
+from perdure.store.status import Status, read_status
+
+POLL_SECONDS = 0.05
+
+
+class Control:
+    """Each method returns its step, or None if a running worker has not reached a boundary within `wait` seconds.
+
+    The command is durable either way. One for a run that is not running waits in the inbox for its next attempt.
+    """
+
+    def __init__(
+        self, spec: Spec, run: RunFolder, create: Callable[[], object], by: str | None, wait: float | None
+    ) -> None:
+        self._spec = spec
+        self._run = run
+        #: Makes the folder of a run that has not begun.
+        self._create = create
+        self._by = by or commands.whoever()
+        self._wait = wait
+
+    def steer(self, values: Mapping[str, Any], steerable: Steerable) -> int | None:
+        """The first step that uses the values."""
+        history, status = self._unfinished("steered", needs_loop=True)
+        plain = dict(values) if too_deep(dict(values)) else json.loads(json.dumps(dict(values), default=_plain))
+        check_changes(plain, steerable)
+        if any(command.kind is Kind.STOP for command in Inbox(self._run).commands()):
+            raise BadInput(f"{self._spec.name} has been told to stop, so no further step would use the change.")
+        step = 0 if status.state is State.RUNNING else self._next_change(history)
+        return self._answer(self._send(Kind.STEER, values=plain, step=step), self._next_change)
+
+    def stop(self) -> int | None:
+        """The run's last step."""
+        history, status = self._unfinished("stopped", needs_loop=True)
+        step = 0 if status.state is State.RUNNING else self._last_step(history)
+        return self._answer(self._send(Kind.STOP, step=step), self._last_step)
+
+    def save(self) -> int | None:
+        """The step of the checkpoint. A run that is not running has nothing unsaved."""
+        history, status = self._unfinished("saved", needs_loop=True)
+        if status.state is not State.RUNNING:
+            return history.resume_step()
+        return self._answer(self._send(Kind.SAVE), History.resume_step)
+
+    def pause(self) -> int | None:
+        """The step at which it is held."""
+        self._unfinished("paused")
+        if commands.hold_step(Inbox(self._run).commands()) != 0:
+            self._send(Kind.PAUSE)
+        return self._until(lambda history, status: None if status.state is State.RUNNING else status.step)
+
+    def resume(self) -> int:
+        """The step that it will go on from."""
+        history, _ = self._unfinished("resumed")
+        if commands.hold_step(Inbox(self._run).commands()) is not None:
+            self._send(Kind.RESUME)
+        return history.resume_step()
+
+    def _unfinished(self, verb: str, *, needs_loop: bool = False) -> tuple[History, Status]:
+        name = self._spec.name
+        if needs_loop and self._spec.identity.command is not None:
+            raise BadInput(f"{name} runs a command, which cannot be {verb}. It can be paused and resumed.")
+        history = History(self._run)
+        status = read_status(history)
+        if status.state.finished:
+            raise BadInput(f"{name} is {status.state}, so it cannot be {verb}. To train it further, fork it.")
+        return history, status
+
+    def _send(self, kind: Kind, **details: Any) -> Command:
+        if not self._run.path.is_dir():
+            self._create()
+        return commands.send(self._run, kind, self._by, **details)
+
+    def _next_change(self, history: History) -> int:
+        journal = commands.read_journal(history)
+        known = {entry.id for entry in journal}
+        waiting = [command for command in Inbox(self._run).commands() if command.id not in known]
+        return commands.earliest_change(journal + waiting, max(history.resume_step(), self._spec.identity.forked_at))
+
+    def _last_step(self, history: History) -> int:
+        return max(self._next_change(history) - 1, self._spec.identity.forked_at + 1)
+
+    def _answer(self, command: Command, foresee: Callable[[History], int]) -> int | None:
+        def answered(history: History, status: Status) -> int | None:
+            entry = next((entry for entry in commands.read_journal(history) if entry.id == command.id), None)
+            if entry is not None:
+                files.sync(history.attempts[-1] / layout.JOURNAL)  # The worker may be just about to.
+                if entry.refused is not None:
+                    raise BadInput(f"{self._spec.name} refused it: {entry.refused}")
+                return entry.step
+            if status.state.finished and command.kind is Kind.STEER:
+                raise BadInput(f"{self._spec.name} finished before the change reached it. To go on, fork it.")
+            if status.state.finished:
+                return status.step
+            return None if status.state is State.RUNNING else foresee(history)
+
+        return self._until(answered)
+
+    def _until(self, answered: Callable[[History, Status], int | None]) -> int | None:
+        began = time.monotonic()
+        while True:
+            history = History(self._run)
+            step = answered(history, read_status(history))
+            if step is not None or (self._wait is not None and time.monotonic() - began >= self._wait):
+                return step
+            time.sleep(min(1.0, POLL_SECONDS + (time.monotonic() - began) / 20))
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's numbers, enums and paths, as a caller in Python may give them."""
+    return value.tolist() if hasattr(value, "tolist") else getattr(value, "value", str(value))

@@ -1,0 +1,130 @@
+"""`perdure agent`."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from perdure.errors import BadInput, printable
+from perdure.spec.values import parse_assignments, strict_json
+
+app = typer.Typer(help="Let an agent tune a model, or steer your own runs.", no_args_is_help=True)
+
+_TASKS = "easy_digits, easy_mnist, medium_fashion or hard_cifar."
+EPISODES = Path("episodes")
+Episodes = Annotated[Path, typer.Option("--dir", help="Where episodes are kept.")]
+Seed = Annotated[int | None, typer.Option(help="In place of the task's own.")]
+Gpus = Annotated[float, typer.Option(min=0, max=1, help="1 trains on the first visible card.")]
+Data = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="[TASK.]KEY=VALUE...", help="A task's data_dir, train_size or val_size."),
+]
+
+
+@contextlib.contextmanager
+def _needing_the_extra() -> Iterator[None]:
+    # Libraries that OpenEnv brings call home unless they are told not to.
+    quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_DISABLE_TELEMETRY": "1", "FASTMCP_CHECK_FOR_UPDATES": "off"}
+    os.environ.update(quiet | dict(os.environ))
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise BadInput(
+            f"This needs {error.name}, from the agent extra. In Perdure's folder: pip install '.[agent]'"
+        ) from None
+
+
+@app.command()
+def serve(
+    task: Annotated[str, typer.Option(help=f"For a reset that names none: {_TASKS}")] = "easy_digits",
+    host: Annotated[str, typer.Option(help="Any but loopback needs a secret in PERDURE_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    max_episodes: Annotated[int, typer.Option(min=1, max=64, help="How many may go on at once.")] = 4,
+    assignments: Data = None,
+    gpus: Gpus = 0,
+    dir: Episodes = EPISODES,
+) -> None:
+    """Serve the tuning environment to OpenEnv clients."""
+    with _needing_the_extra():
+        from perdure.agent import openenv_server
+        from perdure.agent.training import Setup
+
+    setup = Setup.parse(dir, parse_assignments(assignments or []), None, gpus)
+    openenv_server.serve(setup, task, host, port, os.environ.get("PERDURE_TOKEN") or None, max_episodes)
+
+
+@app.command()
+def mcp(
+    task: Annotated[str | None, typer.Option(help=f"Play one episode of {_TASKS}")] = None,
+    campaign: Annotated[Path | None, typer.Option(help="Read and steer this campaign's runs.")] = None,
+    seed: Seed = None,
+    assignments: Data = None,
+    gpus: Gpus = 0,
+    dir: Annotated[Path | None, typer.Option(help="Where episodes are kept, or the campaign's folder of runs.")] = None,
+) -> None:
+    """Be an MCP server on standard input and output."""
+    if (task is None) == (campaign is None):
+        raise BadInput("Give either --task TASK or --campaign CAMPAIGN.")
+    if campaign is not None and (seed is not None or assignments or gpus):
+        raise BadInput("--seed, --set and --gpus belong to a task, not to --campaign.")
+    with _needing_the_extra():
+        from perdure.agent.mcp_server import serve_stdio
+    from perdure.agent.campaign_tools import CampaignTools
+    from perdure.agent.episode import Episode
+    from perdure.agent.tasks import task_named
+    from perdure.agent.training import Setup
+
+    if campaign is not None:
+        serve_stdio(CampaignTools(campaign, dir))
+    else:
+        chosen = task_named(task)
+        serve_stdio(
+            Episode(Setup.parse(dir or EPISODES, parse_assignments(assignments or []), task, gpus), chosen, seed)
+        )
+
+
+@app.command()
+def play(
+    task: Annotated[str, typer.Option(help=_TASKS)] = "easy_digits",
+    agent: Annotated[Literal["rules", "defaults"] | None, typer.Option(help="rules, unless --model is given.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A model at --base-url. Its key is read from OPENAI_API_KEY.")
+    ] = None,
+    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, ending in /v1.")] = None,
+    seed: Seed = None,
+    assignments: Data = None,
+    gpus: Gpus = 0,
+    dir: Episodes = EPISODES,
+) -> None:
+    """Play one episode with a baseline, and print its score as JSON."""
+    from perdure.agent import baselines
+    from perdure.agent.episode import Episode
+    from perdure.agent.tasks import task_named
+    from perdure.agent.training import Setup
+
+    if (model is None) != (base_url is None) or (model is not None and agent is not None):
+        raise BadInput("Give either --agent, or both --model and --base-url.")
+    player: Any = baselines.leave_defaults if agent == "defaults" else baselines.follow_rules
+    if model is not None and base_url is not None:
+        with _needing_the_extra():
+            from perdure.agent.model_agent import ask_model
+        player = functools.partial(ask_model, base_url=base_url, model=model, key=os.environ.get("OPENAI_API_KEY"))
+
+    def tell(name: str, arguments: dict[str, Any], answer: dict[str, Any]) -> None:
+        seen = (
+            f"epoch {answer['current_epoch']}, best {answer['best_val_accuracy']:.4f}, {answer['convergence_signal']}"
+        )
+        print(printable(f"{name} {strict_json(arguments)}: {seen}"), file=sys.stderr)
+
+    chosen = task_named(task)
+    setup = Setup.parse(dir, parse_assignments(assignments or []), task, gpus)
+    with contextlib.closing(Episode(setup, chosen, seed)) as episode:
+        last = player(episode, baselines.acting(episode, tell))
+    results = {key: last[key] for key in ("score", "test_accuracy", "best_val_accuracy", "current_epoch")}
+    about = {"task": task, "agent": model or agent or "rules", "actions": len(episode.actions)}
+    print(strict_json(about | results | {"campaign": episode.campaign_file}))

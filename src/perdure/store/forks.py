@@ -1,0 +1,90 @@
+"""Making a fork's folder. It takes copies of all that it needs, so that it outlives any change to its parent."""
+
+import contextlib
+import itertools
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from perdure.processes import Process
+from perdure.spec.sources import Sources
+from perdure.spec.values import canonical
+from perdure.store import claims, files, layout
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
+from perdure.store.metrics import Row, read_rows
+from perdure.store.records import Cause, Outcome, Start, State
+
+#: The token of a first attempt that is a copy of a parent's.
+INHERITED = "inherited"
+
+
+def rows_up_to(history: History, step: int, *, system: bool = False) -> Iterator[Row]:
+    return itertools.takewhile(lambda row: row["step"] <= step, read_rows(history, system=system))
+
+
+def rows_digest(history: History, step: int) -> tuple[int, str]:
+    """The last step up to `step` that has a row, and a hash of the rows so far."""
+    digest, last = xxhash.xxh3_64(), 0
+    for row in rows_up_to(history, step):
+        digest.update(canonical(row).encode())
+        last = row["step"]
+    return last, digest.hexdigest()
+
+
+def inherit(parent: History, step: int, fork: RunFolder) -> None:
+    """Give a new run its parent's newest checkpoint up to `step`, as a first attempt. The rest is left to replay."""
+    for checkpoint in reversed([checkpoint for checkpoint in parent.checkpoints() if checkpoint.step <= step]):
+        try:
+            _copy(parent, checkpoint, fork)
+            return
+        except FileNotFoundError:  # A running parent has just pruned it.
+            shutil.rmtree(fork.attempt(1).path, ignore_errors=True)
+
+
+def _copy(parent: History, checkpoint: CheckpointFile, fork: RunFolder) -> None:
+    step = checkpoint.step
+    stretches = [stretch for stretch in parent.stretches if stretch.first < step]
+    last = stretches[-1].start
+    warnings = [warning for stretch in stretches for warning in stretch.start.warnings]
+    start = Start(
+        token=INHERITED,
+        owner=Process.current(),
+        time=time.time(),
+        resumed=0,
+        environment=last.environment,
+        warnings=warnings,
+    )
+    attempt = claims.claim(fork, 1, start)
+    assert attempt is not None
+    _copy_file(checkpoint.path, attempt.checkpoint(step).path)
+    sources: Sources = {}
+    for stretch in reversed(stretches):
+        sources |= files.read_json(stretch.attempt / layout.SOURCES) or {}
+        _copy_snapshots(stretch.attempt, min(step, stretch.last), attempt)
+    for name, system in ((layout.METRICS, False), (layout.SYSTEM_METRICS, True)):
+        files.write_file(attempt / name, _chunks(rows_up_to(parent, step, system=system)))
+    files.write_json(attempt / layout.SOURCES, sources)
+    files.write_json(attempt / layout.OUTCOME, Outcome(state=State.INTERRUPTED, cause=Cause.FORK, step=step))
+
+
+def _copy_snapshots(source: AttemptFolder, last: float, target: AttemptFolder) -> None:
+    """Those that the checkpoint does not name are pruned at the fork's first save."""
+    for key in (Path(name).stem for name in files.names_in(source / layout.SNAPSHOTS)):
+        if int(key.partition("-")[0]) <= last:
+            with contextlib.suppress(FileNotFoundError):
+                _copy_file(source.snapshot(key), target.snapshot(key))
+
+
+def _copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as file:
+        files.write_file(target, iter(lambda: file.read(1 << 22), b""))
+
+
+def _chunks(rows: Iterator[Row]) -> Iterator[bytes]:
+    while some := list(itertools.islice(rows, 4096)):
+        yield "".join(json.dumps(row) + "\n" for row in some).encode()

@@ -1,0 +1,134 @@
+"""A worker's side of steering: it journals commands, and gives the config for each step."""
+
+import dataclasses
+import math
+import os
+from collections import deque
+from typing import Any
+
+from perdure.errors import BadInput
+from perdure.spec.configs import ConfigType
+from perdure.spec.identity import Identity
+from perdure.spec.steering import check_changes, steered
+from perdure.spec.validation import Invalid
+from perdure.spec.values import Values, lookup
+from perdure.store import commands, files, layout
+from perdure.store.commands import Command, Inbox, Kind
+from perdure.store.layout import AttemptFolder, RunFolder
+
+
+class Steering:
+    def __init__(
+        self,
+        run: RunFolder,
+        attempt: AttemptFolder,
+        journal: list[Command],
+        kind: ConfigType,
+        identity: Identity,
+        resumed: int,
+        pause_after: int | None,
+    ) -> None:
+        self._run = run
+        self._inbox = Inbox(run)
+        self._file = attempt / layout.JOURNAL
+        self._journal = list(journal)
+        self._journalled = {entry.id for entry in journal}
+        self._kind = kind
+        self._own = identity.config
+        # The loop does at least one step, so that the code after it finds the loop's variables.
+        self._first_own_step = max(resumed, identity.forked_at) + 1
+        self._pause_after = pause_after if pause_after is not None and pause_after > resumed else None
+        self._hold: int | None = None
+        self._saves: list[Command] = []
+        #: While a fork replays an ancestor, the step at which that ends.
+        self.replay_until: float = math.inf
+        self.stop_after: float = min((e.step for e in journal if e.kind is Kind.STOP), default=math.inf)
+
+        self._values, changes = self._own, self._own_changes()
+        if (era := next((era for era in identity.lineage or [] if era["until"] > resumed), None)) is not None:
+            self.replay_until, self._values, changes = era["until"], era["config"], era["changes"]
+        self._coming = deque((step, values) for step, values in changes)
+        #: What the function sees. Set-up code sees the first config, whatever has been steered since.
+        self.config: Any = self._build()
+        #: No boundary before this step has anything to do here.
+        self.due: float = 0
+
+    def _own_changes(self) -> list[tuple[int, Values]]:
+        return [(entry.step, entry.values) for entry in self._journal if entry.kind is Kind.STEER and entry.steers]
+
+    def _build(self) -> Any:
+        try:
+            return self._kind.build(self._values)
+        except Invalid as problem:
+            raise BadInput(f"The run's config does not fit the code as it is now: {problem}") from None
+
+    def look(self, completed: int) -> None:
+        """Journal the commands that are new."""
+        inbox = self._inbox.commands()
+        self._hold = commands.hold_step(inbox)
+        new = [command for command in inbox if command.id not in self._journalled]
+        self._saves = [command for command in new if command.kind is Kind.SAVE]
+        for command in new:
+            earliest = commands.earliest_change(self._journal, max(completed, self._first_own_step - 1))
+            if command.kind is Kind.STEER:
+                self._steer(dataclasses.replace(command, step=max(command.step, earliest)))
+            elif command.kind is Kind.STOP:
+                last = int(min(self.stop_after, max(command.step, earliest - 1, self._first_own_step)))
+                self._record(dataclasses.replace(command, step=last))
+                self.stop_after = last
+        self.due = 0
+
+    def _steer(self, command: Command) -> None:
+        try:
+            if command.step > self.stop_after:
+                raise BadInput(f"The run stops after step {self.stop_after}.")
+            check_changes(command.values, self._kind.steerable())
+            resolved = self._kind.resolve(steered(self._own, [*(v for _, v in self._own_changes()), command.values]))
+        except Exception as error:  # The user's own validators may raise anything, and the run must go on.
+            self._record(dataclasses.replace(command, refused=str(error)))
+            return
+        typed = {name: lookup(resolved, tuple(name.split("."))) for name in command.values}
+        self._record(dataclasses.replace(command, values=typed))
+        if self.replay_until == math.inf:
+            self._coming.append((command.step, typed))
+
+    def _record(self, entry: Command) -> None:
+        """Durable before it is applied, or a crash could leave steps that no journal explains."""
+        descriptor = files.open_for_append(self._file)
+        try:
+            files.write_all(descriptor, commands.journal_bytes([entry]))
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+        self._journal.append(entry)
+        self._journalled.add(entry.id)
+
+    def advance(self, completed: int) -> None:
+        """Make `config` that of the next step."""
+        changes = []
+        while self._coming and self._coming[0][0] <= completed + 1:
+            changes.append(self._coming.popleft()[1])
+        if changes:
+            self._values = steered(self._values, changes)
+            self.config = self._build()
+        if completed == self._pause_after:
+            if self._hold is None:
+                # Before the save: a run that is killed in between then stops here again, and does not run on.
+                commands.send(self._run, Kind.PAUSE, "--pause-after", step=completed)
+                self._hold = commands.hold_step(self._inbox.commands())
+            self._pause_after = None
+        steps = [self.stop_after, self._pause_after, self._hold, self._coming[0][0] - 1 if self._coming else None]
+        self.due = min(step for step in steps if step is not None)
+
+    def holds(self, completed: int) -> bool:
+        return self._hold is not None and completed >= self._hold
+
+    @property
+    def wants_save(self) -> bool:
+        return bool(self._saves)
+
+    def saved(self, step: int) -> None:
+        """Answer the requests to save."""
+        for command in self._saves:
+            self._record(dataclasses.replace(command, step=step))
+        self._saves = []
