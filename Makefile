@@ -13,7 +13,7 @@ demo: .venv/installed
 	cd demo && ../$(BIN)/perdure init digits && ../$(BIN)/perdure run digits.toml
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2
+	tests/loopback-only $(BIN)/pytest --numprocesses 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .

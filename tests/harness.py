@@ -120,10 +120,18 @@ class Project:
     def run(self, *flags, status=0, faults=None):
         return self.cli("run", "c.toml", *flags, status=status, faults=faults)
 
-    def start(self, *flags, faults=None, prefix=()):
+    def background(self, *arguments, faults=None, prefix=()):
         log = self.root.parent / f"{self.root.name}-driver-{len(self.drivers)}.log"
-        self.drivers.append(Driver([*prefix, *PERDURE, "run", "c.toml", *flags], self.root, self._env(faults), log))
+        self.drivers.append(Driver([*prefix, *PERDURE, *arguments], self.root, self._env(faults), log))
         return self.drivers[-1]
+
+    def start(self, *flags, **options):
+        return self.background("run", "c.toml", *flags, **options)
+
+    def kill_worker(self, pid):
+        """And wait for the driver to start the next."""
+        psutil.Process(pid).kill()
+        until(lambda: self.only().pid not in (None, pid))
 
     def inline(self, **options):
         """In the test's own process, which saves importing torch again."""

@@ -9,7 +9,6 @@ import time
 import types
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -50,9 +49,7 @@ def test_sigkill_at_ten_random_moments(project, straight):
             driver.kill()
             driver = None
         else:
-            worker = psutil.Process(project.only().pid)
-            worker.kill()
-            until(lambda worker=worker: project.only().pid not in (None, worker.pid))
+            project.kill_worker(project.only().pid)
     project.run()
     assert project.only().attempts == 11
     assert bits(project.only()) == straight()
