@@ -126,6 +126,7 @@ def test_an_edit_to_the_script_marks_its_runs_stale(project):
     ("toml", "said"),
     [
         ('command = ["true", "{lrr}"]\nconfig.lr = 1', 'uses {lrr}, which has no value. Did you mean "lr"?'),
+        ('command = ["true", "{lr:.3f}"]\nconfig.lr = 1', "a value cannot be formatted. Write {lr}."),
         ('command = ["true", "{fold}"]', "Add a count, such as folds = 5"),
         ('command = ["true"]\nconfig.seed = 1', "Use another name"),
         ('command = ["no-such-program"]', "not a program that can be run"),
@@ -139,3 +140,8 @@ def test_a_bad_command_is_refused_before_anything_runs(project, toml, said):
     with pytest.raises(perdure.BadInput) as caught:
         project.inline()
     assert said in str(caught.value)
+
+
+def test_rows_without_a_step_are_reported(project):
+    campaign(project, "import sys; open(sys.argv[1], 'w').write('{\"epoch\": 1}\\n')", "", ["{folder}/metrics.jsonl"])
+    assert 'metrics.jsonl: skipped 1 line; a row is a JSON object with a whole "step"' in project.run().stderr

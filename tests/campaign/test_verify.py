@@ -13,7 +13,7 @@ def test_the_classify_recipe_is_exact(project):
     flags = ["--steps", "3", "--set", "model=deep_cnn", "augmentation=true", "dropout=0.1"]
     assert "is exact: killed and resumed from steps 1, 2" in verdict(
         project,
-        "mlp_augmented,learning_rate=0.01,model=deep_cnn,augmentation=true,dropout=0.1,fold=2",
+        "mlp_augmented,learning_rate=0.01,fold=2",
         *flags,
         status=0,
     )

@@ -1,5 +1,6 @@
 """Bad input is refused before anything trains, with the file, the key and the mend."""
 
+import numpy as np
 import pytest
 
 import perdure
@@ -88,6 +89,7 @@ def refusal(project, **options):
         ('preload = ["no_such_module"]', '"preload" names the module no_such_module, which cannot be found'),
         ('require = ["../x"]', "inside the run's folder"),
         ('command = ["true"]', 'both "train" and "command"'),
+        ("[config]\nseeds = [1]", '[config] has "seeds", which belongs above the first [table]'),
         ("seeds = [1", "is not valid TOML"),
         pytest.param("config.x = " + "[" * 5000 + "]" * 5000, "nested more than 32 deep", id="deep lists"),
         pytest.param("a" + ".a" * 500_000 + " = 1", "nested more than 32 deep", id="endless key"),
@@ -191,3 +193,36 @@ def test_a_function_in_a_package_with_postponed_annotations(project):
     for train in ("lab/fit.py:train", "lab.fit:train"):
         project.write("c.toml", f'train = "{train}"')
         assert project.inline().runs[0].results == {"result": 3}
+
+
+def test_a_nested_value_leaves_its_siblings_as_the_default_has_them(project):
+    source = """
+        from dataclasses import field
+
+        @dataclass
+        class Optimizer:
+            lr: float = 0.01
+            name: str = "adam"
+            floor: float | None = None
+
+            def __post_init__(self):
+                self.floor = self.floor or self.lr / 2
+
+        @dataclass
+        class Config:
+            optimizer: Optimizer = field(default_factory=lambda: Optimizer(name="sgd"))
+            weights: dict[str, int] = field(default_factory=lambda: {"a": 1, "b": 2})
+
+        def train(run: perdure.Run[Config]): ...
+    """
+    (run,) = project.function(source, "config.weights.a = 5").inline(set={"optimizer.lr": np.float32(4)}).runs
+    assert run.config == {"optimizer": {"lr": 4, "name": "sgd", "floor": 2}, "weights": {"a": 5, "b": 2}}
+
+
+def test_without_a_dataclass_tables_are_dicts_with_attributes_and_unlikely_keys_are_noted(project, capsys):
+    source = "def train(run): return {'a': run.config.opt.lr, 'b': dict(**run.config['opt']), 'c': run.config.items}"
+    (run,) = project.function(source, "[config]\nopt.lr = 1\nitems = 2\nseeds = [1]").inline(set={"itms": 3}).runs
+    assert run.results == {"a": 1, "b": {"lr": 1}, "c": 2}
+    said = capsys.readouterr().err
+    assert '"seeds" is a config value here' in said
+    assert '--set has "itms", which the file does not. Did you mean "items"?' in said

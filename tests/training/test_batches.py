@@ -108,6 +108,7 @@ def test_every_form_of_data_gives_the_same_rows():
     [
         ((torch.zeros(3), torch.zeros(4)), {}, r"lengths are \[3, 4\]"),
         ((torch.zeros(3), [1, 2, 3]), {}, "mixed with other things"),
+        ([torch.zeros(9), torch.zeros(9)], {}, "Give columns as a tuple"),
         (torch.zeros(0), {}, "no samples"),
         (torch.zeros(3), {"size": 0}, "size to be a whole number from 1"),
         (torch.zeros(3), {"size": 4, "drop_last": True}, "leave nothing"),

@@ -72,6 +72,7 @@ def test_a_value_on_a_device_is_copied_when_logged_and_read_only_at_the_flush(tm
     [
         (["list(run.steps(1))", "run.steps(1)"], "can be called once"),
         (["steps = run.steps(2)", "list(steps)", "list(steps)"], "looped over once"),
+        (["for step in list(run.steps(5, model=model)): run.log(a=step)"], "uses up the steps"),
         (["run.steps(2)"], "returned without looping"),
         (["run.steps(2.5)"], "a whole number of steps"),
         (["run.steps(2, things={'a': [object()]})"], '"things/a/0" is a object'),
@@ -162,3 +163,30 @@ def test_a_late_import_does_not_shift_the_generator(project):
     project.write("drawing.py", "import random\nrandom.random()")
     run = one_run(project, ["import random, drawing", "return random.random()"])
     assert run.results == {"result": random.Random(0).random()}
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        (["for step in run.steps(2): run.log(a=1); run.log(a=2)"], '"a" was logged more than once for one step'),
+        (["for step in run.steps(2): run.log(a=1)", "run.log(a=2)"], '"a" was logged more than once for one step'),
+        (["for step in run.steps(2, net=model): run.log(a=1)"], 'no state named "model"'),
+        (
+            [
+                "schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1)",
+                "for step in run.steps(2, model=model, schedule=schedule): run.log(a=1)",
+            ],
+            'given "schedule" but not its optimizer',
+        ),
+    ],
+)
+def test_a_likely_mistake_is_a_warning(project, capsys, body, said):
+    (warning,) = one_run(project, body, 'goal = "max a"').warnings
+    assert said in warning
+    assert said in capsys.readouterr().err
+
+
+def test_a_progress_bar_may_ask_for_the_length_at_any_time(project):
+    body = ["steps = run.steps(3, model=model)", "numbered, total = enumerate(steps), len(steps)"]
+    run = one_run(project, [*body, "for _, step in numbered: run.log(left=total - step)"])
+    assert (run.warnings, [row["left"] for row in run.metrics()]) == ([], [2, 1, 0])

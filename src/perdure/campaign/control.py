@@ -1,13 +1,12 @@
 """A client's side of steering: it drops a command into a run's inbox, and waits for what becomes of it."""
 
-import json
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from perdure.errors import BadInput
 from perdure.spec.steering import Steerable, check_changes
-from perdure.spec.values import too_deep
+from perdure.spec.values import as_data, too_deep
 from perdure.store import commands, files, layout
 from perdure.store.commands import Command, Inbox, Kind
 from perdure.store.history import History
@@ -37,7 +36,7 @@ class Control:
     def steer(self, values: Mapping[str, Any], steerable: Steerable) -> int | None:
         """The first step that uses the values."""
         history, status = self._unfinished("steered", needs_loop=True)
-        plain = dict(values) if too_deep(dict(values)) else json.loads(json.dumps(dict(values), default=_plain))
+        plain = dict(values) if too_deep(dict(values)) else as_data(values)
         check_changes(plain, steerable)
         if any(command.kind is Kind.STOP for command in Inbox(self._run).commands()):
             raise BadInput(f"{self._spec.name} has been told to stop, so no further step would use the change.")
@@ -119,8 +118,3 @@ class Control:
             if step is not None or (self._wait is not None and time.monotonic() - began >= self._wait):
                 return step
             time.sleep(min(1.0, POLL_SECONDS + (time.monotonic() - began) / 20))
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's and torch's numbers, enums and paths, as a caller in Python may give them."""
-    return value.tolist() if hasattr(value, "tolist") else getattr(value, "value", str(value))

@@ -197,6 +197,7 @@ class Driver:
                 self._progress.event("warning", name, warning)
             if start.resumed is not None:
                 self._progress.began(name, start.resumed, active.attempt.number)
+        self._progress.warn_once(active.task.spec.name, active.beat.warnings)
 
     def _after(self, ended: Ended) -> None:
         active = self._active.pop(ended.key)

@@ -29,7 +29,7 @@ from perdure.store import files
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
-from perdure.store.records import Spec, State
+from perdure.store.records import Cause, Spec, State
 from perdure.store.status import read_status
 from perdure.worker.usercode import UserCode
 
@@ -71,8 +71,8 @@ def run_campaign(
     for name, value, options in (("engine", engine, ENGINES), ("stale", stale, ("keep", "rerun", "accept"))):
         if value not in options:
             raise BadInput(f'--{name} cannot be "{value}". {suggest(value, options)}')
-    if slots is not None and not 1 <= slots <= MAX_SLOTS:
-        raise BadInput(f"--slots must be from 1 to {MAX_SLOTS}, not {slots}.")
+    if slots is not None and not (isinstance(slots, int) and 1 <= slots <= MAX_SLOTS):
+        raise BadInput(f"--slots must be from 1 to {MAX_SLOTS}, not {slots!r}.")
     campaign_file = read_campaign(Path(file))
     if pause_after is not None and (pause_after < 1 or campaign_file.settings.train is None):
         raise BadInput("--pause-after takes a step from 1, and needs a function that loops over run.steps.")
@@ -231,7 +231,7 @@ def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -
     failed = [run for run in campaign if run.state == State.FAILED]
     for run in failed[:MAX_NAMED]:
         progress.say(f"\n{run.name} failed: {run.error}\n  perdure logs {shlex.quote(shown)} {run.id[:8]}")
-    if stale := sum(run.stale for run in campaign):
+    if stale := sum(run.stale and run.state != State.FAILED for run in campaign):
         progress.say(
             f"\n{counted(stale, 'run')} used code that has since changed. "
             "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
@@ -239,4 +239,5 @@ def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -
     if not campaign.complete:
         paused = any(run.state == State.PAUSED for run in campaign)
         advice = f"Use perdure resume {shlex.quote(shown)}, then run" if paused else "Run the same command to try"
-        progress.say(f"\n{_states(campaign)}. {advice} again.")
+        hopeless = all(run.cause in (Cause.CONFIG, Cause.DAMAGE) for run in campaign if not State(run.state).finished)
+        progress.say(f"\n{_states(campaign)}." + ("" if hopeless else f" {advice} again."))

@@ -13,7 +13,7 @@ from perdure import processes
 from perdure.engines.engine import Engine
 from perdure.errors import BadInput, Damaged, suggest
 from perdure.spec import command
-from perdure.spec.file import CampaignFile
+from perdure.spec.file import CampaignFile, Settings
 from perdure.spec.identity import complete, content_digest
 from perdure.spec.matrix import Variant
 from perdure.spec.sources import Sources
@@ -81,8 +81,25 @@ def resolve(file: CampaignFile, variants: list[Variant], engine: Engine, check: 
     if not path:
         raise file.error(f"the config of {variant.name}: {reply.error}")
     table = variant.table_of(path)
+    if table and len(path) == 1 and path[0] in Settings.model_fields and reply.error.startswith(", which"):
+        raise file.error(f'{table} has "{path[0]}", which belongs above the first [table]. Move it up.')
     where = f"{table} has" if table else "[config] lacks" if "no default" in reply.error else "the config's default has"
     raise file.error(f'{where} "{".".join(path)}"{reply.error}')
+
+
+def doubtful_keys(file: CampaignFile, variants: list[Variant], overrides: Values) -> list[str]:
+    """Without a dataclass no key is wrong, but some are unlikely."""
+    written = {key for variant in variants for key in variant.values}
+    unset = {"seeds", "goal", "inputs", "require", "retries", "preload"} - file.settings.model_fields_set
+    notes = [
+        f'"{key}" is a config value here. As a key of the campaign it goes above the first [table]'
+        for key in sorted(unset & written)
+    ]
+    return notes + [
+        f'--set has "{key}", which the file does not. {suggest(key, written)}'
+        for key in overrides
+        if key not in written
+    ]
 
 
 def _resolve_command(file: CampaignFile, variants: list[Variant], configs: list[Values]) -> Resolved:

@@ -71,6 +71,8 @@ def planned(
         with contextlib.closing(engine):
             resolved = planning.resolve(file, variants, engine, signals.check)
             whole, assumptions = planning.make_plan(file, folder, variants, resolved, inputs)
+            for note in [] if resolved.fields else planning.doubtful_keys(file, variants, overrides):
+                progress.say(f"note: {note}")
             chosen = whole
             if overrides:
                 resolved = planning.resolve(file, trial, engine, signals.check)

@@ -42,6 +42,7 @@ def seconds_left(elapsed: float, trained: int, waiting: int, bars: list[Bar]) ->
 class Progress:
     def __init__(self, *, bars: bool, quiet: bool = False) -> None:
         self._quiet = quiet
+        self._warned: set[str] = set()
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._bars = bars and sys.stderr.isatty() and not self._console.is_dumb_terminal
@@ -74,6 +75,13 @@ class Progress:
         line = Text.assemble((f"{what:<12}", _STYLES.get(what, "")), printable(name))
         self.say(line + Text(f"  {printable(detail)}", "dim") if detail else line)
 
+    def warn_once(self, name: str, warnings: list[str]) -> None:
+        """Every run of one function tends to have the same ones."""
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self.event("warning", name, warning)
+
     def began(self, name: str, resumed: int, attempt: int) -> None:
         if resumed:
             self.event("resumed", name, f"from step {resumed}")
@@ -83,6 +91,7 @@ class Progress:
             self.event("started", name)
 
     def settled(self, name: str, outcome: Outcome) -> None:
+        self.warn_once(name, outcome.warnings)
         self._settled += 1
         self._failed += outcome.state is State.FAILED
         detail = outcome.error or duration(outcome.seconds)
@@ -108,9 +117,19 @@ class Progress:
         table = Table.grid(padding=(0, 2))
         for bar in bars:
             meter = ProgressBar(bar.steps or None, max(bar.step, bar.first), width=24)
-            table.add_row(Text(printable(bar.name), no_wrap=True, overflow="ellipsis"), meter, _position(bar))
+            table.add_row(
+                Text(_shortened(printable(bar.name), self._console.width - 42), no_wrap=True, overflow="ellipsis"),
+                meter,
+                _position(bar),
+            )
         with contextlib.suppress(OSError):
             self._live.update(Group(table, Text(", ".join(parts), "bold")), refresh=True)
+
+
+def _shortened(name: str, room: int) -> str:
+    """From the middle, since a name's end is what tells it from its neighbours."""
+    third = max(room, 12) // 3
+    return name if len(name) <= 3 * third else f"{name[: third - 1]}…{name[-2 * third :]}"
 
 
 def _position(bar: Bar) -> str:

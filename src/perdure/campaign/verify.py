@@ -17,8 +17,8 @@ from perdure.engines.engine import Engine
 from perdure.engines.fresh import FreshEngine
 from perdure.errors import BadInput, counted, listing
 from perdure.spec.file import CampaignFile, read_campaign
-from perdure.spec.matrix import Selection
-from perdure.spec.values import Values
+from perdure.spec.matrix import Selection, label
+from perdure.spec.values import Values, flatten
 from perdure.store import layout
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder, RunFolder
@@ -68,9 +68,13 @@ def verify(path: Path, run: str | None, steps: int | None, overrides: Values) ->
         contextlib.closing(FreshEngine(file.settings.resources.threads)) as fresh,
     ):
         specs = plans.specs()
-        chosen = next(iter(specs)) if run is None else Campaign(folder, plans.chosen)[run].id
+        labels = {label(path, value) for path, value in flatten(overrides)}
+        plain = {
+            ",".join(part for part in spec.name.split(",") if part not in labels): id for id, spec in specs.items()
+        }
+        chosen = next(iter(specs)) if run is None else plain.get(run) or Campaign(folder, plans.chosen)[run].id
         if chosen not in specs:
-            raise file.error(f'"{run}" is not in the plan. For a trial, give the same --set again.')
+            raise file.error(f'"{run}" is not in the plan, or --set has changed which runs there are.')
         trials = _Trials(file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, plans.signals, progress)
         try:
             return _judge(trials, plans.engine, fresh)

@@ -67,7 +67,7 @@ def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir
     found, runs = _each(campaign, dir, run)
     # All are held before any is waited for, and those that wait in the queue first, or they would take the freed slots.
     for record in sorted(runs, key=lambda record: record.state == State.RUNNING) if run is None else ():
-        if not State(found[record.id].state).finished:
+        with contextlib.suppress(BadInput):  # It has finished meanwhile, which is reported below.
             found.pause(record.id, by=by, wait=0)
     _tell(runs, lambda id: found.pause(id, by=by), "paused at step {step}")
 

@@ -14,6 +14,7 @@ from perdure.spec.values import Values, flatten
 RESERVED = ("seed", "fold", "folds", "folder", "config_file")
 
 _PLACEHOLDER = re.compile(r"\{(\{[\w.-]+\})\}|(?<!\$)\{([\w.-]+)\}")
+_FORMATTED = re.compile(r"(?<![${])\{([\w.-]+)[:!][^{}\s]{0,20}\}")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".lua", ".pl", ".rb")
 # Linux refuses to start a program if one environment variable is over 128 KiB.
 _MAX_VARIABLE = 30_000
@@ -42,6 +43,9 @@ def substitute(command: list[str], values: Mapping[str, Any]) -> list[str]:
             raise BadInput(f'"{name}" holds a NUL character, which no argument can. Read it from {{config_file}}.')
         return text
 
+    for match in (match for argument in command for match in _FORMATTED.finditer(argument)):
+        if match[1] in values:
+            raise BadInput(f'"command" uses {match[0]}, but a value cannot be formatted. Write {{{match[1]}}}.')
     return [_PLACEHOLDER.sub(fill, argument) for argument in command]
 
 

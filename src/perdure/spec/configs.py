@@ -18,18 +18,25 @@ from perdure.errors import BadInput, suggest
 from perdure.spec.fields import bounds_of, steerable_fields
 from perdure.spec.steering import Steerable
 from perdure.spec.validation import Invalid, validate
-from perdure.spec.values import KeyPath, Values, canonical
+from perdure.spec.values import KeyPath, Values, canonical, lookup, merge, nest
 
 _WRAPPERS = (typing.Union, types.UnionType, typing.Annotated)
 #: A field's path, its type, and the field.
 _Field = tuple[KeyPath, Any, "dataclasses.Field[Any]"]
 
 
-class UntypedConfig(types.SimpleNamespace):
-    """The campaign's values as attributes, for a function that names no dataclass."""
+class UntypedConfig(dict[str, Any]):
+    """The campaign's values, for a function that names no dataclass: a dict whose keys are attributes too."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__({key: UntypedConfig(v) if isinstance(v, dict) else v for key, v in values.items()})
+        self.__dict__ = self
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f'The campaign gives no "{name}". {suggest(name, vars(self))}')
+        raise AttributeError(f'The campaign gives no "{name}". {suggest(name, self)}')
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UntypedConfig, (dict(self),)
 
 
 class ConfigType:
@@ -37,10 +44,12 @@ class ConfigType:
 
     def __init__(self, kind: type | None) -> None:
         self._kind = kind
+        self._fields: list[_Field] = []
         if kind is not None:
             try:
                 self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
                 self._adapter.rebuild(raise_errors=True)
+                self._fields = list(_fields(kind, (), frozenset()))
             except (PydanticUserError, NameError) as error:
                 raise BadInput(
                     f"{kind.__name__} has a field whose type a campaign file cannot give. Use numbers, text, paths, "
@@ -50,12 +59,20 @@ class ConfigType:
     def build(self, values: Values) -> Any:
         """The object that the function sees. Raises `Invalid`."""
         if self._kind is None:
-            return UntypedConfig(**json.loads(json.dumps(values)))
+            return UntypedConfig(json.loads(json.dumps(values)))
         config = validate(self._adapter, self._kind, values, self._kind.__name__)
         for name, value, bounds in steerable_fields(config):
             if not bounds.admit(value):
                 raise Invalid(tuple(name.split(".")), f" = {value}, but it should be {bounds}.")
         return config
+
+    def over_defaults(self, values: Values) -> Values:
+        """A table changes the keys that it names in its field's default, and leaves the others as they were there."""
+        for path, _, field in self._fields:
+            given = lookup(values, path)
+            if isinstance(given, dict) and given and (below := _own_values(_default_of(field), path)):
+                values = merge(values, nest(path, merge(below, given)))
+        return values
 
     def resolve(self, values: Values) -> Values:
         """The whole config in one spelling, defaults included. Raises `Invalid`."""
@@ -74,26 +91,39 @@ class ConfigType:
     def fields(self) -> tuple[list[KeyPath], Values]:
         """Every field's path, outer ones first, and the defaults by dotted name."""
         defaults = {}
-        for path, hint, field in self._fields():
-            default = field.default_factory() if callable(field.default_factory) else field.default
+        for path, hint, field in self._fields:
+            default = _default_of(field)
             if default is not dataclasses.MISSING:
                 holder = dataclasses.make_dataclass("Holder", [("value", hint)])
                 with contextlib.suppress(Invalid):  # No run can have a default that its own type refuses.
                     typed: Any = validate(TypeAdapter(holder), holder, {"value": _plain(default, path)}, "")
                     defaults[".".join(path)] = _plain(typed.value, path)
-        return [path for path, _, _ in self._fields()], defaults
+        return [path for path, _, _ in self._fields], defaults
 
     def steerable(self) -> Steerable:
         schemas = {}
-        for path, hint, field in self._fields():
+        for path, hint, field in self._fields:
             if (bounds := bounds_of(field)) is not None:
                 limits = {"minimum": bounds.min, "maximum": bounds.max}
                 finite = {key: limit for key, limit in limits.items() if limit is not None and math.isfinite(limit)}
                 schemas[".".join(path)] = TypeAdapter(hint).json_schema() | finite
         return schemas
 
-    def _fields(self) -> list[_Field]:
-        return [] if self._kind is None else list(_fields(self._kind, (), frozenset()))
+
+def _default_of(field: "dataclasses.Field[Any]") -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
+
+
+def _own_values(default: Any, path: KeyPath) -> Values:
+    """What a default has that its class would not give by itself, so that derived fields are still derived anew."""
+    kind: Any = type(default)
+    if not isinstance(default, dict) and not dataclasses.is_dataclass(kind):
+        return {}
+    try:
+        usual = _plain(type(default)(), path)
+    except (TypeError, ValueError):  # Its class has fields without defaults.
+        usual = {}
+    return {key: value for key, value in _plain(default, path).items() if key not in usual or usual[key] != value}
 
 
 def _fields(kind: Any, prefix: KeyPath, above: frozenset[type]) -> Iterator[_Field]:

@@ -99,4 +99,12 @@ def from_dotted(values: Mapping[str, Any]) -> Values:
     """Tables from keys such as `optimizer.lr`."""
     if any(key.count(".") >= MAX_DEPTH or too_deep(value) for key, value in values.items()):
         raise BadInput(f"A value is nested more than {MAX_DEPTH} deep, which is the limit.")
-    return merge(*(nest(tuple(key.split(".")), value) for key, value in values.items()))
+    return merge(*(nest(tuple(key.split(".")), value) for key, value in as_data(values).items()))
+
+
+def as_data(values: Mapping[str, Any]) -> Values:
+    """NumPy's and torch's numbers, enums, paths and tuples, as a caller in Python may give them, in JSON's types."""
+    text = json.dumps(
+        dict(values), default=lambda v: v.tolist() if hasattr(v, "tolist") else getattr(v, "value", str(v))
+    )
+    return dict(json.loads(text))

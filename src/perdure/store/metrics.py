@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from perdure.errors import counted
 from perdure.store import files, layout
 from perdure.store.history import History
 
@@ -98,13 +99,15 @@ def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:
             row = _parse(line)
             if row is None:
                 # Half a line at the very end is what a kill leaves.
-                skipped += line.endswith(b"\n") and bool(line.strip())
+                skipped += line.rstrip(b"\r ").endswith((b"\n", b"}", b"]")) and bool(line.strip())
                 continue
             if row["step"] > last:
                 break
             yield row
     if skipped:
-        warnings.warn(f'{path}: skipped {skipped} lines that are not JSON objects with a whole "step"', stacklevel=2)
+        warnings.warn(
+            f'{path}: skipped {counted(skipped, "line")}; a row is a JSON object with a whole "step"', stacklevel=2
+        )
 
 
 def _parse(line: bytes) -> Row | None:

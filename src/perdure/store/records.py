@@ -131,6 +131,7 @@ class Heartbeat(Record):
     steps: int | None = None
     #: The step of its newest checkpoint.
     saved: int = 0
+    warnings: list[str] = field(default_factory=list)
     seconds: float = 0.0
 
 
@@ -151,6 +152,8 @@ class Outcome(Record):
     pins: dict[str, str] = field(default_factory=dict)
     #: The bytes that a checkpoint needs, after a full disk.
     room: int = 0
+    #: Likely mistakes that showed while it ran.
+    warnings: list[str] = field(default_factory=list)
 
     def value(self, metric: str) -> float | None:
         """The result of that name, else the last logged value."""

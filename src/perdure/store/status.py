@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from perdure.store import layout
 from perdure.store.commands import Command, Inbox, Kind, is_held, read_journal
@@ -65,7 +66,7 @@ def _of_attempts(history: History) -> Status:
     outcome, alive = ending(latest, start)
     if alive is None:
         alive = _heard_lately(latest)
-    reports = [attempt.outcome() or attempt.heartbeat() or Heartbeat() for attempt in history.attempts[:-1]]
+    reports: list[Any] = [attempt.outcome() or attempt.heartbeat() or Heartbeat() for attempt in history.attempts[:-1]]
     reports.append(outcome or latest.heartbeat() or Heartbeat())
     state = outcome.state if outcome else State.RUNNING if alive else State.INTERRUPTED
     if start.token == INHERITED:
@@ -83,7 +84,7 @@ def _of_attempts(history: History) -> Status:
         attempts=len(history.attempts),
         checkpoints=history.checkpoints(),
         outcome=outcome,
-        warnings=list(dict.fromkeys(warning for start in history.starts for warning in start.warnings)),
+        warnings=list(dict.fromkeys(warning for record in (*history.starts, *reports) for warning in record.warnings)),
     )
 
 

@@ -148,6 +148,10 @@ def _columns(data: Any) -> Any:
     """The data if it is tensors, and None if it is a data set. A list is a data set: each item is a sample."""
     if type(data) is TensorDataset:
         data = data.tensors
+    if type(data) is list and 1 < len(data) <= 4 and all(isinstance(part, torch.Tensor | np.ndarray) for part in data):
+        rows = {part.shape[:1] for part in data}
+        if len(rows) == 1 and rows.pop() > (len(data),):
+            raise BadInput(f"Batches would take this list for {len(data)} samples. Give columns as a tuple: (x, y).")
     parts = list(data.values()) if type(data) is dict else data if isinstance(data, tuple) else [data]
     tensors = [isinstance(part, torch.Tensor | np.ndarray) for part in parts]
     if parts and all(tensors):

@@ -23,6 +23,9 @@ class Rows:
         self.writer = writer
         self.open: Row = {}
         self.last: dict[str, float] = {}
+        #: The last row that was closed, and a name that was logged twice for one row.
+        self.previous: Row = {}
+        self.repeated: str | None = None
         self._closed: list[Row] = []
         self._names: set[str] = set()
         self._on_device = False
@@ -34,11 +37,17 @@ class Rows:
             if type(value) is not float:
                 value = _number(name, value)
                 self._on_device |= isinstance(value, torch.Tensor)
+            if name in self.open:
+                self.repeated = name
             self.open[name] = value
 
     def close_row(self, step: int) -> None:
         if self.open:
-            self._closed.append({"step": step, **self.open})
+            row = {"step": step, **self.open}
+            if self.previous.get("step") == step:
+                self.repeated = next((name for name in self.open if name in self.previous), self.repeated)
+            self._closed.append(row)
+            self.previous = row
             self.open = {}
 
     def flush(self) -> None:
@@ -100,6 +109,7 @@ class Log:
     def add_before_loop(self, values: Mapping[str, Any], step: int | None) -> None:
         """This is row 0 if a loop follows. Until that is known, it is also a row that the function numbers itself."""
         self.exact.add(values)
+        self.exact.repeated = None
         if step is None:
             step = self.loose_step + (self.loose_step == 0 or not self._loose_names.isdisjoint(values))
         self._loose_names = {*values, *(self._loose_names if step == self.loose_step else ())}

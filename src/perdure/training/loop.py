@@ -3,7 +3,7 @@
 import enum
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -19,6 +19,7 @@ from perdure.training.log import Log
 from perdure.training.snapshots import MODEL, Snapshots
 from perdure.training.state import TrackedState
 from perdure.training.steering import Steering
+from perdure.training.steps import LISTED, Steps, doubts
 
 #: No keyword argument can have this name.
 GENERATORS = "(generators)"
@@ -89,6 +90,9 @@ class Loop:
         self._packed: Packed | None = None
         self._saved_at = self._chores_at = 0.0
         self._failure: BaseException | None = None
+        self._doubts: list[str] = []
+        #: Whether the steps were put in a list, which uses them up before any is trained.
+        self.listed = False
 
     def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str]) -> "Steps":
         if self.total is not None:
@@ -107,8 +111,18 @@ class Loop:
         self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
         names = [name for name in objects if name == MODEL or name in snapshot]
         self.snapshots = Snapshots(self._run, self.writer, {name: objects[name] for name in names})
+        self._doubts = doubts(objects, self._state, wants_best=self._rules.goal is not None and not names)
         self.total = total
-        return Steps(self._iterate(total), total - self.step)
+        return Steps(self._iterate(total), total - self.step, self._on_list if objects else lambda: None)
+
+    def _on_list(self) -> None:
+        self.listed = True
+        self._doubts.append(LISTED)
+
+    def warnings(self) -> list[str]:
+        name = self.log.exact.repeated
+        repeat = f'"{name}" was logged more than once for one step, and only the last value is kept'
+        return self._doubts + ([] if name is None else [repeat])
 
     def _iterate(self, total: int) -> Generator[int, None, None]:
         try:
@@ -259,30 +273,3 @@ class Loop:
         self.phase = Phase.ABANDONED if self.phase is Phase.LOOP else self.phase
         self.writer.close()
         self.log.close()
-
-
-class Steps:
-    """The steps still to do.
-
-    It gives its generator away to the `for` statement. That is then the only reference, so `break` closes the
-    generator at once, and the state is captured before any code after the loop can change it.
-    """
-
-    def __init__(self, steps: Generator[int, None, None], count: int) -> None:
-        self._steps: Generator[int, None, None] | None = steps
-        self._count = count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[int]:
-        steps, self._steps = self._held(), None
-        return steps
-
-    def __next__(self) -> int:
-        return next(self._held())
-
-    def _held(self) -> Generator[int, None, None]:
-        if self._steps is None:
-            raise BadInput("The steps of a run can be looped over once. Put all the phases of training in one loop.")
-        return self._steps

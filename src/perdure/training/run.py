@@ -10,8 +10,9 @@ import torch
 
 from perdure.errors import BadInput
 from perdure.spec.identity import Identity
-from perdure.training.loop import Loop, Phase, Steps
+from perdure.training.loop import Loop, Phase
 from perdure.training.snapshots import Snapshot
+from perdure.training.steps import LISTED, Steps
 
 ConfigT = TypeVar("ConfigT")
 
@@ -56,6 +57,8 @@ class Run(Generic[ConfigT]):
         step = _whole(values.pop("step"), '"step" must be a whole number') if "step" in values else None
         if loop.phase is Phase.SETUP:
             loop.log.add_before_loop(values, step)
+        elif loop.listed:
+            raise BadInput(f"{LISTED}.")
         elif step is None or step == loop.step:
             loop.log.exact.add(values)
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput, listing, suggest
 from perdure.spec.goal import Goal
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
@@ -34,7 +34,8 @@ class Snapshot:
     def weights(self) -> dict[str, torch.Tensor]:
         """The model's flat state dict."""
         if MODEL not in self.state:
-            raise BadInput(f'run.steps was given no state named "{MODEL}". {suggest(MODEL, self.state)}')
+            given = listing(name for name in self.state if name.isidentifier())
+            raise BadInput(f'Weights are the state named "{MODEL}", but run.steps was given {given}.')
         return _flat(self.state[MODEL], MODEL)
 
 

@@ -53,6 +53,9 @@ class TrackedState:
                 if not isinstance(item, int | float | str):
                     self._register(item, join(path, key), depth + 1)
 
+    def tracks(self, value: object) -> bool:
+        return id(value) in self._origins
+
     def capture(self, reuse: Packed | None = None) -> Packed:
         return codec.encode(self.objects, adapt=self._adapt, reuse=reuse.tensors if reuse else None)
 

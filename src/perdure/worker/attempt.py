@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import os
+import signal
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -128,6 +130,8 @@ def _vouched_for(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool
 
 def _unfinished(error: BaseException, run: RunFolder, work: Work, leave: LeaveSignals) -> Outcome:
     report = work.report()
+    if type(error).__name__ == "BdbQuit" and sys.stdin and sys.stdin.isatty():
+        leave.asked, leave.number = True, signal.SIGINT  # Quitting the debugger is like Ctrl-C, and is not retried.
     hung = isinstance(error, Failure) and error.cause is Cause.HUNG
     message = str(error) if isinstance(error, Failure | BadInput) else f"{type(error).__name__}: {error}"
     if isinstance(error, SystemExit):
@@ -155,5 +159,6 @@ def _unfinished(error: BaseException, run: RunFolder, work: Work, leave: LeaveSi
         error=message[:4000] or None,
         step=report.step,
         steps=report.steps,
+        warnings=report.warnings,
         room=work.bytes_needed() if cause is Cause.DISK else 0,
     )

@@ -106,7 +106,7 @@ class FunctionWork:
                     loop.log.flush()
                 loop.close()
             self._record_sources()
-        step, last = (loop.step, loop.log.exact.last) if digest else last_reported(History(self._run))
+        step, last, skipped = (loop.step, loop.log.exact.last, []) if digest else last_reported(History(self._run))
         return Outcome(
             state=State.DONE if divergence is None else State.DIVERGED,
             error=divergence,
@@ -117,6 +117,7 @@ class FunctionWork:
             last=last,
             best=loop.snapshots.best,
             pins=loop.snapshots.pins,
+            warnings=loop.warnings() + skipped,
         )
 
     def _make_loop(self, attempt: AttemptFolder, journal: list[Command], kind: ConfigType) -> Loop:
@@ -194,6 +195,7 @@ class FunctionWork:
             step=loop.log.loose_step if loop.total is None and not loop.completed else loop.completed,
             steps=loop.total,
             saved=loop.writer.saved,
+            warnings=loop.warnings(),
         )
 
     def bytes_needed(self) -> int:

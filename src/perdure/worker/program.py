@@ -68,8 +68,9 @@ class ProgramWork:
             raise Interrupted
         if status:
             raise Failure(f"the command {processes.describe_exit(status)}")
-        step, last = last_reported(History(self._run))
-        return Outcome(state=State.DONE, step=step, last=last, results=plain_results(_read_results(output / RESULTS)))
+        step, last, skipped = last_reported(History(self._run))
+        results = plain_results(_read_results(output / RESULTS))
+        return Outcome(state=State.DONE, step=step, last=last, results=results, warnings=skipped)
 
     def _wait_for(self, arguments: list[str], root: Path, variables: dict[str, str]) -> int:
         if self._leave.poll():

@@ -18,7 +18,7 @@ def resolve(job: ResolveJob) -> Reply:
         with contextlib.redirect_stdout(sys.stderr), UserCode.of(Path(job.root), job.function) as code:
             kind = ConfigType(config_class(load_function(code, job.preload)))
             for values in job.values:
-                configs.append(kind.resolve(values))
+                configs.append(kind.resolve(kind.over_defaults(values)))
             fields, defaults = kind.fields()
             answer = {"configs": configs, "fields": fields, "defaults": defaults, "steerable": kind.steerable()}
             return Reply(resolved=answer | {"sources": code.sources()})

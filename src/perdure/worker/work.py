@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import warnings
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, Protocol
@@ -78,12 +80,13 @@ def _plain(value: Any, path: str, depth: int) -> Any:
     )
 
 
-def last_reported(history: History) -> tuple[int, dict[str, float]]:
-    """The last step and the last values of a run that numbers its own rows."""
+def last_reported(history: History) -> tuple[int, dict[str, float], list[str]]:
+    """For a run that numbers its own rows: its last step and values, and a warning of lines that are not rows."""
     last: dict[str, Any] = {"step": 0}
-    for row in reported_rows(history):
-        last |= {name: value for name, value in row.items() if isinstance(value, int | float)}
-    return last.pop("step"), last
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for row in reported_rows(history):
+            last |= {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return last.pop("step"), last, [str(warning.message).rpartition(os.sep)[2] for warning in caught or []]
 
 
 def size_of(path: Any) -> int:
