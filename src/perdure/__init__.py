@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from perdure.campaign.launch import run_campaign
-    from perdure.campaign.reading import Campaign, RunRecord, load
+    from perdure.campaign.reading import Campaign, load
+    from perdure.campaign.record import RunRecord
     from perdure.errors import BadInput, Diverged
     from perdure.spec.fields import steerable
     from perdure.training import schedules
@@ -38,7 +39,7 @@ _HOMES = {
     "Campaign": "campaign.reading",
     "Diverged": "errors",
     "Run": "training.run",
-    "RunRecord": "campaign.reading",
+    "RunRecord": "campaign.record",
     "Snapshot": "training.snapshots",
     "Updater": "training.update",
     "load": "campaign.reading",

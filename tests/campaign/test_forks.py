@@ -99,6 +99,13 @@ def test_a_finished_run_is_trained_further(project, toml, damaged):
     assert len(project.trained()) == (14 if damaged else 4)
 
 
+def test_a_crash_in_the_last_replayed_step_is_not_taken_for_its_end(project, monkeypatch):
+    project.function(SUMMING).inline()
+    fork(project, "default", {"add": 10}, at=5, train=False)
+    monkeypatch.setenv("FAULTS", '{"5": "raise"}')
+    assert project.inline().runs[1].results == {"total": 55}
+
+
 def test_a_replay_that_differs_from_its_parent_is_flagged(project):
     project.function(SUMMING).inline()
     project.edit("train.py", "flat=0", "flat=1")

@@ -13,7 +13,7 @@ from perdure.agent.tasks import TASKS, Task, task_named
 from perdure.campaign.launch import drive, prepare
 from perdure.campaign.preparation import Planned, planned, slots_for
 from perdure.campaign.progress import Progress
-from perdure.campaign.reading import RunRecord
+from perdure.campaign.record import RunRecord
 from perdure.errors import BadInput, Damaged, suggest
 from perdure.spec.file import read_campaign
 from perdure.spec.matrix import Selection

@@ -9,7 +9,8 @@ from perdure.campaign import planning
 from perdure.campaign.launch import drive, prepare, report
 from perdure.campaign.preparation import Planned, planned, slots_for
 from perdure.campaign.progress import Progress
-from perdure.campaign.reading import Campaign, RunRecord
+from perdure.campaign.reading import Campaign
+from perdure.campaign.record import RunRecord
 from perdure.errors import BadInput
 from perdure.spec.file import CampaignFile, read_campaign
 from perdure.spec.identity import Era, complete

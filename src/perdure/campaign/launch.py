@@ -15,7 +15,8 @@ from perdure.campaign import planning
 from perdure.campaign.driver import Driver
 from perdure.campaign.preparation import Planned, attempt_job, planned, slots_for
 from perdure.campaign.progress import Progress
-from perdure.campaign.reading import Campaign, RunRecord
+from perdure.campaign.reading import Campaign
+from perdure.campaign.record import RunRecord, changed_sources
 from perdure.campaign.summary import summary
 from perdure.campaign.tasks import Rules, Task
 from perdure.campaign.wording import table
@@ -170,7 +171,7 @@ def prepare(
     again = {run.id for run in redo}
     for run in before if stale == "accept" else ():
         if run.stale and run._run and run.id not in again:
-            files.write_json(run._run.accepted_file, before._changes(History(run._run)))
+            files.write_json(run._run.accepted_file, changed_sources(History(run._run), before._code))
 
 
 def _announce(file: CampaignFile, campaign: Campaign, slots: int, progress: Progress) -> None:

@@ -4,7 +4,8 @@ import math
 import statistics
 from collections import Counter
 
-from perdure.campaign.reading import Campaign, RunRecord
+from perdure.campaign.reading import Campaign
+from perdure.campaign.record import RunRecord
 from perdure.campaign.wording import number, table
 from perdure.errors import listing
 from perdure.spec.goal import Goal

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from perdure.campaign.reading import Campaign, RunRecord, load
+from perdure.campaign.reading import Campaign, load
+from perdure.campaign.record import RunRecord
 from perdure.campaign.wording import duration, number, table
 from perdure.cli import options
 from perdure.errors import printable

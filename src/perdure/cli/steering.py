@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from perdure.campaign.reading import Campaign, RunRecord, load
+from perdure.campaign.reading import Campaign, load
+from perdure.campaign.record import RunRecord
 from perdure.cli import options
 from perdure.errors import BadInput, printable
 from perdure.spec.values import parse_assignments, strict_json

@@ -94,7 +94,7 @@ class Loop:
         #: Whether the steps were put in a list, which uses them up before any is trained.
         self.listed = False
 
-    def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str]) -> "Steps":
+    def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str]) -> Steps:
         if self.total is not None:
             raise BadInput("run.steps can be called once in a run. Put all the phases of training in one loop.")
         for name in snapshot:
@@ -228,8 +228,6 @@ class Loop:
             self._close_step()
             if self._leave.poll():
                 raise Interrupted  # The function may have left its loop because it saw the signal itself.
-            if self.step == self.steering.replay_until:
-                self._save_and_leave(Handover(Cause.FORK))
             self.end()
         except BaseException as error:
             self._abandon(error)
@@ -254,12 +252,18 @@ class Loop:
             self.log.flush()
             self.log.sync()
             return None
+        assert self._packed is not None
+        if self.step == self.steering.replay_until:
+            # The parent left its loop here. Only the function's return shows that this was no crash in mid-step.
+            self.log.exact.open = {}
+            self.writer.write(self._checkpoint(self._packed))
+            self.writer.wait()
+            raise Handover(Cause.FORK)
         if self.steering.replay_until != math.inf:
             raise BadInput(
                 f"The replay of the fork's parent ended at step {self.step}, before step {self.steering.replay_until}. "
                 "The code has changed since, or is not exact: see perdure verify."
             )
-        assert self._packed is not None
         self.log.close_row(self.step)
         self.writer.write(self._checkpoint(self._packed), final=True)
         self.writer.wait()
