@@ -124,6 +124,15 @@ def test_two_episodes_at_once_give_the_results_of_each_alone_over_either_protoco
     assert together(over_mcp(tmp_path, SCRIPT), over_mcp(tmp_path, OTHER)) == alone
 
 
+def test_calls_that_are_sent_together_are_done_in_order(tmp_path):
+    async def batch():
+        async with mcp_session(tmp_path, "--task", "easy_digits") as (_, call):
+            await call("run_epochs", {"num_epochs": 1})
+            return await asyncio.gather(*(call("get_training_status", {}) for _ in range(13)))
+
+    assert [answer["remaining_actions"] for answer in asyncio.run(batch())] == list(range(13, 0, -1))
+
+
 def test_openenv_validate_accepts_the_server(server):
     command = [sys.executable, "-m", "openenv.cli", "validate", "--url", server.url]
     assert "Verdict: PASS" in subprocess.run(command, capture_output=True, text=True, check=True).stdout

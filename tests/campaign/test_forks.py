@@ -81,6 +81,8 @@ def test_forks_of_forks_replay_each_ancestor_with_its_own_config_and_journal(pro
     assert column(grandchild, "add") == [1, 1, 2, 2, 3, 3, 5, 5, 5]
     assert column(grandchild, "scale") == [10, 10, 10, 10, 8, 8, 9, 9, 9]
     assert (grandchild.results, grandchild.warnings) == ({"total": 27}, [])
+    assert [(change["step"], change["values"]) for change in grandchild.changes] == [(3, {"add": 2}), (5, {"add": 3})]
+    assert grandchild.steered
     assert column(early, "add") == [1, 1, 2, 2]
 
 
@@ -104,6 +106,13 @@ def test_a_crash_in_the_last_replayed_step_is_not_taken_for_its_end(project, mon
     fork(project, "default", {"add": 10}, at=5, train=False)
     monkeypatch.setenv("FAULTS", '{"5": "raise"}')
     assert project.inline().runs[1].results == {"total": 55}
+
+
+def test_a_fork_that_has_failed_does_not_fail_its_campaign_again(project):
+    project.function(SUMMING).inline()
+    fork(project, "default", {"add": 2}, train=False)
+    assert "Fork it again with more steps" in project.inline().runs[1].error
+    assert project.inline().complete
 
 
 def test_a_replay_that_differs_from_its_parent_is_flagged(project):

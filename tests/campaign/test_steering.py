@@ -201,6 +201,48 @@ def test_stopping_a_paused_run_equals_a_break(project, tmp_path, keep, last):
     assert bits(project.inline().runs[0]) == bits(oracle.inline().runs[0])
 
 
+def test_a_stop_after_an_edit_does_not_train_saved_steps_again(project):
+    project.function(SCHEDULED, "checkpoints.every = 5").inline(pause_after=7)
+    project.edit("train.py", "rate=run", "rate=2 * run")
+    load(project).stop("default")
+    assert rates(project.inline().runs[0]) == pytest.approx([0.1] * 7 + [0.2])
+
+
+def test_changes_that_never_applied_say_so(project):
+    project.function(SCHEDULED).inline(pause_after=7)
+    load(project).steer("default", {"kind": "b", "decay": 0.5})
+    load(project).steer("default", {"lr": 1})
+    load(project).stop("default")
+    (run,) = project.inline().runs
+    assert run.warnings == ["a change to kind, decay was refused: kind b takes no decay."]
+    refusals = [change["refused"] for change in run.changes if change["values"]]
+    assert refusals == ["kind b takes no decay.", "the run ended before this step"]
+
+
+def test_nested_optional_and_tuple_fields(project):
+    source = """
+        @dataclass(frozen=True)
+        class Optimizer:
+            betas: tuple[float, float] = perdure.steerable((0.9, 0.99))
+            clip: float | None = perdure.steerable(1.0, min=0)
+
+        @dataclass(frozen=True)
+        class Config:
+            optimizer: Optimizer = Optimizer()
+
+        def train(run: perdure.Run[Config]):
+            list(run.steps(2))
+            return {"last": repr(run.config.optimizer)}
+    """
+    project.function(source).inline(pause_after=1)
+    said = project.cli("steer", "c.toml", "default", "optimizer.betas=[1]", status=2).stderr
+    assert "it takes a list of 2: a number, a number" in said
+    project.cli("steer", "c.toml", "default", "optimizer.clip=null")
+    load(project).steer("default", {"optimizer": {"betas": (0, 1)}})
+    load(project).resume("default")
+    assert project.inline().runs[0].results == {"last": "Optimizer(betas=(0.0, 1.0), clip=None)"}
+
+
 def test_a_stop_survives_a_crash_after_the_loop(project):
     driver = project.f().start(faults={18: "gate", "after": "SIGKILL"})
     in_step(project, 18, lambda wait: load(project).stop("default", wait=wait))

@@ -47,7 +47,7 @@ TOOLS = (
     Tool(
         "fork_run",
         "Make a new run from a step of another, with any values changed. The user's next `perdure run` trains it.",
-        _RUN | _VALUES | {"at": _STEP},
+        _RUN | _VALUES | {"at": {"type": "integer", "minimum": 1}},
         ("run",),
     ),
 )
@@ -65,17 +65,17 @@ class CampaignTools:
         self._load()  # A wrong path is refused at the start.
         self._threads = futures.ThreadPoolExecutor(4, "perdure-tools")
 
-    def call(self, name: str, arguments: object) -> dict[str, Any]:
+    def call(self, name: str, arguments: object, waited: float = 0) -> dict[str, Any]:
         given = tool_named(TOOLS, name).checked(arguments)
-        work = self._threads.submit(self._answer, name, given)
-        if not futures.wait([work], CALL_SECONDS + 3).done:
+        work = self._threads.submit(self._answer, name, given, max(0, CALL_SECONDS - waited))
+        if not futures.wait([work], max(0, CALL_SECONDS - waited) + 3).done:
             return {
                 "pending": True,
                 "message": "It is still at work. Look for its effect with list_runs, or ask for less.",
             }
         return work.result()
 
-    def _answer(self, name: str, given: dict[str, Any]) -> dict[str, Any]:
+    def _answer(self, name: str, given: dict[str, Any], wait: float) -> dict[str, Any]:
         campaign = self._load()
         if name == "list_runs":
             return _list_runs(campaign, **given)
@@ -94,7 +94,7 @@ class CampaignTools:
         if name == "resume_run":
             return {"step": campaign.resume(run.id, by="mcp")}
         control = getattr(campaign, name.removesuffix("_run"))
-        step = control(run.id, *given.values(), by="mcp", wait=CALL_SECONDS)
+        step = control(run.id, *given.values(), by="mcp", wait=wait)
         waiting = "The run is in a long step, and will do this at its end. Do not repeat it: watch get_run."
         return {"pending": True, "message": waiting} if step is None else {"step": step}
 

@@ -55,7 +55,7 @@ TOOLS = (
     Tool(STATUS, 'The metrics so far, which every other tool also gives. After a "pending" answer, it waits for free.'),
     Tool("submit_model", "End the episode, and score the best weights on test data."),
 )
-_PENDING = f"The action is still under way. Call {STATUS} until it answers without pending; that costs no action."
+_PENDING = f"An action is still under way. Call {STATUS} until it answers without pending; that costs no action."
 
 
 class Episode:
@@ -82,14 +82,15 @@ class Episode:
     def instructions(self) -> str:
         return self.task.describe()
 
-    def call(self, name: str, arguments: object) -> Answer:
+    def call(self, name: str, arguments: object, waited: float = 0) -> Answer:
         given = tool_named(TOOLS, name).checked(arguments)
-        deadline = time.monotonic() + self._patience
-        if not self._turn.acquire(timeout=self._patience):
-            raise BadInput(_PENDING)
+        deadline = time.monotonic() + self._patience - waited
+        # OpenEnv's HTTP route can bring a session a second call during the first.
+        if not self._turn.acquire(blocking=False):
+            raise BadInput("Another call is under way. Send one at a time.")
         try:
             if self._owed is not None and name != STATUS:
-                raise BadInput(_PENDING)
+                raise BadInput(f"{name} was not done. {_PENDING}")
             if self._owed is None:
                 work = self._accept(name, given)
                 self.actions.append({"tool": name, "arguments": given})

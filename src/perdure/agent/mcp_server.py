@@ -1,6 +1,9 @@
 """A toolbox as an MCP server on standard input and output."""
 
+import asyncio
 import contextlib
+import functools
+import time
 from typing import Any
 
 import anyio
@@ -17,6 +20,8 @@ from perdure.spec.values import strict_json
 def serve_stdio(toolbox: Toolbox) -> None:
     """Until the client leaves."""
     server: Server[Any, Any] = Server("perdure", perdure.__version__, toolbox.instructions)
+    # Models send several calls at once and mean them in order. This lock is first come, first served.
+    turn = asyncio.Lock()
 
     @server.list_tools()  # type: ignore[no-untyped-call, untyped-decorator]
     async def list_tools() -> list[types.Tool]:
@@ -25,11 +30,11 @@ def serve_stdio(toolbox: Toolbox) -> None:
     # The toolbox does the checking, since its refusals say which values are allowed.
     @server.call_tool(validate_input=False)  # type: ignore[untyped-decorator]
     async def call_tool(name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        arrived = time.monotonic()
         try:
-            answer, failed = (
-                await anyio.to_thread.run_sync(toolbox.call, name, arguments, abandon_on_cancel=True),
-                False,
-            )
+            async with turn:
+                call = functools.partial(toolbox.call, name, arguments, time.monotonic() - arrived)
+                answer, failed = await anyio.to_thread.run_sync(call, abandon_on_cancel=True), False
         except (BadInput, Damaged, OSError) as error:
             answer, failed = {"error": str(error)}, True
         return types.CallToolResult(content=[types.TextContent(type="text", text=strict_json(answer))], isError=failed)

@@ -48,8 +48,8 @@ class Toolbox(Protocol):
     @property
     def instructions(self) -> str: ...
 
-    def call(self, name: str, arguments: object) -> dict[str, Any]:
-        """Raises `BadInput`, having changed nothing."""
+    def call(self, name: str, arguments: object, waited: float = 0) -> dict[str, Any]:
+        """One at a time. `waited` is how long the call has queued. Raises `BadInput`, having changed nothing."""
 
     def close(self) -> None: ...
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from perdure.errors import BadInput
 from perdure.spec.steering import Steerable, check_changes
-from perdure.spec.values import as_data, too_deep
+from perdure.spec.values import as_data, flatten, too_deep
 from perdure.store import commands, files, layout
 from perdure.store.commands import Command, Inbox, Kind
 from perdure.store.history import History
@@ -37,6 +37,9 @@ class Control:
         """The first step that uses the values."""
         history, status = self._unfinished("steered", needs_loop=True)
         plain = dict(values) if too_deep(dict(values)) else as_data(values)
+        tables = {name: value for name, value in plain.items() if name not in steerable and not too_deep(value)}
+        plain = {name: plain[name] for name in plain if name not in tables}
+        plain |= {".".join(path): value for path, value in flatten(tables)}
         check_changes(plain, steerable)
         if any(command.kind is Kind.STOP for command in Inbox(self._run).commands()):
             raise BadInput(f"{self._spec.name} has been told to stop, so no further step would use the change.")

@@ -117,7 +117,7 @@ def _folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> Campa
 
 
 def _unfinished_forks(folder: CampaignFolder, plans: Planned, selection: Selection) -> list[Spec]:
-    """A fork is selected with its parent."""
+    """A fork is selected with its parent. One that has failed is left to `fork` to try again."""
     planned_ids = {run.id for variant in plans.whole.variants for run in variant.runs}
     chosen = {run.id for variant in plans.chosen.variants for run in variant.runs}
     everything, forks = not any(vars(selection).values()), []
@@ -126,7 +126,8 @@ def _unfinished_forks(folder: CampaignFolder, plans: Planned, selection: Selecti
             spec = None if id in planned_ids else run.spec()
             if spec and spec.parent and spec.identity.function == plans.whole.function:
                 wanted = everything or spec.parent["id"] in chosen
-                forks += [spec] if wanted and not read_status(History(run)).state.finished else []
+                state = read_status(History(run)).state
+                forks += [spec] if wanted and not state.finished and state is not State.FAILED else []
     return forks
 
 

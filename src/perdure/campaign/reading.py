@@ -79,6 +79,8 @@ class Campaign:
         matches = exact or planned or others
         if len(matches) > 1:
             raise BadInput(f'"{wanted}" could be any of {listing((f"{e.name} ({e.id})" for e in matches), 10)}.')
+        if not matches and self._plan is None:
+            raise BadInput(f"Nothing has been run in {self.folder} yet, so it has no runs. Use perdure run first.")
         if not matches:
             raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names)}')
         return self._read(matches[0])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from perdure.errors import BadInput, Damaged
+from perdure.spec.identity import Era
 from perdure.spec.sources import CurrentCode
 from perdure.spec.values import Values
 from perdure.store import files
@@ -102,16 +103,17 @@ def changed_sources(history: History, code: CurrentCode) -> dict[str, str]:
 
 
 def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode) -> RunRecord:
-    status, stale, parent = Status(), False, None
+    status, stale, spec = Status(), False, None
     try:
         if run is not None:
-            parent = run.spec().parent
+            spec = run.spec()
             history = History(run)
             status, changes = read_status(history), changed_sources(history, code)
             stale = bool(changes) and not changes.items() <= (files.read_json(run.accepted_file) or {}).items()
     except Damaged as error:
         status = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error)))
-    outcome = status.outcome
+    outcome, parent = status.outcome, spec.parent if spec else None
+    inherited = _inherited(spec.identity.lineage or []) if spec else []
     return RunRecord(
         **vars(entry),
         state=status.state.value,
@@ -125,17 +127,22 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode) -> RunRe
         best={key: outcome.best[key] for key in ("step", "score")} if outcome and outcome.best else None,
         digest=outcome.digest if outcome else None,
         stale=stale,
-        steered=any(command.steers for command in status.commands),
+        steered=bool(inherited) or any(command.steers for command in status.commands),
         error=outcome.error if outcome else None,
         cause=outcome.cause.value if outcome and outcome.cause else None,
         warnings=status.warnings,
-        changes=[_change(command, command.id in status.waiting) for command in status.commands],
+        changes=inherited + [_change(command, command.id in status.waiting) for command in status.commands],
         parent=parent and {"id": parent["id"], "step": parent["step"]},
         window={"planned": [], "evaluated": [], "missing": []},
         folder=run.output if run else None,
         _run=run,
         _outcome=outcome,
     )
+
+
+def _inherited(lineage: list[Era]) -> list[dict[str, Any]]:
+    steps = [{"command": "steer", "step": step, "values": values} for era in lineage for step, values in era["changes"]]
+    return [step | {"by": "(inherited)", "time": None, "waiting": False, "refused": None} for step in steps]
 
 
 def _change(command: Command, waiting: bool) -> dict[str, Any]:

@@ -48,7 +48,12 @@ def summary(plan: Plan, campaign: Campaign) -> str:
 
 
 def _values(runs: list[RunRecord], metric: str) -> list[float]:
-    return [value for run in runs if (value := run.value(metric)) is not None and not run.steered]
+    return [value for run in runs if (value := run.value(metric)) is not None and not _left_out(run)]
+
+
+def _left_out(run: RunRecord) -> bool:
+    """A fork has a row to itself, so it distorts no mean."""
+    return run.steered and run.state == State.DONE and not run.parent
 
 
 def _rank(runs: list[RunRecord], goal: Goal) -> tuple[int, float]:
@@ -73,5 +78,5 @@ def _remarks(runs: list[RunRecord]) -> str:
     counts = Counter(run.state for run in runs if run.state != State.DONE) + Counter(
         "stale" for run in runs if run.stale
     )
-    counts += Counter("steered and left out" for run in runs if run.steered)
+    counts += Counter("steered and left out" if _left_out(run) else "steered" for run in runs if run.steered)
     return ", ".join(f"{count} {what}" for what, count in counts.items())

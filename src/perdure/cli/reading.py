@@ -55,7 +55,7 @@ def status(
 def _change_row(run: RunRecord, change: dict[str, Any]) -> list[str]:
     what = " ".join(f"{name}={strict_json(value)}" for name, value in change["values"].items()) or change["command"]
     remark = f"refused: {change['refused']}" if change["refused"] else "waiting" if change["waiting"] else ""
-    return [run.name, str(change["step"] or ""), what, change["by"], change["time"], remark]
+    return [run.name, str(change["step"] or ""), what, change["by"], change["time"] or "", remark]
 
 
 def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:

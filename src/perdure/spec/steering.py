@@ -46,7 +46,11 @@ def allowed(schema: Mapping[str, Any]) -> str:
     if "enum" in schema or "const" in schema:
         return f"one of {listing(schema.get('enum') or [schema['const']])}"
     kinds = {"number": "a number", "integer": "an integer", "boolean": "true or false", "string": "text"}
-    kinds |= {"array": "a list", "object": "a table", "null": "none"}
+    kinds |= {"array": "a list", "object": "a table", "null": "null"}
+    if items := schema.get("prefixItems"):
+        return f"a list of {len(items)}: {listing(map(allowed, items))}"
+    if items := schema.get("items"):
+        return f"a list, each {allowed(items)}"
     words = " or ".join(map(allowed, schema.get("anyOf", []))) or kinds.get(schema.get("type", ""), "any value")
     bounds = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "below"}
     return " ".join([words, *(f"{word} {schema[key]:g}" for key, word in bounds.items() if key in schema)])

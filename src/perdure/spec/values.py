@@ -79,7 +79,7 @@ def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:
 
 
 def parse_assignments(assignments: list[str]) -> Values:
-    """`KEY=VALUE` arguments. A value is read as TOML, and as text if it is not TOML."""
+    """`KEY=VALUE` arguments. A value is read as TOML, which lacks a null; or as null; or else as text."""
     parsed: Values = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -88,7 +88,7 @@ def parse_assignments(assignments: list[str]) -> Values:
         try:
             value = tomllib.loads(f"value = {text}")["value"]
         except (ValueError, RecursionError):
-            value = {"True": True, "False": False}.get(text, text)
+            value = {"True": True, "False": False, "None": None, "null": None}.get(text, text)
             if text.startswith(".") and text[1:].isdecimal():
                 value = float(text)
         parsed[key.strip()] = value

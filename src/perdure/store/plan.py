@@ -1,5 +1,6 @@
 """The stored plan, from which the commands that only read learn of runs without importing the user's code."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,4 +82,5 @@ class Plan(Record):
         return specs
 
     def find_file(self, folder: CampaignFolder) -> Path | None:
-        return next((path for name in self.file if (path := folder.path / name).is_file()), None)
+        paths = (Path(os.path.normpath(folder.path / name)) for name in self.file)
+        return next((path for path in paths if path.is_file()), None)

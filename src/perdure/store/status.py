@@ -56,6 +56,9 @@ def read_status(history: History) -> Status:
     if status.state.finished:  # These came too late.
         inbox, waiting = [command for command in inbox if command.id not in waiting], set()
     told = [journal.get(command.id, command) for command in inbox if command.kind is not Kind.SAVE]
+    for index, command in enumerate(told):
+        if status.state.finished and command.steers and command.step > status.step:
+            told[index] = dataclasses.replace(command, refused="the run ended before this step")
     return dataclasses.replace(status, commands=told, waiting=frozenset(waiting))
 
 

@@ -103,10 +103,10 @@ class Loop:
                     f'snapshot= has "{name}", which is not state given to run.steps. {suggest(name, objects)}'
                 )
         if self._resume is not None and total <= self._resume.step:
-            raise BadInput(
-                f"run.steps was given {total} steps, but the run is already past step {self._resume.step}. "
-                "A fork needs more steps than that. Otherwise undo the change, or start anew with --force."
-            )
+            mend = "Undo the change, or start anew with --force."
+            if self.step == self.steering.forked_at:
+                mend = "Fork it again with more steps, or at an earlier step."
+            raise BadInput(f"run.steps was given {total} steps, but the run has already done {self.step}. {mend}")
         self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
         self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
         names = [name for name in objects if name == MODEL or name in snapshot]
@@ -122,7 +122,7 @@ class Loop:
     def warnings(self) -> list[str]:
         name = self.log.exact.repeated
         repeat = f'"{name}" was logged more than once for one step, and only the last value is kept'
-        return self._doubts + ([] if name is None else [repeat])
+        return self._doubts + self.steering.warnings + ([] if name is None else [repeat])
 
     def _iterate(self, total: int) -> Generator[int, None, None]:
         try:

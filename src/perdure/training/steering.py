@@ -6,7 +6,7 @@ import os
 from collections import deque
 from typing import Any
 
-from perdure.errors import BadInput
+from perdure.errors import BadInput, listing
 from perdure.spec.configs import ConfigType
 from perdure.spec.identity import Identity
 from perdure.spec.steering import check_changes, steered
@@ -35,9 +35,12 @@ class Steering:
         self._journalled = {entry.id for entry in journal}
         self._kind = kind
         self._own = identity.config
+        self.forked_at = identity.forked_at
+        #: Of refusals, which whoever steered a run that was not running would not see otherwise.
+        self.warnings: list[str] = []
         # The loop does at least one step, so that the code after it finds the loop's variables.
         self._first_own_step = max(resumed, identity.forked_at) + 1
-        self._pause_after = pause_after if pause_after is not None and pause_after > resumed else None
+        self._pause_after = pause_after if (pause_after or 0) >= self._first_own_step else None
         self._hold: int | None = None
         self._saves: list[Command] = []
         #: While a fork replays an ancestor, the step at which that ends.
@@ -86,6 +89,7 @@ class Steering:
             resolved = self._kind.resolve(steered(self._own, [*(v for _, v in self._own_changes()), command.values]))
         except Exception as error:  # The user's own validators may raise anything, and the run must go on.
             self._record(dataclasses.replace(command, refused=str(error)))
+            self.warnings.append(f"a change to {listing(command.values)} was refused: {error}")
             return
         typed = {name: lookup(resolved, tuple(name.split("."))) for name in command.values}
         self._record(dataclasses.replace(command, values=typed))

@@ -17,9 +17,9 @@ from perdure.errors import Diverged, Interrupted
 from perdure.spec.configs import ConfigType
 from perdure.spec.goal import Goal
 from perdure.spec.identity import complete
-from perdure.spec.sources import Sources
+from perdure.spec.sources import CurrentCode, Sources
 from perdure.store import files, forks, layout
-from perdure.store.commands import Command, Inbox, Kind
+from perdure.store.commands import Command, Inbox, Kind, read_journal
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Heartbeat, Outcome, Spec, State
@@ -76,16 +76,23 @@ class FunctionWork:
         resumed, parent = self._resume.step if self._resume else 0, self._spec.parent
         at_fork = parent is not None and resumed == parent["step"]
         if parent and at_fork and forks.rows_digest(history, parent["rows_until"])[1] != parent["rows"]:
-            warnings.append("the replay of its parent logged other rows than the parent did; see perdure verify")
+            warnings.append(
+                "the replay of its parent logged other rows than the parent did: the code has changed, or is not exact"
+            )
         return resumed, warnings
 
     def _step_to_redo(self, history: History) -> int | None:
         """A run that was stopped at its checkpoint does that step again, so that the loop's variables exist.
 
-        With only one checkpoint kept that would mean all of its steps, so it does one more instead.
+        It does one more step instead if that would mean all of its steps, or would replace them under other code.
         """
         stops = [command.step for command in Inbox(self._run).commands() if command.kind is Kind.STOP]
-        return stops[0] if stops and self._job.keep > 1 else None
+        if not stops or self._job.keep == 1:
+            return None
+        code = CurrentCode(Path(self._job.root), {})
+        # Once the stop is journalled, its step is settled.
+        settled = any(entry.kind is Kind.STOP and entry.step == stops[0] for entry in read_journal(history))
+        return stops[0] if settled or not any(code.changes(sources) for sources in history.sources()) else None
 
     def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
         job, identity = self._job, self._spec.identity
