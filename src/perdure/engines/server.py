@@ -110,9 +110,11 @@ def warm_up(stack: contextlib.ExitStack, root: str, function: str | None, preloa
         return None
     for name in WARM_MODULES:
         importlib.import_module(name)
+    from perdure.spec.configs import ConfigType
     from perdure.worker.function import warm_up_imports
     from perdure.worker.usercode import UserCode
 
+    ConfigType(Worker)  # Pydantic loads most of itself at its first dataclass, which takes longer than a fork.
     code = stack.enter_context(UserCode.of(Path(root), function))
     try:
         warm_up_imports(code, preload)
