@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from perdure.campaign.reading import Campaign, load
     from perdure.campaign.record import RunRecord
     from perdure.errors import BadInput, Diverged
+    from perdure.evaluation.snapshot import WindowSnapshot
     from perdure.spec.fields import steerable
     from perdure.training import schedules
     from perdure.training.batches import Batches
@@ -26,6 +27,7 @@ __all__ = [
     "RunRecord",
     "Snapshot",
     "Updater",
+    "WindowSnapshot",
     "load",
     "run_campaign",
     "schedules",
@@ -42,6 +44,7 @@ _HOMES = {
     "RunRecord": "campaign.record",
     "Snapshot": "training.snapshots",
     "Updater": "training.update",
+    "WindowSnapshot": "evaluation.snapshot",
     "load": "campaign.reading",
     "run_campaign": "campaign.launch",
     "steerable": "spec.fields",

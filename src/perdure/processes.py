@@ -23,6 +23,8 @@ LEAVE_SIGNALS = tuple(
 DUMP_SIGNAL: int | None = getattr(signal, "SIGQUIT", None)
 TERM_SIGNAL: int = signal.SIGTERM
 KILL_SIGNAL: int = getattr(signal, "SIGKILL", 9)
+SUSPEND_SIGNAL: int = getattr(signal, "SIGSTOP", -1)
+CONTINUE_SIGNAL: int = getattr(signal, "SIGCONT", -2)
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,7 @@ def die_with(lifeline: int) -> None:
 def kill_group(leader: int) -> None:
     """Kill a worker, which leads a process group of its own, and whatever it started."""
     if POSIX:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(leader, signal.SIGKILL)
+        signal_group(leader, signal.SIGKILL)
     else:
         for pid in [*descendants(leader), leader]:
             send(pid, KILL_SIGNAL)
@@ -115,10 +116,25 @@ def stop(worker: int, number: int) -> None:
     if number == KILL_SIGNAL:
         send(worker, number)
         kill_group(worker)
+    elif number in (SUSPEND_SIGNAL, CONTINUE_SIGNAL):
+        signal_family(worker, number)
     elif number:
         send(worker, number)
         if POSIX:
             send(worker, signal.SIGCONT)
+
+
+def signal_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def signal_family(leader: int, number: int) -> None:
+    """Suspend or continue a group, and the descendants that have left it, as a launcher's ranks do."""
+    if POSIX:
+        signal_group(leader, number)
+        for pid in descendants(leader):
+            send(pid, number)
 
 
 def describe_exit(status: int) -> str:

@@ -1,5 +1,6 @@
 """One attempt as its driver sees it while it runs, and the verdict on one that dies without a word."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from perdure import processes
 from perdure.campaign.tasks import Task
 from perdure.engines.engine import Stop
 from perdure.store import claims, files, layout
-from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.store.layout import AttemptFolder
 from perdure.store.records import Cause, Heartbeat, Outcome, Start, State
 
 #: How long a hung worker gets to write its stacks.
@@ -23,7 +24,6 @@ class Slot:
 @dataclass
 class Active:
     task: Task
-    run: RunFolder
     attempt: AttemptFolder
     token: str
     slot: Slot
@@ -32,6 +32,8 @@ class Active:
     beat: Heartbeat = field(default_factory=Heartbeat)
     progressed_at: float = field(default_factory=time.monotonic)
     dumped_at: float | None = None
+    #: While it is held still for heat: when that was last noted.
+    cooling_at: float | None = None
     memory_kills: int = field(default_factory=processes.memory_kills)
 
     def refresh(self) -> bool:
@@ -45,12 +47,25 @@ class Active:
             self.beat = beat
         return claimed
 
+    def cool(self, hot: bool) -> Stop | None:
+        """What to do to it, if that has changed. The time that it stands still counts towards no timeout."""
+        now, before = time.monotonic(), self.cooling_at
+        self.cooling_at = now if hot and self.start is not None and self.dumped_at is None else None
+        if before is not None:
+            self.progressed_at = min(now, self.progressed_at + now - before)
+        if self.cooling_at is not None and (before is None or int(2 * now) != int(2 * before)):
+            with contextlib.suppress(OSError):  # Other drivers would take the silence for a death.
+                files.write_json(self.attempt / layout.COOLING, now, durable=False)
+        if (before is None) == (self.cooling_at is None):
+            return None
+        return Stop.SUSPEND if before is None else Stop.CONTINUE
+
     def overdue(self, timeout: float | None) -> Stop | None:
         """What to do to it, if it has made no progress for too long."""
         now = time.monotonic()
         if self.dumped_at is not None:
             return Stop.KILL if now - self.dumped_at >= DUMP_SECONDS else None
-        if timeout is None or self.start is None or now - self.progressed_at < timeout:
+        if timeout is None or self.start is None or self.cooling_at or now - self.progressed_at < timeout:
             return None
         self.dumped_at = now
         return Stop.DUMP
@@ -63,7 +78,7 @@ class Active:
             cause, error = Cause.MEMORY, "killed for memory; use fewer slots or a smaller batch"
         elif -status in (processes.KILL_SIGNAL, *processes.LEAVE_SIGNALS):
             state, cause = State.INTERRUPTED, Cause.SIGNAL
-        elif not files.has_room(self.run.path):
+        elif not files.has_room(self.attempt.path):
             state, cause, error = State.INTERRUPTED, Cause.DISK, "the disk or the quota is full"
         beat = self.beat
         return Outcome(state=state, cause=cause, error=error, step=beat.step, steps=beat.steps, seconds=beat.seconds)

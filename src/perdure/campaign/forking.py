@@ -18,7 +18,6 @@ from perdure.spec.matrix import Selection, Variant, label
 from perdure.spec.steering import steered
 from perdure.spec.values import Values, flatten, from_dotted
 from perdure.store import commands, forks
-from perdure.store.commands import Kind
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import Spec, State
@@ -76,8 +75,8 @@ def _fork_spec(
 ) -> Spec:
     spec = history.run.spec()
     own = complete(spec.identity.config, history.run.assumed(), plans.fields, {})[0]
-    journal = [entry for entry in commands.read_journal(history) if entry.kind is Kind.STEER and entry.steers]
-    eras = [*(spec.identity.lineage or []), Era(until=step, config=own, changes=[[e.step, e.values] for e in journal])]
+    journal = commands.steered_values(commands.read_journal(history))
+    eras = [*(spec.identity.lineage or []), Era(until=step, config=own, changes=list(map(list, journal)))]
     last = next(era for era in eras if era["until"] >= step)
     changes = [change for change in last["changes"] if change[0] <= step]
     lineage = [era for era in eras if era["until"] < step] + [Era(until=step, config=last["config"], changes=changes)]

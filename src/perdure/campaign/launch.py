@@ -2,44 +2,43 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import shlex
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from perdure.campaign import planning
+from perdure.campaign import accounts, planning
+from perdure.campaign.chores import Orders, Training, judging
 from perdure.campaign.driver import Driver
-from perdure.campaign.preparation import Planned, attempt_job, planned, slots_for
+from perdure.campaign.heat import limits_of, watching
+from perdure.campaign.preparation import Planned, planned, slots_for
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign
-from perdure.campaign.record import RunRecord, changed_sources
+from perdure.campaign.record import RunRecord
+from perdure.campaign.staleness import OnStale, accept, refresh_evaluation
 from perdure.campaign.summary import summary
 from perdure.campaign.tasks import Rules, Task
 from perdure.campaign.wording import table
 from perdure.engines.gpus import visible_cards
 from perdure.errors import BadInput, Damaged, counted, listing, out_of_room, suggest
 from perdure.spec.file import CampaignFile, read_campaign
-from perdure.spec.goal import Goal
 from perdure.spec.matrix import Selection
 from perdure.spec.values import from_dotted
-from perdure.store import files
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
 from perdure.store.records import Cause, Spec, State
 from perdure.store.status import read_status
+from perdure.store.windows import read_window
 from perdure.worker.usercode import UserCode
 
 ENGINES = ("local",)
 MAX_SLOTS = 400
 #: Failed runs that the closing lines name.
 MAX_NAMED = 10
-
-OnStale = Literal["keep", "rerun", "accept"]
 
 
 def run_campaign(
@@ -55,6 +54,7 @@ def run_campaign(
     stale: OnStale = "keep",
     take_over: bool = False,
     pause_after: int | None = None,
+    fill_missing: bool = False,
     dry_run: bool = False,
     inline: bool = False,
     engine: str = "local",
@@ -72,12 +72,11 @@ def run_campaign(
     for name, value, options in (("engine", engine, ENGINES), ("stale", stale, ("keep", "rerun", "accept"))):
         if value not in options:
             raise BadInput(f'--{name} cannot be "{value}". {suggest(value, options)}')
-    if slots is not None and not (isinstance(slots, int) and 1 <= slots <= MAX_SLOTS):
-        raise BadInput(f"--slots must be from 1 to {MAX_SLOTS}, not {slots!r}.")
+    check_slots(slots)
     campaign_file = read_campaign(Path(file))
     if pause_after is not None and (pause_after < 1 or campaign_file.settings.train is None):
         raise BadInput("--pause-after takes a step from 1, and needs a function that loops over run.steps.")
-    folder = _folder_for(campaign_file, dir)
+    folder = folder_for(campaign_file, dir)
     selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
     places = [] if dry_run else slots_for(campaign_file, 1 if inline else slots)[:MAX_SLOTS]
     with (
@@ -85,39 +84,63 @@ def run_campaign(
         planned(campaign_file, folder, selection, from_dotted(set or {}), progress, inline=inline) as plans,
     ):
         if not set:
-            plans = dataclasses.replace(plans, forks=_unfinished_forks(folder, plans, selection))
+            plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection))
         before = plans.campaign(folder)
         redo = [run for run in before if run._run and not run.parent and (force or (stale == "rerun" and run.stale))]
         if dry_run:
             print(_intentions(before, redo))
             return before
         prepare(folder, plans, before, redo, stale, progress)
-        now = plans.campaign(folder) if redo or stale == "accept" else before
+        now = plans.campaign(folder) if redo or stale != "keep" else before
         _announce(campaign_file, now, len(places), progress)
-        drive(campaign_file, folder, plans, places, progress, now=now, take_over=take_over, pause_after=pause_after)
+        drive(
+            campaign_file,
+            folder,
+            plans,
+            places,
+            progress,
+            now=now,
+            take_over=take_over,
+            pause_after=pause_after,
+            fill_missing=fill_missing,
+        )
     after = plans.campaign(folder)
     report(plans, after, campaign_file.shown if dir is None else str(dir), progress)
     return after
+
+
+def check_slots(slots: int | None, flag: str = "--slots") -> None:
+    if slots is not None and not (isinstance(slots, int) and 1 <= slots <= MAX_SLOTS):
+        raise BadInput(f"{flag} must be from 1 to {MAX_SLOTS}, not {slots!r}.")
+
+
+def check_writable(folder: Path, flag: str) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise BadInput(
+            f"The results go in {folder}, but {nearest} is not a folder that can be written to. Pass {flag}."
+        )
 
 
 def _several(values: Any) -> list[Any]:
     return [values] if isinstance(values, str | int) else list(values)
 
 
-def _folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> CampaignFolder:
+def folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> CampaignFolder:
     folder = CampaignFolder.of_file(file.path, None if dir is None else Path(dir))
-    nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise file.error(
-            f"its runs go in {folder.path}, but {nearest} is not a folder that can be written to. Pass --dir."
-        )
+    check_writable(folder.path, "--dir")
     with contextlib.suppress(Damaged):  # It is about to be written again.
         Plan.read(folder.plan_file)  # Refuses a newer format.
     return folder
 
 
-def _unfinished_forks(folder: CampaignFolder, plans: Planned, selection: Selection) -> list[Spec]:
-    """A fork is selected with its parent. One that has failed is left to `fork` to try again."""
+def unfinished_forks(
+    folder: CampaignFolder, plans: Planned, selection: Selection, *, to_judge: bool = False
+) -> list[Spec]:
+    """A fork is selected with its parent. One that has failed is left to `fork` to try again.
+
+    With `to_judge`, those that are done instead.
+    """
     planned_ids = {run.id for variant in plans.whole.variants for run in variant.runs}
     chosen = {run.id for variant in plans.chosen.variants for run in variant.runs}
     everything, forks = not any(vars(selection).values()), []
@@ -126,8 +149,12 @@ def _unfinished_forks(folder: CampaignFolder, plans: Planned, selection: Selecti
             spec = None if id in planned_ids else run.spec()
             if spec and spec.parent and spec.identity.function == plans.whole.function:
                 wanted = everything or spec.parent["id"] in chosen
-                state = read_status(History(run)).state
-                forks += [spec] if wanted and not state.finished and state is not State.FAILED else []
+                status, evaluation = read_status(history := History(run)), plans.chosen.evaluation
+                if status.state is State.DONE:
+                    needed = to_judge or bool(evaluation and read_window(history, status, evaluation).missing)
+                else:
+                    needed = not to_judge and status.state not in (State.DIVERGED, State.FAILED)
+                forks += [spec] if wanted and needed else []
     return forks
 
 
@@ -144,13 +171,23 @@ def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
 
     listed = table(["would", "run", "id"], [[verb(run), run.name, run.id] for run in todo]) + "\n" if todo else ""
     stale = sum(run.stale for run in campaign if run.id not in again)
-    tail = f"; {stale:,} stale." if stale else "."
+    unjudged = sum(run._finished and not run._accounted_for for run in campaign if run.id not in again)
+    tail = f"; {stale:,} stale" * bool(stale) + f"; {unjudged:,} to evaluate" * bool(unjudged) + "."
     return f"{listed}{counted(len(todo), 'run')} to train, {len(campaign) - len(todo):,} finished{tail}"
 
 
 def prepare(
-    folder: CampaignFolder, plans: Planned, before: Campaign, redo: list[RunRecord], stale: OnStale, progress: Progress
+    folder: CampaignFolder,
+    plans: Planned,
+    before: Campaign,
+    redo: list[RunRecord],
+    stale: OnStale,
+    progress: Progress,
+    *,
+    windows_only: bool = False,
+    force: bool = False,
 ) -> None:
+    """Store the plan, and set aside or accept what the flags say. `force` is for the evaluations."""
     if running := [run.name for run in redo if run.state == State.RUNNING]:
         raise BadInput(f"A run cannot be set aside while it is running: {listing(running)}. Stop its driver first.")
     waiting = False
@@ -170,9 +207,11 @@ def prepare(
     if moved:
         progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
     again = {run.id for run in redo}
-    for run in before if stale == "accept" else ():
-        if run.stale and run._run and run.id not in again:
-            files.write_json(run._run.accepted_file, changed_sources(History(run._run), before._code))
+    for run in (run for run in before if run.id not in again):
+        if stale == "accept" and run.stale and run._run and not windows_only:
+            accept(run._run, History(run._run).sources(), before._code)
+        if run._window is not None:
+            refresh_evaluation(folder, run._window, before._code, stale, force=force)
 
 
 def _announce(file: CampaignFile, campaign: Campaign, slots: int, progress: Progress) -> None:
@@ -196,28 +235,24 @@ def drive(
     now: Campaign | None = None,
     take_over: bool = False,
     pause_after: int | None = None,
+    train: bool = True,
+    fill_missing: bool = False,
 ) -> None:
-    """Train the chosen runs that are not finished. `now` saves reading them again."""
+    """Train the chosen runs that are not finished, and evaluate those that are done. `now` saves reading them again."""
     settings, specs = file.settings, plans.specs()
-    todo = [run for run in (plans.campaign(folder) if now is None else now) if not State(run.state).finished]
-    for run in todo:
-        if run.stale and run.checkpoints:
-            progress.event("warning", run.name, "its code has changed since it began; it goes on with the new code")
-    progress.begin(len(specs), len(specs) - len(todo), Goal.parse(settings.goal) if settings.goal else None)
-    rules = Rules(settings.retries, settings.takeover, take_over)
-    make_job = functools.partial(attempt_job, file, pause_after=pause_after)
-    driver = Driver(
-        folder,
-        plans.engine,
-        slots,
-        make_job,
-        rules,
-        progress,
-        plans.signals,
-        timeout=settings.timeout,
-        cooldown=settings.cooldown,
-    )
-    driver.drive([Task(specs[run.id], run._run) for run in todo])
+    orders = Orders(file, folder, plans.chosen.evaluation, fill_missing, pause_after)
+    tasks: list[Task] = []
+    for run in plans.campaign(folder) if now is None else now:
+        if train and not run._finished:
+            tasks.append(Training(orders, specs[run.id], run._run))
+            if run.stale and run.checkpoints:
+                progress.event("warning", run.name, "its code has changed since it began; it goes on with the new code")
+        elif run._run and run._finished and not run._complete and (task := judging(orders, run.id, run.name, run._run)):
+            tasks.append(task)
+    progress.begin(len(specs), len(specs) - len(tasks))
+    rules = Rules(settings.retries, settings.takeover, take_over, settings.timeout, settings.cooldown)
+    with watching(limits_of(file) if tasks else None, slots, progress) as cooling:
+        Driver(folder.path, plans.engine, slots, rules, progress, plans.signals, cooling).drive(tasks)
     if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
         progress.say(f"{_states(after)}. Run the same command to go on.")
         plans.signals.check()
@@ -238,8 +273,28 @@ def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -
             f"\n{counted(stale, 'run')} used code that has since changed. "
             "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
         )
-    if not campaign.complete:
+    if campaign._windows:
+        progress.say(f"\n{accounts.episodes_line(campaign._windows.values())}")
+        window_advice(campaign, shown, progress)
+    if not all(run._finished for run in campaign):
         paused = any(run.state == State.PAUSED for run in campaign)
         advice = f"Use perdure resume {shlex.quote(shown)}, then run" if paused else "Run the same command to try"
         hopeless = all(run.cause in (Cause.CONFIG, Cause.DAMAGE) for run in campaign if not State(run.state).finished)
         progress.say(f"\n{_states(campaign)}." + ("" if hopeless else f" {advice} again."))
+
+
+def window_advice(campaign: Campaign, shown: str, progress: Progress) -> None:
+    judged = [(run, run.evaluation) for run in campaign if run.evaluation and run.state == State.DONE]
+    for run, evaluation in [pair for pair in judged if pair[1]["error"]][:MAX_NAMED]:
+        logs = f"perdure logs {shlex.quote(shown)} {run.id[:8]}"
+        progress.say(f"\nThe window of {run.name} is incomplete: {evaluation['error']}\n  {logs}")
+    if stale := sum(evaluation["stale"] for _, evaluation in judged):
+        progress.say(
+            f"\n{counted(stale, 'window')} had an evaluator whose code has since changed. "
+            "Use perdure eval with --stale rerun to evaluate anew, or with --stale accept."
+        )
+    if unsaved := sum(len(run._window.unsaved) for run, _ in judged if run._window):
+        progress.say(
+            f"\nThe windows lack {counted(unsaved, 'snapshot')}. "
+            "--fill-missing makes them by exact replay, and --allow-missing does without."
+        )

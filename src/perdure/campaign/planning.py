@@ -22,7 +22,7 @@ from perdure.spec.values import KeyPath, Values
 from perdure.store import files
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.plan import Plan, PlannedRun, PlannedVariant
-from perdure.worker.jobs import ResolveJob
+from perdure.worker.jobs import Reply, ResolveJob
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,30 @@ def input_digests(file: CampaignFile, folder: CampaignFolder) -> dict[str, str]:
     return digests
 
 
-def resolve(file: CampaignFile, variants: list[Variant], engine: Engine, check: Callable[[], None]) -> Resolved:
+def ask(job: ResolveJob, engine: Engine, check: Callable[[], None]) -> Reply:
+    engine.start("resolve", job)
+    while not (ended := engine.wait(0.1)):
+        check()
+    if ended[0].reply is None:
+        check()
+        raise Damaged(
+            f"The process that imported {job.function or job.evaluator} {processes.describe_exit(ended[0].status)}."
+        )
+    return ended[0].reply
+
+
+def resolve(
+    file: CampaignFile, variants: list[Variant], engine: Engine, check: Callable[[], None], evaluator: str | None = None
+) -> Resolved:
     """Validate every variant's config. `check` is called while a worker does so, and may raise to give up."""
     settings = file.settings
     values: list[Values] = json.loads(json.dumps([variant.values for variant in variants], default=str))
     if settings.train is None:
         return _resolve_command(file, variants, values)
-    job = ResolveJob(root=str(file.root), function=settings.train, preload=settings.preload, values=values)
-    engine.start("resolve", job)
-    while not (ended := engine.wait(0.1)):
-        check()
-    reply = ended[0].reply
-    if reply is None:
-        check()
-        raise Damaged(f"The process that imported {settings.train} {processes.describe_exit(ended[0].status)}.")
+    job = ResolveJob(
+        root=str(file.root), function=settings.train, evaluator=evaluator, preload=settings.preload, values=values
+    )
+    reply = ask(job, engine, check)
     answer = reply.resolved
     if reply.error is None:
         fields = [tuple(path) for path in answer["fields"]]
@@ -142,6 +152,7 @@ def make_plan(
         sources=resolved.sources,
         variants=[],
         steerable=resolved.steerable,
+        evaluation=settings.evaluate.evaluation() if settings.evaluate else None,
     )
     for variant, config in zip(variants, resolved.configs, strict=True):
         planned = PlannedVariant(

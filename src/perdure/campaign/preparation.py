@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.campaign import planning
+from perdure.campaign.heat import limits_of
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign
 from perdure.campaign.signals import DriverSignals
@@ -20,10 +21,11 @@ from perdure.errors import BadInput
 from perdure.spec.file import CampaignFile
 from perdure.spec.matrix import Selection, expand
 from perdure.spec.values import KeyPath, Values
+from perdure.spec.window import Evaluation
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.plan import Plan
 from perdure.store.records import Spec
-from perdure.worker.jobs import AttemptJob
+from perdure.worker.jobs import TrainJob
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,15 @@ def planned(
     progress: Progress,
     *,
     inline: bool,
+    evaluation: Evaluation | None = None,
 ) -> Iterator[Planned]:
-    """All bad input is refused by the time this yields, and nothing has been written."""
+    """All bad input is refused by the time this yields, and nothing has been written.
+
+    `evaluation` replaces the file's own, for the chosen runs alone.
+    """
     settings = file.settings
+    evaluation = evaluation or (settings.evaluate.evaluation() if settings.evaluate else None)
+    limits_of(file)
     variants = expand(file)
     trial = expand(file, overrides) if overrides else variants
     selection.check(file, trial)
@@ -69,7 +77,9 @@ def planned(
             InlineEngine() if inline else local_engine(setup, settings.resources.threads, progress.say, signals.check)
         )
         with contextlib.closing(engine):
-            resolved = planning.resolve(file, variants, engine, signals.check)
+            resolved = planning.resolve(
+                file, variants, engine, signals.check, evaluation.function if evaluation else None
+            )
             whole, assumptions = planning.make_plan(file, folder, variants, resolved, inputs)
             for note in [] if resolved.fields else planning.doubtful_keys(file, variants, overrides):
                 progress.say(f"note: {note}")
@@ -83,7 +93,9 @@ def planned(
                 )
                 for variant, planned in zip(trial, chosen.variants, strict=True)
             ]
-            chosen = dataclasses.replace(chosen, variants=[variant for variant in kept if variant.runs])
+            chosen = dataclasses.replace(
+                chosen, variants=[variant for variant in kept if variant.runs], evaluation=evaluation
+            )
             signals.check()
             yield Planned(engine, signals, whole, chosen, assumptions, resolved.fields)
 
@@ -95,21 +107,26 @@ def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:
         raise file.error(str(error)) from None
 
 
-def attempt_job(
-    file: CampaignFile, run: RunFolder, number: int, token: str, gpus: list[str], pause_after: int | None = None
-) -> AttemptJob:
+def job_settings(file: CampaignFile) -> dict[str, Any]:
+    """What training and evaluation share."""
+    settings, resources = file.settings, file.settings.resources
+    return {
+        "root": str(file.root),
+        "preload": settings.preload,
+        "threads": resources.threads,
+        "deterministic": resources.deterministic,
+    }
+
+
+def train_job(file: CampaignFile, run: RunFolder, number: int, token: str, gpus: list[str]) -> TrainJob:
     settings = file.settings
-    return AttemptJob(
-        root=str(file.root),
+    return TrainJob(
+        **job_settings(file),
         run=str(run.path),
         number=number,
         token=token,
-        preload=settings.preload,
+        gpus=gpus,
         every=settings.checkpoints.every,
         keep=settings.checkpoints.keep,
-        threads=settings.resources.threads,
-        gpus=gpus,
-        deterministic=settings.resources.deterministic,
         require=settings.require,
-        pause_after=pause_after,
     )

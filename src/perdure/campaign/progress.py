@@ -12,15 +12,21 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from perdure.campaign.wording import duration, number
+from perdure.campaign.wording import duration
 from perdure.errors import printable
-from perdure.spec.goal import Goal
-from perdure.store.records import Outcome, State
+from perdure.store.records import State
 
 #: How often a pipe is told how far the active runs are.
 PLAIN_SECONDS = 30.0
 
-_STYLES = {"done": "green", "failed": "red", "diverged": "magenta", "warning": "yellow", "interrupted": "yellow"}
+_STYLES = {
+    "done": "green",
+    "failed": "red",
+    "diverged": "magenta",
+    "warning": "yellow",
+    "interrupted": "yellow",
+    "cooling": "yellow",
+}
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,15 @@ class Bar:
     first: int
     step: int
     steps: int | None
+    unit: str = "step"
+    #: Whether its run has just been trained, which is most of the work.
+    follows: bool = False
 
 
 def seconds_left(elapsed: float, trained: int, waiting: int, bars: list[Bar]) -> float | None:
     """At the pace so far, in whole runs. `waiting` counts those that have not settled, the active ones included."""
-    measured = [(max(bar.step, bar.first), bar.first, bar.steps) for bar in bars if bar.steps]
+    measured = [(max(bar.step, bar.first), bar.first, bar.steps) for bar in bars if bar.steps and not bar.follows]
+    measured += [(1, 0, 1) for bar in bars if bar.follows]
     done = trained + sum((step - first) / steps for step, first, steps in measured)
     left = waiting - sum(step / steps for step, _, steps in measured)
     return elapsed * left / done if done > 0 else None
@@ -46,7 +56,6 @@ class Progress:
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._bars = bars and sys.stderr.isatty() and not self._console.is_dumb_terminal
-        self._goal: Goal | None = None
         self._total = self._settled = self._failed = self._already = 0
         self._began = self._shown = time.monotonic()
 
@@ -57,8 +66,8 @@ class Progress:
         with contextlib.suppress(OSError):
             self._live.stop()
 
-    def begin(self, total: int, finished: int, goal: Goal | None) -> None:
-        self._total, self._settled, self._already, self._goal = total, finished, finished, goal
+    def begin(self, total: int, finished: int) -> None:
+        self._total, self._settled, self._already = total, finished, finished
         self._began = self._shown = time.monotonic()
         if self._bars:
             self._live.start()
@@ -82,23 +91,18 @@ class Progress:
                 self._warned.add(warning)
                 self.event("warning", name, warning)
 
-    def began(self, name: str, resumed: int, attempt: int) -> None:
+    def began(self, name: str, resumed: int, attempt: int, unit: str) -> None:
         if resumed:
-            self.event("resumed", name, f"from step {resumed}")
-        elif attempt > 1:
+            self.event("resumed", name, f"from {unit} {resumed}")
+        elif attempt > 1 and unit == "step":
             self.event("restarted", name, f"attempt {attempt}, with no checkpoint to go on from")
         elif not self._bars:
             self.event("started", name)
 
-    def settled(self, name: str, outcome: Outcome) -> None:
-        self.warn_once(name, outcome.warnings)
+    def settled(self, word: str, name: str, detail: str) -> None:
         self._settled += 1
-        self._failed += outcome.state is State.FAILED
-        detail = outcome.error or duration(outcome.seconds)
-        score = outcome.value(self._goal.metric) if self._goal and outcome.state is State.DONE else None
-        if self._goal and score is not None:
-            detail += f"  {self._goal.metric} {number(score)}"
-        self.event(outcome.state, name, f"{detail}  [{self._settled}/{self._total}]")
+        self._failed += word == State.FAILED
+        self.event(word, name, f"{detail}  [{self._settled}/{self._total}]")
 
     def show(self, bars: list[Bar]) -> None:
         now = time.monotonic()
@@ -111,7 +115,7 @@ class Progress:
         parts += [f"{duration(now - self._began)} so far"] + ([] if left is None else [f"about {duration(left)} left"])
         if not self._bars:
             for bar in bars:
-                self.event("running", bar.name, f"step {_position(bar)}")
+                self.event("running", bar.name, f"{bar.unit} {_position(bar)}")
             self.say(", ".join(parts))
             return
         table = Table.grid(padding=(0, 2))
@@ -120,7 +124,7 @@ class Progress:
             table.add_row(
                 Text(_shortened(printable(bar.name), self._console.width - 42), no_wrap=True, overflow="ellipsis"),
                 meter,
-                _position(bar),
+                _position(bar) + ("" if bar.unit == "step" else f" {bar.unit}s"),
             )
         with contextlib.suppress(OSError):
             self._live.update(Group(table, Text(", ".join(parts), "bold")), refresh=True)

@@ -14,7 +14,8 @@ from perdure.spec.sources import CurrentCode
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
-from perdure.store.records import Spec, State
+from perdure.store.records import Spec
+from perdure.store.windows import Window
 
 
 class Campaign:
@@ -49,8 +50,12 @@ class Campaign:
 
     @property
     def complete(self) -> bool:
-        """Whether every run is done or has diverged."""
-        return self._plan is not None and all(State(run.state).finished for run in self.runs)
+        """Whether every run has diverged, or is done and has had its whole window evaluated."""
+        return self._plan is not None and all(run._complete for run in self.runs)
+
+    @property
+    def _windows(self) -> dict[str, Window]:
+        return {run.name: run._window for run in self.runs if run._window}
 
     @property
     def changed(self) -> bool:
@@ -164,7 +169,7 @@ class Campaign:
         run = self._folders.get(entry.id)
         if run is None and (begun := self._store.named(entry.name, entry.id)).path.is_dir():
             run = begun  # Since the folder was listed.
-        return read_record(entry, run, self._code)
+        return read_record(entry, run, self._code, self._plan.evaluation if self._plan else None)
 
 
 def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None) -> CampaignFolder:

@@ -6,17 +6,20 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from perdure.campaign.staleness import evaluation_is_stale, is_stale
 from perdure.errors import BadInput, Damaged
 from perdure.spec.identity import Era
 from perdure.spec.sources import CurrentCode
 from perdure.spec.values import Values
-from perdure.store import files
+from perdure.spec.window import Evaluation
 from perdure.store.commands import Command
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.store.metrics import Row, read_rows
 from perdure.store.records import Outcome, State
+from perdure.store.scores import episode_rows
 from perdure.store.status import Status, read_status
+from perdure.store.windows import Window, read_window, replay_error
 
 if TYPE_CHECKING:
     import torch
@@ -53,15 +56,29 @@ class RunRecord:
     changes: list[dict[str, Any]] = field(repr=False)
     #: For a fork, its parent's `id` and `step`.
     parent: dict[str, Any] | None = field(repr=False)
+    #: The steps of its final window: `planned`, `evaluated` and `missing`.
     window: dict[str, list[int]] = field(repr=False)
+    #: Its `state`, `error`, `stale`, `episodes` and `metrics`. None without [evaluate], or if the run has no window.
+    evaluation: dict[str, Any] | None = field(repr=False)
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
     _run: RunFolder | None = field(repr=False, compare=False)
     _outcome: Outcome | None = field(repr=False, compare=False)
+    _window: Window | None = field(repr=False, compare=False)
 
     def value(self, metric: str) -> float | None:
-        """A done run's result of that name, else the last value that it logged."""
-        return self._outcome.value(metric) if self._outcome and self.state == State.DONE else None
+        """A done run's result of that name, else its final window's mean, else the last value that it logged.
+
+        A window that lacks snapshots gives None, and never a value from elsewhere.
+        """
+        if self._outcome is None or self.state != State.DONE:
+            return None
+        if self.evaluation and metric not in (self.results or {}):
+            if self.evaluation["state"] != "done" and not self.evaluation["metrics"]:
+                return None  # It is not known yet whether the window has this metric.
+            if metric in self.evaluation["metrics"]:
+                return float(self.evaluation["metrics"][metric]["mean"]) if self._complete else None
+        return self._outcome.value(metric)
 
     def rows(self, *, system: bool = False) -> Iterator[Row]:
         """Like `metrics`, without holding them all in memory."""
@@ -70,6 +87,10 @@ class RunRecord:
     def metrics(self, *, system: bool = False) -> list[Row]:
         """A dict of `step` and the logged values for each step, once. `system` gives the rows of `log_system`."""
         return list(self.rows(system=system))
+
+    def episodes(self) -> list[Row]:
+        """What the evaluator returned: a dict of `step`, `episode` and its values for each episode of the window."""
+        return list(episode_rows(self._window.folder, self._window.digests)) if self._window else []
 
     def weights(self, which: Literal["last", "best"] = "last", *, pin: str | None = None) -> "dict[str, torch.Tensor]":
         """The model's state dict on the CPU: at the newest checkpoint, at the goal's best, or as pinned."""
@@ -80,6 +101,19 @@ class RunRecord:
         if self._run is None:
             raise BadInput(f"{self.name} has not begun, so it has no weights.")
         return stored_weights(History(self._run), self.name, best=which == "best", pin=pin)
+
+    @property
+    def _finished(self) -> bool:
+        return State(self.state).finished
+
+    @property
+    def _complete(self) -> bool:
+        return self._finished and (self.evaluation is None or self.evaluation["state"] == "done")
+
+    @property
+    def _accounted_for(self) -> bool:
+        """Complete, but for snapshots that were never saved."""
+        return self._finished and (self.evaluation is None or self.evaluation["state"] in ("done", "partial"))
 
     def _json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
@@ -97,21 +131,18 @@ class Entry:
     config: Values
 
 
-def changed_sources(history: History, code: CurrentCode) -> dict[str, str]:
-    """The sources that have changed since the run used them, by their present fingerprints."""
-    return {name: now for sources in history.sources() for name, now in code.changes(sources).items()}
-
-
-def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode) -> RunRecord:
-    status, stale, spec = Status(), False, None
+def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluation: Evaluation | None) -> RunRecord:
+    status, stale, spec, window, judged = Status(), False, None, None, None
     try:
         if run is not None:
             spec = run.spec()
             history = History(run)
-            status, changes = read_status(history), changed_sources(history, code)
-            stale = bool(changes) and not changes.items() <= (files.read_json(run.accepted_file) or {}).items()
+            status, stale = read_status(history), is_stale(run, history.sources(), code)
+            if evaluation is not None and status.state is not State.DIVERGED:
+                window = read_window(history, status, evaluation)
+                judged = _evaluation(run, window, code, done=status.state is State.DONE)
     except Damaged as error:
-        status = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error)))
+        status, window = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error))), None
     outcome, parent = status.outcome, spec.parent if spec else None
     inherited = _inherited(spec.identity.lineage or []) if spec else []
     return RunRecord(
@@ -133,11 +164,22 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode) -> RunRe
         warnings=status.warnings,
         changes=inherited + [_change(command, command.id in status.waiting) for command in status.commands],
         parent=parent and {"id": parent["id"], "step": parent["step"]},
-        window={"planned": [], "evaluated": [], "missing": []},
+        window={"planned": window.planned, "evaluated": list(window.means), "missing": window.missing}
+        if window
+        else {"planned": [], "evaluated": [], "missing": []},
+        evaluation=judged,
         folder=run.output if run else None,
         _run=run,
         _outcome=outcome,
+        _window=window,
     )
+
+
+def _evaluation(run: RunFolder, window: Window, code: CurrentCode, *, done: bool) -> dict[str, Any]:
+    state, error = window.standing() if done else ("pending", None)
+    error = error or (replay_error(run) if window.unsaved else None)
+    about = {"state": state, "error": error, "stale": evaluation_is_stale(window, code)}
+    return about | {"episodes": window.accounts(), "metrics": window.metrics()}
 
 
 def _inherited(lineage: list[Era]) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ def summary(plan: Plan, campaign: Campaign) -> str:
     runs = {run.id: run for run in campaign.runs}
     goal = Goal.parse(plan.goal) if plan.goal else None
     results = [name for run in runs.values() for name in run.results or {} if run.value(name) is not None]
+    results = [name for run in runs.values() if run.evaluation for name in run.evaluation["metrics"]] + results
     others = [name for name in dict.fromkeys(results) if goal is None or name != goal.metric][:MAX_OTHER_METRICS]
     metrics = ([goal.metric] if goal else []) + others
     groups = [(variant.name, [runs[run.id] for run in variant.runs]) for variant in plan.variants]
@@ -38,7 +39,7 @@ def summary(plan: Plan, campaign: Campaign) -> str:
         lines.append(f"and {len(groups) - MAX_ROWS:,} more")
     if any("±" in cell for row in rows for cell in row[2:]):
         lines.append("Means over the runs that are done, ± their standard deviation.")
-    done = [run for run in runs.values() if run.state == State.DONE and not run.steered]
+    done = [run for run in runs.values() if run.state == State.DONE and run._complete and not run.steered]
     if goal is not None and done and not _values(done, goal.metric):
         logged = [name for run in done if run._outcome for name in run._outcome.last]
         lines.append(
@@ -77,6 +78,10 @@ def _cell(values: list[float]) -> str:
 def _remarks(runs: list[RunRecord]) -> str:
     counts = Counter(run.state for run in runs if run.state != State.DONE) + Counter(
         "stale" for run in runs if run.stale
+    )
+    counts += Counter("with an incomplete window" for run in runs if run._finished and not run._complete)
+    counts += Counter(
+        "evaluated by older code" for run in runs if run.evaluation and run.evaluation["stale"] and not run.stale
     )
     counts += Counter("steered and left out" if _left_out(run) else "steered" for run in runs if run.steered)
     return ", ".join(f"{count} {what}" for what, count in counts.items())

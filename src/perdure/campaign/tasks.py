@@ -1,15 +1,17 @@
-"""What a driver should do next about one run, judged from its files alone."""
+"""What a driver should do next about one task, judged from its files alone."""
 
+import abc
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from perdure.campaign.retries import Failed, retry_delay
 from perdure.errors import Damaged
 from perdure.store.commands import Inbox, is_held
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
-from perdure.store.records import Outcome, Spec, State
+from perdure.store.records import Outcome, State
 from perdure.store.status import ending
+from perdure.worker.jobs import Job
 
 
 @dataclass(frozen=True)
@@ -48,29 +50,62 @@ Next = Begin | Held | Retry | Settled | Paused
 class Rules:
     retries: int
     #: Seconds without a heartbeat after which a run may be taken from its owner.
-    takeover: float
+    takeover: float = 30.0
     #: Whether that goes for runs without checkpoints too, whose attempts share a folder.
-    take_over_any: bool
+    take_over_any: bool = False
+    #: Seconds that an attempt may go without progress, and that a slot idles after one.
+    timeout: float | None = None
+    cooldown: float = 0.0
 
 
 def given_up(error: str) -> Settled:
     return Settled(Outcome(state=State.FAILED, error=error))
 
 
-@dataclass
-class Task:
-    spec: Spec
-    folder: RunFolder | None
-    #: The attempts that had ended when this driver began. Their failures do not count against its retries.
-    baseline: int = 0
-    #: The failed attempt whose back-off has been served.
-    retried: int = 0
-    not_before: float = 0.0
-    fruitless: int = 0
-    _heard: tuple[object, float] = field(default=(None, 0.0))
+class Task(abc.ABC):
+    """Something that is done by attempts in one folder."""
+
+    #: What its heartbeat counts.
+    unit = "step"
+    #: Attempts that its folder is made with.
+    inherited = 0
+
+    def __init__(self, key: str, name: str, folder: RunFolder) -> None:
+        #: Shared with the tasks that follow it, which never run beside it.
+        self.key = key
+        self.name = name
+        self.folder = folder
+        #: The attempts that had ended when this driver began. Their failures do not count against its retries.
+        self.baseline = 0
+        #: The failed attempt whose back-off has been served.
+        self.retried = 0
+        self.not_before = 0.0
+        self.fruitless = 0
+        self._heard: tuple[object, float] = (None, 0.0)
+
+    @abc.abstractmethod
+    def create(self) -> None:
+        """Make its folder."""
+
+    @abc.abstractmethod
+    def job(self, number: int, token: str, gpus: list[str]) -> Job: ...
+
+    @abc.abstractmethod
+    def describe(self, outcome: Outcome) -> tuple[str, str]:
+        """A word for how it has settled, and the details."""
+
+    def then(self, outcome: Outcome) -> "Task | None":
+        return None
+
+    def is_finished(self, number: int, outcome: Outcome) -> bool:
+        return outcome.state.finished
+
+    def saved(self, history: History) -> int:
+        """How far a next attempt would not have to go again."""
+        return history.resume_step()
 
     def take_baseline(self) -> None:
-        attempts = self.folder.attempts() if self.folder else []
+        attempts = self.folder.attempts()
         if attempts:
             try:
                 ended = attempts[-1].outcome() is not None
@@ -80,8 +115,6 @@ class Task:
 
     def next(self, rules: Rules) -> Next:
         try:
-            if self.folder is None:
-                return Begin(1)
             history = History(self.folder)
             return self._next(history, rules) if history.attempts else self._paused(history) or Begin(1)
         except Damaged as error:
@@ -92,7 +125,7 @@ class Task:
         outcome, alive = ending(latest, history.starts[-1])
         if outcome is None and alive is not False:
             return self._while_owned(history, alive, rules)
-        if outcome is not None and outcome.state.finished:
+        if outcome is not None and self.is_finished(latest.number, outcome):
             return Settled(outcome)
         if paused := self._paused(history):
             return paused
@@ -109,7 +142,7 @@ class Task:
 
     def _failures(self, history: History) -> list[Failed]:
         """From the files, so that several drivers share one count."""
-        saved_after = [start.resumed or 0 for start in history.starts[1:]] + [history.resume_step()]
+        saved_after = [start.resumed or 0 for start in history.starts[1:]] + [self.saved(history)]
         return [
             Failed(outcome.cause, saved)
             for attempt, saved in zip(history.attempts, saved_after, strict=True)
@@ -120,8 +153,8 @@ class Task:
         latest, owner = history.attempts[-1], history.starts[-1].owner
         who = f"process {owner.pid} on {owner.host}"
         beat, now = latest.heartbeat(), time.monotonic()
-        if self._heard[0] != (latest.number, beat and beat.beat):
-            self._heard = (latest.number, beat and beat.beat), now
+        if self._heard[0] != (signs := (latest.number, beat and beat.beat, latest.cooling())):
+            self._heard = signs, now
         if now - self._heard[1] < rules.takeover:
             return Held(who)
         silence = f"{who} has been silent for {rules.takeover:g}s"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.campaign.comparison import Difference, first_difference
-from perdure.campaign.preparation import attempt_job, planned, slots_for
+from perdure.campaign.preparation import planned, slots_for, train_job
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign
 from perdure.campaign.signals import DriverSignals
@@ -128,7 +128,7 @@ class _Trials:
         run = self.scratch.create(self.spec)
         probes: list[dict[str, Any]] = [{"save_at": point, "kill_at": point + 1} for point in points]
         for number, probe in enumerate([*probes, {}], 1):
-            job = attempt_job(self.file, run, number, os.urandom(8).hex(), self.gpus)
+            job = train_job(self.file, run, number, os.urandom(8).hex(), self.gpus)
             engine.start("verify", dataclasses.replace(job, every=NEVER, probe=probe | {"limit": self.limit}))
             while not engine.wait(0.2):
                 self.signals.check()

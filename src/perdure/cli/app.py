@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import perdure
-from perdure.cli import agent, reading, steering, training
+from perdure.cli import agent, evaluation, reading, steering, training
 from perdure.errors import BadInput, Damaged, printable
 
 app = typer.Typer(
@@ -26,6 +26,8 @@ for commands in (
 ):
     for command in commands:
         app.command()(command)
+app.command("eval")(evaluation.evaluate)
+app.command(context_settings={"allow_interspersed_args": False})(evaluation.guard)
 app.add_typer(agent.app, name="agent")
 
 #: Flags that take several values, as in `--seeds 0 1 2`.
@@ -47,6 +49,8 @@ def _root(
 
 def repeat_flags(arguments: list[str]) -> list[str]:
     """`--seeds 0 1` as `--seeds 0 --seeds 1`, which is all that the parser knows."""
+    if arguments[:1] == ["guard"]:
+        return arguments  # The rest is another program's.
     repeated: list[str] = []
     flag = None
     for argument in arguments:

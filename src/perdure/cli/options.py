@@ -13,6 +13,12 @@ Dir = Annotated[
 ]
 All = Annotated[bool, typer.Option("--all", help="Also forks, trials, and runs that have left the plan.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Groups = Annotated[list[str] | None, typer.Option(metavar="GROUP...", help="Only these groups.")]
+Experiments = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these experiments.")]
+Folds = Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these folds.")]
+Seeds = Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these seeds.")]
+FillMissing = Annotated[bool, typer.Option("--fill-missing", help="Make snapshots that were never saved, by replay.")]
+AllowMissing = Annotated[bool, typer.Option("--allow-missing", help="Exit 0 although snapshots are missing.")]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE...", help="Try other config values, as runs of their own."),

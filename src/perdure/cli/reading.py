@@ -18,7 +18,7 @@ from perdure.cli import options
 from perdure.errors import printable
 from perdure.spec.goal import Goal
 from perdure.spec.values import strict_json
-from perdure.store import layout
+from perdure.store.layout import log_files
 from perdure.store.records import State
 
 
@@ -63,7 +63,12 @@ def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
     step = f"{run.step}/{run.steps}" if run.steps is not None else str(run.step or "")
     values = ["" if (value := run.value(metric)) is None else number(value) for metric in metrics]
     marks = ["stale"] * run.stale + ["steered"] * run.steered
-    remarks = "; ".join([*marks, *(text.partition("\n")[0][:160] for text in [run.error, *run.warnings] if text)])
+    errors = [run.error, *run.warnings]
+    if run.evaluation and run.state == State.DONE:
+        episodes, errors = run.evaluation["episodes"], [*errors, run.evaluation["error"]]
+        marks += [f"{episodes['completed']:,}/{episodes['planned']:,} episodes"]
+        marks += ["evaluated by older code"] * (run.evaluation["stale"] and not run.stale)
+    remarks = "; ".join([*marks, *(text.partition("\n")[0][:160] for text in errors if text)])
     return [run.name, run.id[:8], run.state, step, duration(run.seconds) if begun else "", *values, remarks]
 
 
@@ -73,19 +78,20 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Print a run's output, from all of its attempts."""
+    """Print a run's output, from all of its attempts, replays and evaluations."""
     record = opened(campaign, dir)[run]
-    printed: dict[int, int] = {}
+    printed: dict[Path, int] = {}
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     if record.state == State.PENDING:
         print(f"note: {printable(record.name)} has not begun", file=sys.stderr)
     while True:
-        attempts = record._run.attempts() if record._run else []
-        for attempt in attempts:
-            if attempt.number not in printed and len(attempts) > 1:
-                print(f"--- attempt {attempt.number} ---", file=sys.stderr, flush=True)
-            printed[attempt.number] = _print_from(attempt / layout.LOG, printed.get(attempt.number, 0), decoder)
-        if not follow or State(record.state).finished or record.state in (State.FAILED, State.PAUSED):
+        files = log_files(record._run) if record._run else {}
+        for title, path in files.items():
+            if path not in printed and len(files) > 1:
+                print(f"--- {title} ---", file=sys.stderr, flush=True)
+            printed[path] = _print_from(path, printed.get(path, 0), decoder)
+        judging = record.evaluation is not None and record.evaluation["state"] == "running"
+        if not follow or (not judging and (record._finished or record.state in (State.FAILED, State.PAUSED))):
             return
         time.sleep(0.3)
         record = load(campaign, dir=dir)[record.id]
@@ -108,6 +114,7 @@ def metrics(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="One run. By default, all.")] = None,
     format: Annotated[Literal["jsonl", "csv"], typer.Option(help="How to print the rows.")] = "jsonl",
     system: Annotated[bool, typer.Option("--system", help="The rows of run.log_system instead.")] = False,
+    window: Annotated[bool, typer.Option("--window", help="The episodes of the final window instead.")] = False,
     all: options.All = False,
     dir: options.Dir = None,
 ) -> None:
@@ -117,7 +124,7 @@ def metrics(
 
     def rows() -> Iterator[dict[str, object]]:
         for record in records:
-            for row in record.rows(system=system):
+            for row in record.episodes() if window else record.rows(system=system):
                 yield {"run": record.id, "step": row["step"], **row} | {"run": record.id}
 
     if format == "jsonl":

@@ -110,4 +110,4 @@ def fork(
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         made = load(campaign, dir=dir).fork(run, parse_assignments(values or []), at=at, train=train, force=force)
     print(strict_json(made._json()) if json else printable(f"{made.name} ({made.id}): {made.state}"))
-    raise typer.Exit(0 if not train or State(made.state).finished else 1)
+    raise typer.Exit(0 if not train or made._complete else 1)

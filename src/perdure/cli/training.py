@@ -12,7 +12,7 @@ from perdure.errors import BadInput, listing, printable, suggest
 from perdure.spec.values import from_dotted, parse_assignments
 
 
-def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="digits, fashion or own.")]) -> None:
+def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="digits, fashion, marl or own.")]) -> None:
     """Write a working example into the current folder."""
     shipped = resources.files("perdure") / "examples"
     examples = {folder.name: folder for folder in shipped.iterdir() if (folder / f"{folder.name}.toml").is_file()}
@@ -30,10 +30,10 @@ def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="digits,
 
 def run(
     file: options.File,
-    groups: Annotated[list[str] | None, typer.Option(metavar="GROUP...", help="Only these groups.")] = None,
-    exp: Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these experiments.")] = None,
-    folds: Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these folds.")] = None,
-    seeds: Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these seeds.")] = None,
+    groups: options.Groups = None,
+    exp: options.Experiments = None,
+    folds: options.Folds = None,
+    seeds: options.Seeds = None,
     assignments: options.Set = None,
     slots: Annotated[int | None, typer.Option(help="Runs at a time. By default, as many as the machine fits.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Set the old results aside, and train anew.")] = False,
@@ -44,12 +44,14 @@ def run(
         bool, typer.Option("--take-over", help="Take runs without checkpoints from a silent owner on another host.")
     ] = False,
     pause_after: Annotated[int | None, typer.Option(metavar="STEPS", help="Hold each run at this step.")] = None,
+    fill_missing: options.FillMissing = False,
+    allow_missing: options.AllowMissing = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be trained, and change nothing.")] = False,
     inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
     engine: Annotated[str, typer.Option(help="Where to train: local.")] = "local",
     dir: options.Dir = None,
 ) -> None:
-    """Train whatever is still missing. After any interruption, run the same command again."""
+    """Train and evaluate whatever is still missing. After any interruption, run the same command again."""
     from perdure.campaign.launch import run_campaign
 
     campaign = run_campaign(
@@ -64,12 +66,14 @@ def run(
         stale=stale,
         take_over=take_over,
         pause_after=pause_after,
+        fill_missing=fill_missing,
         dry_run=dry_run,
         inline=inline,
         engine=engine,
         dir=dir,
     )
-    raise typer.Exit(0 if dry_run or campaign.complete else 1)
+    forgiven = allow_missing and all(run._accounted_for for run in campaign)
+    raise typer.Exit(0 if dry_run or campaign.complete or forgiven else 1)
 
 
 def verify(

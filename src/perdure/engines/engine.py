@@ -11,11 +11,13 @@ from perdure.worker.jobs import Job, Reply
 
 
 class Stop(enum.IntEnum):
-    """Ways to stop a worker, as the signals that do it."""
+    """Ways to stop a worker or to let it go on, as the signals that do it."""
 
     SAVE = processes.TERM_SIGNAL
     DUMP = processes.DUMP_SIGNAL or 0
     KILL = processes.KILL_SIGNAL
+    SUSPEND = processes.SUSPEND_SIGNAL
+    CONTINUE = processes.CONTINUE_SIGNAL
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class FreshEngine:
         self._workers[key] = worker, reply
         assert worker.stdin is not None
         with contextlib.suppress(BrokenPipeError):
-            worker.stdin.write(json.dumps(vars(job)).encode() + b"\n")
+            worker.stdin.write(json.dumps(job, default=vars).encode() + b"\n")
             worker.stdin.flush()
 
     def stop(self, key: str, how: Stop) -> None:

@@ -22,7 +22,14 @@ from perdure.engines.channel import Channel
 from perdure.errors import BadInput
 
 #: An optimizer imports torch._dynamo on first use, which would cost every worker most of a second.
-WARM_MODULES = ("torch", "torch._dynamo", "perdure.worker.resolve", "perdure.training.batches")
+WARM_MODULES = (
+    "torch",
+    "torch._dynamo",
+    "perdure.worker.resolve",
+    "perdure.worker.function",
+    "perdure.worker.evaluator",
+    "perdure.training.batches",
+)
 
 
 @dataclass(frozen=True)
@@ -111,7 +118,7 @@ def warm_up(stack: contextlib.ExitStack, root: str, function: str | None, preloa
     for name in WARM_MODULES:
         importlib.import_module(name)
     from perdure.spec.configs import ConfigType
-    from perdure.worker.function import warm_up_imports
+    from perdure.worker.computing import warm_up_imports
     from perdure.worker.usercode import UserCode
 
     ConfigType(Worker)  # Pydantic loads most of itself at its first dataclass, which takes longer than a fork.

@@ -4,9 +4,10 @@ import codecs
 import math
 import re
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
 
@@ -15,6 +16,7 @@ from perdure.spec.goal import Goal
 from perdure.spec.identity import text_digest
 from perdure.spec.validation import Invalid, validate
 from perdure.spec.values import MAX_DEPTH, canonical, flatten, too_deep
+from perdure.spec.window import MAX_EPISODES, Evaluation
 
 MAX_BYTES = 10_000_000
 
@@ -61,6 +63,12 @@ def _experiment_folds(value: Any) -> int | list[int]:
     raise ValueError("it should be a count such as 5, or some of the campaign's folds such as [0, 1]")
 
 
+def _window(share: float) -> float:
+    if not 0 < share <= 1:
+        raise ValueError("it should be the last share of the steps: above 0 and at most 1, such as 0.1")
+    return share
+
+
 def _gpus(share: float) -> float:
     if share < 0 or 0 < share < 0.01 or (share > 1 and share % 1):
         raise ValueError("it should be a whole number of cards, or a fraction of one card from 0.01")
@@ -78,12 +86,17 @@ def _function(text: str) -> str:
 Duration = Annotated[float, PlainValidator(parse_duration)]
 PositiveDuration = Annotated[Duration, AfterValidator(_positive)]
 # Torch's CPU generator ignores the bits above 32, so larger seeds would silently repeat smaller ones.
-Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], AfterValidator(_distinct)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Seeds = Annotated[list[Seed], AfterValidator(_distinct)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+FunctionName = Annotated[Text, AfterValidator(_function)]
 
 
 class Table(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+TableT = TypeVar("TableT", bound=Table)
 
 
 class Experiment(Table):
@@ -106,8 +119,39 @@ class Resources(Table):
     deterministic: bool = True
 
 
+class WindowTable(Table):
+    window: Annotated[float, AfterValidator(_window)] = 0.1
+    every: int | None = Field(default=None, ge=1)
+    episodes: int = Field(default=8, ge=1, le=MAX_EPISODES)
+    seed: Seed = 30_000
+
+    def evaluation(self, command: list[str] | None = None) -> Evaluation:
+        return Evaluation(**vars(self), command=command)
+
+
+class Evaluate(WindowTable):
+    function: FunctionName
+
+
+class Thermal(Table):
+    #: Degrees Celsius.
+    pause_at: float = Field(default=93, gt=0, le=200)
+    resume_at: float = Field(default=85, gt=0, le=200)
+    poll_seconds: float = Field(default=2, ge=0.01, le=3600)
+    safe_readings: int = Field(default=3, ge=1)
+    query_failures: int = Field(default=2, ge=1)
+    #: A program that prints the temperature, in place of NVML.
+    sensor: Annotated[list[Text], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.resume_at >= self.pause_at:
+            raise ValueError(f"it must resume below where it pauses, not at {self.resume_at:g} and {self.pause_at:g}")
+        return self
+
+
 class Settings(Table):
-    train: Annotated[Text, AfterValidator(_function)] | None = None
+    train: FunctionName | None = None
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     seeds: Seeds = [0]
     folds: int | None = Field(default=None, ge=1)
@@ -125,6 +169,8 @@ class Settings(Table):
     experiments: dict[str, Experiment] = {}
     checkpoints: Checkpoints = Checkpoints()
     resources: Resources = Resources()
+    evaluate: Evaluate | None = None
+    thermal: Thermal | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -136,6 +182,11 @@ class Settings(Table):
             raise ValueError('"patience" needs a goal to judge by, such as goal = "max val/accuracy"')
         if self.patience is not None and self.command is not None:
             raise ValueError('"patience" stops a loop over run.steps, which a command does not have. Remove it')
+        if self.evaluate is not None and self.command is not None:
+            raise ValueError(
+                "[evaluate] needs the snapshots of run.steps, which a command does not have. Remove it, and give "
+                "perdure eval a pattern of the command's checkpoints"
+            )
         for name in self.require:
             if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
                 raise ValueError(f'"require" has "{name}", but it should be a path inside the run\'s folder')
@@ -188,8 +239,18 @@ def read_campaign(path: Path) -> CampaignFile:
         complaint = problem.complaint
         if tables and key in Settings.model_fields and complaint.startswith(", which"):
             complaint = ", which belongs above the first [table]. Move it up."
-        raise BadInput(f'{path}: {where} has "{key}"{complaint}') from None
+        has = "lacks" if "no default" in complaint else "has"
+        raise BadInput(f'{path}: {where} {has} "{key}"{complaint}') from None
     return CampaignFile(path.parent.resolve() / path.name, str(path), text_digest(raw), settings)
+
+
+def from_flags(table: type[TableT], values: dict[str, Any], names: Mapping[str, str] | None = None) -> TableT:
+    """A table from those of a command's flags that were given. `names` has the flags that differ from their keys."""
+    try:
+        return validate(TypeAdapter(table), table, {k: v for k, v in values.items() if v is not None}, "the command")
+    except Invalid as problem:
+        flags = [(names or {}).get(key, f"--{key.replace('_', '-')}") for key in problem.path[:1]]
+        raise BadInput(f"{flags[0]}{problem.complaint}" if flags else problem.complaint.capitalize()) from None
 
 
 def _read_bytes(path: Path) -> bytes:

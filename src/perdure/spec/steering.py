@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from perdure.errors import BadInput, listing, suggest
+from perdure.spec.identity import Era
 from perdure.spec.values import Values, too_deep
 
 #: The JSON Schema of each steerable field, by dotted name.
@@ -54,6 +55,13 @@ def allowed(schema: Mapping[str, Any]) -> str:
     words = " or ".join(map(allowed, schema.get("anyOf", []))) or kinds.get(schema.get("type", ""), "any value")
     bounds = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "below"}
     return " ".join([words, *(f"{word} {schema[key]:g}" for key, word in bounds.items() if key in schema)])
+
+
+def config_at(step: int, first: Values, changes: Iterable[Any], lineage: list[Era]) -> Values:
+    """The config that trained a step. `changes` has the step and the values of each."""
+    if (era := next((era for era in lineage if era["until"] >= step), None)) is not None:
+        first, changes = era["config"], era["changes"]
+    return steered(first, [values for at, values in changes if at <= step])
 
 
 def steered(config: Values, changes: Iterable[Mapping[str, Any]]) -> Values:

@@ -30,7 +30,12 @@ def claim(run: RunFolder, number: int, start: Start, journal: bytes = b"") -> At
     files.sweep(run.attempts_folder, shared=True)
     for earlier in run.attempts():
         if earlier.number < number:
-            for folder in (earlier.path, earlier / layout.CHECKPOINTS, earlier / layout.SNAPSHOTS):
+            for folder in (
+                earlier.path,
+                earlier / layout.CHECKPOINTS,
+                earlier / layout.SNAPSHOTS,
+                earlier / layout.WINDOW,
+            ):
                 files.sweep(folder)
     return attempt
 

@@ -127,6 +127,11 @@ def read_journal(history: History) -> list[Command]:
         raise Damaged(f"{path} is damaged: {error!r}") from None
 
 
+def steered_values(journal: Iterable[Command]) -> list[tuple[int, Values]]:
+    """Each change, with the first step that uses it."""
+    return [(entry.step, entry.values) for entry in journal if entry.kind is Kind.STEER and entry.steers]
+
+
 def journal_bytes(entries: Iterable[Command]) -> bytes:
     return b"".join(json.dumps(vars(entry)).encode() + b"\n" for entry in entries)
 

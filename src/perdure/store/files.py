@@ -115,6 +115,14 @@ def read_json(path: Path) -> Any:
         raise Damaged(f"{path} is damaged: {error}") from None
 
 
+def size_of(path: Path) -> int:
+    """0 if there is no such file."""
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
 def names_in(folder: Path) -> list[str]:
     """Without temporary and hidden files. A folder that is not there yet is empty."""
     try:

@@ -15,6 +15,7 @@ from perdure.store.records import Heartbeat, Outcome, Spec, Start
 
 _RUN_NAME = re.compile(rf".*-([0-9a-f]{{{ID_LENGTH}}})")
 _CHECKPOINT_NAME = re.compile(r"(\d+)(\.final)?\.safetensors")
+_WINDOW_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class CheckpointFile:
     step: int
     #: The state at the loop's end. Nothing resumes from it, since code after the loop needs the loop's variables.
     final: bool
+
+
+@dataclass(frozen=True)
+class WindowFile:
+    path: Path
+    step: int
+    #: None for another trainer's checkpoint, whose name does not say.
+    digest: str | None
 
 
 class AttemptFolder:
@@ -50,6 +59,12 @@ class AttemptFolder:
         except (Damaged, OSError):
             return None  # It is not written durably, and NFS may lose it in mid-replacement.
 
+    def cooling(self) -> bytes | None:
+        try:
+            return (self / COOLING).read_bytes()
+        except OSError:
+            return None
+
     def checkpoint(self, step: int, *, final: bool = False) -> CheckpointFile:
         return CheckpointFile(self / CHECKPOINTS / f"{step:09d}{'.final' if final else ''}.safetensors", step, final)
 
@@ -61,6 +76,14 @@ class AttemptFolder:
 
     def snapshot(self, key: str) -> Path:
         return self / SNAPSHOTS / f"{key}.safetensors"
+
+    def window_file(self, step: int, digest: str) -> Path:
+        return self / WINDOW / f"{step:09d}-{digest}.safetensors"
+
+    def window(self) -> list[WindowFile]:
+        folder = self / WINDOW
+        matches = filter(None, map(_WINDOW_NAME.fullmatch, files.names_in(folder)))
+        return [WindowFile(folder / match[0], int(match[1]), match[2]) for match in matches]
 
 
 START = "start.json"
@@ -78,9 +101,15 @@ TRACE = "trace.jsonl"
 COMMAND_CONFIG = "config.json"
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
+WINDOW = "window"
+SCORES = "scores.jsonl"
+#: A driver keeps changing it while it holds the worker stopped for heat, in place of the heartbeat.
+COOLING = "cooling"
 
 
 class RunFolder:
+    """Also the folder of an evaluation or a replay, which have attempts in the same way."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -106,10 +135,46 @@ class RunFolder:
     def attempts_folder(self) -> Path:
         return self.path / "attempts"
 
+    @property
+    def spec_file(self) -> Path:
+        return self.path / "spec.json"
+
+    @property
+    def replay_file(self) -> Path:
+        return self.path / "replay.json"
+
+    @property
+    def evaluator_file(self) -> Path:
+        """For people: what an evaluation's id is a hash of."""
+        return self.path / "evaluator.json"
+
+    def evaluation(self, id: str) -> "RunFolder":
+        return RunFolder(self.path / "evaluations" / id)
+
+    def evaluations(self) -> list["RunFolder"]:
+        return [self.evaluation(id) for id in sorted(files.names_in(self.path / "evaluations"))]
+
+    def replay(self, id: str) -> "RunFolder":
+        return RunFolder(self.path / "replays" / id)
+
+    def replays(self) -> list["RunFolder"]:
+        return [self.replay(id) for id in sorted(files.names_in(self.path / "replays"))]
+
+    def create(self, fill: Callable[["RunFolder"], None]) -> None:
+        """Make it whole, unless another driver has just done so."""
+        files.make_folder(self.path.parent)
+        try:
+            with files.new_folder(self.path) as prepared:
+                RunFolder(prepared).attempts_folder.mkdir()
+                fill(RunFolder(prepared))
+        except OSError:
+            if not self.path.is_dir():
+                raise
+
     def spec(self) -> Spec:
-        spec = Spec.read(self.path / "spec.json")
+        spec = Spec.read(self.spec_file)
         if spec is None:
-            raise Damaged(f"{self.path / 'spec.json'} is missing")
+            raise Damaged(f"{self.spec_file} is missing")
         return spec
 
     def assumed(self) -> Values:
@@ -121,6 +186,16 @@ class RunFolder:
     def attempts(self) -> list[AttemptFolder]:
         numbers = sorted(int(name) for name in files.names_in(self.attempts_folder) if name.isdecimal())
         return [self.attempt(number) for number in numbers]
+
+    def latest_outcome(self) -> Outcome | None:
+        return next((attempt.outcome() for attempt in self.attempts()[-1:]), None)
+
+
+def log_files(run: RunFolder) -> dict[str, Path]:
+    """By title: those of its attempts, and then of its replays and its evaluations."""
+    folders = {"": run} | {f"replay {replay.path.name}, ": replay for replay in run.replays()}
+    folders |= {f"evaluation {evaluation.path.name}, ": evaluation for evaluation in run.evaluations()}
+    return {f"{title}attempt {a.number}": a / LOG for title, folder in folders.items() for a in folder.attempts()}
 
 
 class CampaignFolder:
@@ -145,24 +220,20 @@ class CampaignFolder:
         return RunFolder(self.path / f"{label}-{id}")
 
     def create(self, spec: Spec, fill: Callable[[RunFolder], None] = lambda run: None) -> RunFolder:
-        """Make a run's folder, unless another driver has just done so."""
+        def fill_run(prepared: RunFolder) -> None:
+            prepared.output.mkdir()
+            files.write_json(prepared.spec_file, spec)
+            fill(prepared)
+
         run = self.place(spec)
-        try:
-            with files.new_folder(run.path) as prepared:
-                RunFolder(prepared).attempts_folder.mkdir()
-                RunFolder(prepared).output.mkdir()
-                files.write_json(prepared / "spec.json", spec)
-                fill(RunFolder(prepared))
-        except OSError:
-            if not run.path.is_dir():
-                raise
+        run.create(fill_run)
         return run
 
     def set_aside(self, run: RunFolder) -> Path:
-        """Move a run out of the campaign, whole."""
+        """Move a run or an evaluation out of the campaign, whole."""
         target = self.path / "set-aside" / f"{run.path.name}.{time.strftime('%Y%m%d-%H%M%S')}.{os.urandom(2).hex()}"
         files.make_folder(target.parent)
         os.rename(run.path, target)
         files.sync(target.parent)
-        files.sync(self.path)
+        files.sync(run.path.parent)
         return target

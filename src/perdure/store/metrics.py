@@ -45,7 +45,7 @@ def read_rows(history: History, *, system: bool = False) -> Iterator[Row]:
     """In order of step."""
     if system:
         return _loop_rows(history, layout.SYSTEM_METRICS)
-    if any(_size(stretch.attempt / layout.METRICS) for stretch in history.stretches):
+    if any(files.size_of(stretch.attempt / layout.METRICS) for stretch in history.stretches):
         return _loop_rows(history, layout.METRICS)
     return iter(reported_rows(history))
 
@@ -81,7 +81,7 @@ def last_reported_step(path: Path) -> int:
     """From the end of the file alone, since it is read at every heartbeat."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, _size(path) - 65_536))
+            file.seek(max(0, files.size_of(path) - 65_536))
             rows = filter(None, map(_parse, reversed(file.readlines())))
             return int(next(rows, {"step": 0})["step"])
     except OSError:
@@ -122,10 +122,3 @@ def _parse(line: bytes) -> Row | None:
     if type(row.get("step")) is float and row["step"].is_integer():
         row["step"] = int(row["step"])
     return row if type(row.get("step")) is int else None
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:
-        return 0

@@ -9,6 +9,7 @@ from perdure.spec.identity import Identity
 from perdure.spec.sources import Sources
 from perdure.spec.steering import Steerable
 from perdure.spec.values import Values
+from perdure.spec.window import Evaluation
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import FORMAT, Record, Spec
 
@@ -51,10 +52,12 @@ class Plan(Record):
     sources: Sources
     variants: list[PlannedVariant]
     steerable: Steerable = field(default_factory=dict)
+    evaluation: Evaluation | None = None
 
     @staticmethod
     def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"variants": [PlannedVariant.parse(variant) for variant in data["variants"]]}
+        variants = [PlannedVariant.parse(variant) for variant in data["variants"]]
+        return data | {"variants": variants, "evaluation": data.get("evaluation") and Evaluation(**data["evaluation"])}
 
     def identity(self, variant: PlannedVariant, fold: int | None, seed: int) -> Identity:
         return Identity(

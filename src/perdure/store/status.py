@@ -92,7 +92,8 @@ def _of_attempts(history: History) -> Status:
 
 
 def _heard_lately(attempt: AttemptFolder) -> bool:
-    for name in (layout.HEARTBEAT, layout.START):
+    for name in (layout.HEARTBEAT, layout.START, layout.COOLING):
         with contextlib.suppress(FileNotFoundError):
-            return time.time() - (attempt / name).stat().st_mtime < SILENCE_SECONDS
+            if time.time() - (attempt / name).stat().st_mtime < SILENCE_SECONDS:
+                return True
     return False

@@ -65,12 +65,12 @@ class CheckpointWriter:
         self.saved = 0
 
     def write_snapshot(self, key: str, snapshot: Packed) -> None:
-        self._submit(lambda: write_state(self._attempt.snapshot(key), snapshot, {}))
+        self.submit(lambda: write_state(self._attempt.snapshot(key), snapshot, {}))
 
     def write(self, checkpoint: Checkpoint, *, final: bool = False) -> None:
-        self._submit(lambda: self._commit(self._attempt.checkpoint(checkpoint.step, final=final), checkpoint))
+        self.submit(lambda: self._commit(self._attempt.checkpoint(checkpoint.step, final=final), checkpoint))
 
-    def _submit(self, task: Callable[[], None]) -> None:
+    def submit(self, task: Callable[[], None]) -> None:
         def guarded() -> None:
             # After a snapshot has failed, the checkpoint that names it must not be written.
             if self._failure is None:
@@ -115,8 +115,9 @@ class CheckpointWriter:
         if self._failure is not None:
             raise self._failure
 
-    def wait(self) -> None:
-        for future in self._pending:
+    def wait(self, *, leaving: int = 0) -> None:
+        """Until at most `leaving` writes are still to do."""
+        for future in self._pending[: -leaving or None]:
             future.result()
         self.check()
 

@@ -20,6 +20,7 @@ from perdure.training.snapshots import MODEL, Snapshots
 from perdure.training.state import TrackedState
 from perdure.training.steering import Steering
 from perdure.training.steps import LISTED, Steps, doubts
+from perdure.training.window import WindowPlan, WindowSaver
 
 #: No keyword argument can have this name.
 GENERATORS = "(generators)"
@@ -53,6 +54,7 @@ class LoopRules:
     goal: Goal | None
     patience: int | None
     cuda: bool
+    window: WindowPlan
 
 
 class Loop:
@@ -71,6 +73,7 @@ class Loop:
             before_commit()
 
         self._run = run
+        self._attempt = attempt
         self._rules = rules
         self._resume = resume
         self._leave = leave
@@ -78,6 +81,7 @@ class Loop:
         self.log = Log(attempt)
         self.writer = CheckpointWriter(run, attempt, rules.keep, make_durable)
         self.snapshots = Snapshots(run, self.writer, {})
+        self._window = WindowSaver(attempt, self.writer, {}, ())
         self.phase = Phase.SETUP
         #: The step under way, and the last one completed.
         self.step = self.completed = resume.step if resume else 0
@@ -110,7 +114,9 @@ class Loop:
         self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
         self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
         names = [name for name in objects if name == MODEL or name in snapshot]
-        self.snapshots = Snapshots(self._run, self.writer, {name: objects[name] for name in names})
+        kept = {name: objects[name] for name in names}
+        self.snapshots = Snapshots(self._run, self.writer, kept)
+        self._window = WindowSaver(self._attempt, self.writer, kept, self._rules.window(total))
         self._doubts = doubts(objects, self._state, wants_best=self._rules.goal is not None and not names)
         self.total = total
         return Steps(self._iterate(total), total - self.step, self._on_list if objects else lambda: None)
@@ -203,6 +209,8 @@ class Loop:
         goal = self._rules.goal
         if goal is not None and goal.metric in self.log.exact.open:
             self.snapshots.judge(goal, float(self.log.exact.open[goal.metric]), self.step)
+        if self.step in self._window.steps:
+            self._window.save(self.step)
         self.log.close_row(self.step)
         self.completed = self.step
 

@@ -72,6 +72,10 @@ def stored_weights(history: History, name: str, *, best: bool, pin: str | None) 
     return read_snapshot(history.snapshot(key)).weights
 
 
+def pack(objects: Mapping[str, Any]) -> Packed:
+    return codec.encode(dict(objects), adapt=lambda value, _: value.state_dict() if has_state_dict(value) else value)
+
+
 def _unpack(step: int, packed: Packed) -> Snapshot:
     return Snapshot(step, codec.decode(packed, to_cpu=True))
 
@@ -116,9 +120,7 @@ class Snapshots:
             self._writer.wait()
             oldest = next(iter(self._unwritten))
             self._writer.write_snapshot(oldest, self._unwritten.pop(oldest))
-        self._unwritten[key] = codec.encode(
-            self._objects, adapt=lambda v, _: v.state_dict() if has_state_dict(v) else v
-        )
+        self._unwritten[key] = pack(self._objects)
         return key
 
     def read(self, key: str) -> Snapshot:

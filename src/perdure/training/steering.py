@@ -11,7 +11,7 @@ from perdure.spec.configs import ConfigType
 from perdure.spec.identity import Identity
 from perdure.spec.steering import check_changes, steered
 from perdure.spec.validation import Invalid
-from perdure.spec.values import Values, lookup
+from perdure.spec.values import lookup
 from perdure.store import commands, files, layout
 from perdure.store.commands import Command, Inbox, Kind
 from perdure.store.layout import AttemptFolder, RunFolder
@@ -47,7 +47,7 @@ class Steering:
         self.replay_until: float = math.inf
         self.stop_after: float = min((e.step for e in journal if e.kind is Kind.STOP), default=math.inf)
 
-        self._values, changes = self._own, self._own_changes()
+        self._values, changes = self._own, commands.steered_values(self._journal)
         if (era := next((era for era in identity.lineage or [] if era["until"] > resumed), None)) is not None:
             self.replay_until, self._values, changes = era["until"], era["config"], era["changes"]
         self._coming = deque((step, values) for step, values in changes)
@@ -55,9 +55,6 @@ class Steering:
         self.config: Any = self._build()
         #: No boundary before this step has anything to do here.
         self.due: float = 0
-
-    def _own_changes(self) -> list[tuple[int, Values]]:
-        return [(entry.step, entry.values) for entry in self._journal if entry.kind is Kind.STEER and entry.steers]
 
     def _build(self) -> Any:
         try:
@@ -86,7 +83,8 @@ class Steering:
             if command.step > self.stop_after:
                 raise BadInput(f"The run stops after step {self.stop_after}.")
             check_changes(command.values, self._kind.steerable())
-            resolved = self._kind.resolve(steered(self._own, [*(v for _, v in self._own_changes()), command.values]))
+            earlier = [values for _, values in commands.steered_values(self._journal)]
+            resolved = self._kind.resolve(steered(self._own, [*earlier, command.values]))
         except Exception as error:  # The user's own validators may raise anything, and the run must go on.
             self._record(dataclasses.replace(command, refused=str(error)))
             self.warnings.append(f"a change to {listing(command.values)} was refused: {error}")

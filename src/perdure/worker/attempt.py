@@ -16,7 +16,7 @@ from perdure.store.commands import Inbox
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.store.records import Cause, Handover, Heartbeat, Outcome, Start, State
-from perdure.worker.jobs import AttemptJob, Reply
+from perdure.worker.jobs import AttemptJob, EvaluateJob, Reply, TrainJob
 from perdure.worker.leave import LeaveSignals
 from perdure.worker.output import flush_open_files, note, output_to
 from perdure.worker.program import ProgramWork
@@ -25,8 +25,8 @@ from perdure.worker.usercode import user_traceback
 from perdure.worker.work import Failure, Work
 
 
-def run_attempt(job: AttemptJob, *, inline: bool) -> Reply:
-    with LeaveSignals() as leave, _cards(job.gpus, inline):
+def run_attempt(job: TrainJob | EvaluateJob, *, inline: bool) -> Reply:
+    with LeaveSignals() as leave, _cards(job.gpus, inline or _finds_its_own_card(job)):
         try:
             _claim_and_work(job, leave, inline)
         except (OSError, BadInput, Damaged) as error:
@@ -35,11 +35,16 @@ def run_attempt(job: AttemptJob, *, inline: bool) -> Reply:
         return Reply(signal=None if leave.pausing else leave.number)
 
 
+def _finds_its_own_card(job: AttemptJob) -> bool:
+    """With --cuda, where NVML shows no card but the evaluator's own library may."""
+    return isinstance(job, EvaluateJob) and job.cuda
+
+
 @contextlib.contextmanager
-def _cards(gpus: list[str], inline: bool) -> Iterator[None]:
+def _cards(gpus: list[str], leave_visible: bool) -> Iterator[None]:
     """A run sees its own cards and no others. Hiding them all from the user's own process could not be undone."""
     name, before = "CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")
-    if gpus or not inline:
+    if gpus or not leave_visible:
         os.environ[name] = ",".join(gpus)
     try:
         yield
@@ -47,16 +52,27 @@ def _cards(gpus: list[str], inline: bool) -> Iterator[None]:
         os.environ.pop(name, None) if before is None else os.environ.update({name: before})
 
 
-def _claim_and_work(job: AttemptJob, leave: LeaveSignals, inline: bool) -> None:
-    run = RunFolder(Path(job.run))
-    spec = run.spec()
-    work: Work
-    if spec.identity.command is not None:
-        work = ProgramWork(job, run, spec, leave, inline=inline)
-    else:
-        from perdure.worker.function import FunctionWork  # A command's worker has no need of torch.
+def _work_for(job: TrainJob | EvaluateJob, run: RunFolder, leave: LeaveSignals, inline: bool) -> Work:
+    """Each is imported when it is needed, since a command's worker has no need of torch."""
+    if isinstance(job, EvaluateJob):
+        if job.evaluation.command is not None:
+            from perdure.worker.evaluator_command import EvaluatorCommandWork
 
-        work = FunctionWork(job, run, spec, leave)
+            return EvaluatorCommandWork(job, leave)
+        from perdure.worker.evaluator import EvaluatorWork
+
+        return EvaluatorWork(job, leave)
+    spec = run.spec()
+    if spec.identity.command is not None:
+        return ProgramWork(job, run, spec, leave, inline=inline)
+    from perdure.worker.function import FunctionWork
+
+    return FunctionWork(job, run, spec, leave)
+
+
+def _claim_and_work(job: TrainJob | EvaluateJob, leave: LeaveSignals, inline: bool) -> None:
+    run = RunFolder(Path(job.run))
+    work = _work_for(job, run, leave, inline)
 
     # The claim fixes the step at which older attempts stop counting, so the checkpoint is opened before it. The journal
     # is read between the two, so that it covers the checkpoint even if the last owner is still at work.
@@ -67,9 +83,7 @@ def _claim_and_work(job: AttemptJob, leave: LeaveSignals, inline: bool) -> None:
         resumed, warnings, damage = None, [], error
     journal, inbox = commands.read_journal(history), Inbox(run)
     environment = work.environment()
-    if resumed:
-        warnings += _differences(history, resumed, environment)
-    if leave.poll() or _has_moved_on(history, job.number) or commands.is_held(inbox.commands(), history):
+    if leave.poll() or _has_moved_on(history, job) or commands.is_held(inbox.commands(), history):
         return
     owner = processes.Process.current()
     start = Start(
@@ -99,36 +113,30 @@ def _claim_and_work(job: AttemptJob, leave: LeaveSignals, inline: bool) -> None:
                 raise Failure(str(damage), Cause.DAMAGE)
             outcome = _vouched_for(work.do(attempt, journal), job, run, inline)
         except BaseException as error:
-            outcome = _unfinished(error, run, work, leave)
+            outcome = _unfinished(error, job, run, work, leave)
         files.write_json(attempt / layout.OUTCOME, dataclasses.replace(outcome, seconds=pulse.seconds))
-    work.close(finished=outcome.state.finished)
+    work.close(outcome)
 
 
-def _has_moved_on(history: History, number: int) -> bool:
+def _has_moved_on(history: History, job: AttemptJob) -> bool:
     if not history.attempts:
-        return number != 1
-    outcome = history.attempts[-1].outcome()
-    return history.attempts[-1].number != number - 1 or (outcome is not None and outcome.state.finished)
-
-
-def _differences(history: History, resumed: int, now: dict[str, str]) -> list[str]:
-    before = next(stretch for stretch in history.stretches if resumed <= stretch.last).start.environment
-    changes = [f"{name} {before[name]} -> {value}" for name, value in now.items() if before.get(name, value) != value]
-    flag = f"resumed at step {resumed} across a change ({listing(changes)}), so it may differ from an uninterrupted run"
-    return [flag] if changes else []
+        return job.number != 1
+    # An evaluation that was done has more to do once its window is wider.
+    outcome = history.attempts[-1].outcome() if isinstance(job, TrainJob) else None
+    return history.attempts[-1].number != job.number - 1 or (outcome is not None and outcome.state.finished)
 
 
 def _vouched_for(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool) -> Outcome:
     if not inline:
         flush_open_files()
-    missing = [name for name in job.require if not (run.output / name).exists()]
+    missing = [name for name in (job.require if isinstance(job, TrainJob) else ()) if not (run.output / name).exists()]
     if missing and outcome.state is State.DONE:
         raise Failure(f'it ended cleanly, but did not write {listing(missing)}, which "require" lists')
     files.sync_tree(run.output)  # The marker must not outlive the files that it vouches for.
     return outcome
 
 
-def _unfinished(error: BaseException, run: RunFolder, work: Work, leave: LeaveSignals) -> Outcome:
+def _unfinished(error: BaseException, job: AttemptJob, run: RunFolder, work: Work, leave: LeaveSignals) -> Outcome:
     report = work.report()
     if type(error).__name__ == "BdbQuit" and sys.stdin and sys.stdin.isatty():
         leave.asked, leave.number = True, signal.SIGINT  # Quitting the debugger is like Ctrl-C, and is not retried.
@@ -152,7 +160,8 @@ def _unfinished(error: BaseException, run: RunFolder, work: Work, leave: LeaveSi
     else:
         state, cause = State.FAILED, Cause.CONFIG if isinstance(error, BadInput) else Cause.ERROR
     what = {Cause.PAUSE: "paused", Cause.FORK: "replayed its parent"}.get(cause, state)
-    note(f"perdure: {what} at step {report.step}" + (f": {message}" if message else ""))
+    unit = "step" if isinstance(job, TrainJob) else "episode"
+    note(f"perdure: {what} at {unit} {report.step}" + (f": {message}" if message else ""))
     return Outcome(
         state=state,
         cause=cause,

@@ -2,74 +2,51 @@
 
 import contextlib
 import dataclasses
-import os
-import platform
-import signal
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-import perdure
-from perdure.errors import Diverged, Interrupted
+from perdure.errors import Diverged, Interrupted, listing
 from perdure.spec.configs import ConfigType
 from perdure.spec.goal import Goal
 from perdure.spec.identity import complete
 from perdure.spec.sources import CurrentCode, Sources
-from perdure.store import files, forks, layout
+from perdure.spec.window import check_size
+from perdure.store import files, forks, layout, replays
 from perdure.store.commands import Command, Inbox, Kind, read_journal
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
-from perdure.store.records import Heartbeat, Outcome, Spec, State
+from perdure.store.records import Cause, Heartbeat, Outcome, Spec, State
+from perdure.store.replays import Replay
 from perdure.training.checkpoints import Checkpoint, open_newest
 from perdure.training.generators import imports_draw_nothing, seed_globals
 from perdure.training.loop import Loop, LoopRules, Phase
 from perdure.training.run import Run
 from perdure.training.steering import Steering
-from perdure.worker.jobs import AttemptJob
+from perdure.training.window import prune_window
+from perdure.worker.computing import Computing, load_function
+from perdure.worker.jobs import TrainJob
 from perdure.worker.leave import LeaveSignals
 from perdure.worker.probe import Probe
 from perdure.worker.usercode import UserCode, config_class
-from perdure.worker.work import last_reported, plain_results, size_of
-
-
-def warm_up_imports(code: UserCode, preload: list[str]) -> None:
-    # Data that a module draws at import must be the same in every attempt, and for every seed.
-    seed_globals(0)
-    code.preload(preload)
-
-
-def load_function(code: UserCode, preload: list[str]) -> Callable[..., Any]:
-    warm_up_imports(code, preload)
-    seed_globals(0)
-    return code.function()
+from perdure.worker.work import Failure, last_reported, plain_results
 
 
 class FunctionWork:
-    def __init__(self, job: AttemptJob, run: RunFolder, spec: Spec, leave: LeaveSignals) -> None:
+    def __init__(self, job: TrainJob, run: RunFolder, spec: Spec, leave: LeaveSignals) -> None:
         self._job = job
         self._run = run
         self._spec = spec
         self._leave = leave
-        self._device = torch.device("cuda" if job.gpus else "cpu")
-        self._cuda = bool(job.gpus) and torch.cuda.is_available()
+        self._computing = Computing(job)
+        self._replay = Replay.read(run.replay_file)
         self._resume: Checkpoint | None = None
         self._loop: Loop | None = None
         self._recorded: Sources | None = None
 
     def environment(self) -> dict[str, str]:
-        cpu = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
-        return {
-            "python": platform.python_version(),
-            "perdure": perdure.__version__,
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-            "device": f"cuda ({torch.cuda.get_device_name()})" if self._cuda else cpu,
-            "threads": str(self._job.threads),
-            "deterministic": str(self._job.deterministic).lower(),
-        }
+        return self._computing.environment()
 
     def open(self, history: History) -> tuple[int, list[str]]:
         self._resume, warnings = open_newest(history, skip=self._step_to_redo(history))
@@ -79,7 +56,7 @@ class FunctionWork:
             warnings.append(
                 "the replay of its parent logged other rows than the parent did: the code has changed, or is not exact"
             )
-        return resumed, warnings
+        return resumed, warnings + (_differences(history, resumed, self.environment()) if resumed else [])
 
     def _step_to_redo(self, history: History) -> int | None:
         """A run that was stopped at its checkpoint does that step again, so that the loop's variables exist.
@@ -98,9 +75,9 @@ class FunctionWork:
         job, identity = self._job, self._spec.identity
         assert identity.function is not None
         self._attempt = attempt
-        with UserCode.of(Path(job.root), identity.function) as self._code, self._torch_settings():
+        with UserCode.of(Path(job.root), identity.function) as self._code, self._computing.settings():
             with self._interruptible():
-                function = load_function(self._code, job.preload)
+                function = load_function(self._code, job.preload, identity.function)
             self._loop = loop = self._make_loop(attempt, journal, ConfigType(config_class(function)))
             try:
                 with self._interruptible():
@@ -113,6 +90,12 @@ class FunctionWork:
                     loop.log.flush()
                 loop.close()
             self._record_sources()
+        if self._replay is not None and (digest != self._replay.digest or divergence is not None):
+            raise Failure(
+                "the replay did not reach the run's final digest, so its snapshots are not used. "
+                "The code, the data or the machine has changed, or the run is not exact: see perdure verify",
+                Cause.CONFIG,
+            )
         step, last, skipped = (loop.step, loop.log.exact.last, []) if digest else last_reported(History(self._run))
         return Outcome(
             state=State.DONE if divergence is None else State.DIVERGED,
@@ -133,7 +116,7 @@ class FunctionWork:
             identity = dataclasses.replace(identity, config=complete(identity.config, assumed, kind.fields()[0], {})[0])
         steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
         goal = Goal.parse(self._spec.goal) if self._spec.goal else None
-        rules = LoopRules(job.every, job.keep, goal, identity.patience, self._cuda)
+        rules = LoopRules(job.every, job.keep, goal, identity.patience, self._computing.cuda, self._window)
         loop = Loop(self._run, attempt, rules, resume, steering, self._leave, self._record_sources)
         loop.observer = None if job.probe is None else Probe(attempt, **job.probe)
         self._resume = None  # So that its mapped file is let go once it has been restored.
@@ -142,7 +125,7 @@ class FunctionWork:
     def _call(self, function: Callable[..., Any], loop: Loop) -> tuple[dict[str, Any] | None, str | None]:
         """The results, and why it diverged if it did."""
         self._run.output.mkdir(exist_ok=True)
-        run: Run[Any] = Run(self._spec.identity, self._device, self._run.output, loop)
+        run: Run[Any] = Run(self._spec.identity, self._computing.device, self._run.output, loop)
         seed_globals(run.seed)
         try:
             with imports_draw_nothing():
@@ -150,39 +133,16 @@ class FunctionWork:
         except Diverged as error:
             return None if error.results is None else plain_results(error.results), str(error)
 
-    @contextlib.contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        def on_signal(number: int, count: int) -> None:
-            # Before the loop there is nothing to save, and a function without one has no boundary to wait for.
-            in_setup = self._loop is None or self._loop.phase is Phase.SETUP
-            if (in_setup and count == 1) or (number == signal.SIGINT and count > 1):
-                raise KeyboardInterrupt
+    def _interruptible(self) -> contextlib.AbstractContextManager[None]:
+        # Before the loop there is nothing to save, and a function without one has no boundary to wait for.
+        return self._leave.raising(lambda: self._loop is None or self._loop.phase is Phase.SETUP)
 
-        quiet, self._leave.on_signal = self._leave.on_signal, on_signal
-        try:
-            if self._leave.asked:
-                raise Interrupted
-            yield
-        finally:
-            self._leave.on_signal = quiet
-
-    @contextlib.contextmanager
-    def _torch_settings(self) -> Iterator[None]:
-        threads = torch.get_num_threads()
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-        torch.set_num_threads(self._job.threads)
-        if self._job.deterministic:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.backends.cudnn.benchmark = False
-            # On the CPU, the few operations without a deterministic form are deterministic on one thread anyway.
-            torch.use_deterministic_algorithms(True, warn_only=not self._cuda)
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
-            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+    def _window(self, total: int) -> Collection[int]:
+        if self._replay is not None:
+            return set(self._replay.steps)
+        steps = check_size(self._job.evaluation.steps(total)) if self._job.evaluation else ()
+        # While a fork replays its parent, `total` is the parent's.
+        return steps if self._loop and self._loop.steering.replay_until == math.inf else ()
 
     def _record_sources(self) -> None:
         """Before anything that they made becomes durable. They grow when the function imports more."""
@@ -196,7 +156,7 @@ class FunctionWork:
         if loop is None:
             return Heartbeat()
         # Inside the loop, output alone is not progress: a step that retries something for ever may well print.
-        output = 0 if loop.phase is Phase.LOOP else size_of(self._attempt / layout.LOG)
+        output = 0 if loop.phase is Phase.LOOP else files.size_of(self._attempt / layout.LOG)
         return Heartbeat(
             progress=loop.completed + loop.logged + loop.phase.value + output,
             step=loop.log.loose_step if loop.total is None and not loop.completed else loop.completed,
@@ -208,6 +168,17 @@ class FunctionWork:
     def bytes_needed(self) -> int:
         return self._loop.bytes_needed() if self._loop else 0
 
-    def close(self, *, finished: bool) -> None:
-        if finished and self._loop is not None and self._job.keep == 1:
+    def close(self, outcome: Outcome) -> None:
+        if self._replay is not None and (outcome.state.finished or outcome.cause is Cause.CONFIG):
+            replays.tidy(self._run, trusted=outcome.state.finished)
+        elif outcome.state.finished and self._loop is not None and self._job.keep == 1:
             self._loop.writer.prune(1)
+        if outcome.state.finished:
+            prune_window(self._run)
+
+
+def _differences(history: History, resumed: int, now: dict[str, str]) -> list[str]:
+    before = next(stretch for stretch in history.stretches if resumed <= stretch.last).start.environment
+    changes = [f"{name} {before[name]} -> {value}" for name, value in now.items() if before.get(name, value) != value]
+    flag = f"resumed at step {resumed} across a change ({listing(changes)}), so it may differ from an uninterrupted run"
+    return [flag] if changes else []

@@ -4,40 +4,73 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.spec.values import Values
+from perdure.spec.window import Evaluation
 from perdure.store.records import Record
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResolveJob(Record):
-    """Import the training function, and validate each of `values` against its config."""
+    """Import the training function and the evaluator, and validate each of `values` against the config."""
 
+    kind: str = "resolve"
     root: str
-    function: str
+    #: None for another trainer's checkpoints.
+    function: str | None
+    evaluator: str | None = None
     preload: list[str]
     values: list[Values]
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptJob(Record):
+    kind: str
     root: str
+    #: The folder of the run, the replay or the evaluation.
     run: str
     #: The attempt to claim. The claim fails if the run has moved on since the driver looked.
     number: int
     token: str
     preload: list[str]
-    every: int | float
-    keep: int
     threads: int
     #: The UUIDs of its cards.
     gpus: list[str]
     deterministic: bool
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        return data | {"evaluation": data["evaluation"] and Evaluation(**data["evaluation"])}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainJob(AttemptJob):
+    kind: str = "train"
+    every: int | float
+    keep: int
     require: list[str]
+    #: Its window's snapshots are saved.
+    evaluation: Evaluation | None = None
     pause_after: int | None = None
     #: Set by `perdure verify`: the arguments of a `Probe`.
     probe: dict[str, Any] | None = None
 
 
-Job = ResolveJob | AttemptJob
+@dataclass(frozen=True, kw_only=True)
+class EvaluateJob(AttemptJob):
+    kind: str = "evaluate"
+    name: str
+    evaluation: Evaluation
+    #: The step, path and digest of each that is still to do.
+    snapshots: list[Any]
+    #: Episodes that earlier attempts did.
+    completed: int
+    #: The folder of the run that saved them. None if another trainer did.
+    trained: str | None = None
+    #: That trainer's YAML.
+    config_file: str | None = None
+    cuda: bool = False
+
+
+Job = ResolveJob | TrainJob | EvaluateJob
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,4 +86,5 @@ class Reply(Record):
 
 
 def parse_job(data: dict[str, Any]) -> Job:
-    return AttemptJob.parse(data) if "run" in data else ResolveJob.parse(data)
+    kinds: dict[str, type[Job]] = {"resolve": ResolveJob, "train": TrainJob, "evaluate": EvaluateJob}
+    return kinds[data["kind"]].parse(data)

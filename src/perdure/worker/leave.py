@@ -5,10 +5,11 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from perdure import processes
+from perdure.errors import Interrupted
 
 
 class LeaveSignals:
@@ -55,6 +56,22 @@ class LeaveSignals:
         self.asked, self.number = True, self.number or number
         self._count += 1
         self.on_signal(number, self._count)
+
+    @contextlib.contextmanager
+    def raising(self, at_once: Callable[[], bool]) -> Iterator[None]:
+        """Raise `KeyboardInterrupt` at a second Ctrl-C, and at any first signal for as long as `at_once` says so."""
+
+        def on_signal(number: int, count: int) -> None:
+            if (count == 1 and at_once()) or (number == signal.SIGINT and count > 1):
+                raise KeyboardInterrupt
+
+        quiet, self.on_signal = self.on_signal, on_signal
+        try:
+            if self.asked:
+                raise Interrupted
+            yield
+        finally:
+            self.on_signal = quiet
 
     def pause(self) -> None:
         """From any thread: interrupt work that has no boundary at which to see that it is held."""

@@ -7,16 +7,20 @@ from pathlib import Path
 from perdure.errors import BadInput
 from perdure.spec.configs import ConfigType
 from perdure.spec.validation import Invalid
-from perdure.worker.function import load_function
+from perdure.worker.computing import load_function
 from perdure.worker.jobs import Reply, ResolveJob
 from perdure.worker.usercode import UserCode, config_class, user_traceback
 
 
 def resolve(job: ResolveJob) -> Reply:
     configs: list[object] = []
+    main = job.function or job.evaluator
+    assert main is not None
     try:
-        with contextlib.redirect_stdout(sys.stderr), UserCode.of(Path(job.root), job.function) as code:
-            kind = ConfigType(config_class(load_function(code, job.preload)))
+        with contextlib.redirect_stdout(sys.stderr), UserCode.of(Path(job.root), main) as code:
+            kind = ConfigType(config_class(load_function(code, job.preload, job.function)) if job.function else None)
+            if job.evaluator is not None:
+                load_function(code, job.preload, job.evaluator, evaluator=True)
             for values in job.values:
                 configs.append(kind.resolve(kind.over_defaults(values)))
             fields, defaults = kind.fields()

@@ -12,14 +12,14 @@ from typing import NoReturn
 from perdure import processes
 from perdure.store import files
 from perdure.worker.attempt import run_attempt
-from perdure.worker.jobs import AttemptJob, Job, Reply
+from perdure.worker.jobs import Job, Reply, ResolveJob
 
 #: How long a worker's exit handlers and stray threads may take once its outcome is recorded.
 EXIT_SECONDS = 60
 
 
 def do_job(job: Job, *, inline: bool = False) -> Reply:
-    if isinstance(job, AttemptJob):
+    if not isinstance(job, ResolveJob):
         return run_attempt(job, inline=inline)
     from perdure.worker.resolve import resolve  # A command's worker has no need of torch.
 

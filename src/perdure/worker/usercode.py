@@ -37,8 +37,8 @@ class UserCode(importlib.abc.MetaPathFinder):
 
     def __init__(self, root: Path, function: str) -> None:
         self._root = root
-        self._place, _, self._name = function.rpartition(":")
-        self._package = None if self._place.endswith(".py") else self._place.partition(".")[0]
+        #: Those that hold a function that the user named are the user's own, even where they are installed.
+        self._packages = {_package_of(function)}
         self._sources: Sources = {}
 
     @classmethod
@@ -86,7 +86,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         path = Path(file)
         if path.is_relative_to(_PERDURE):
             return False
-        if name.partition(".")[0] == self._package:
+        if name.partition(".")[0] in self._packages:
             return True
         if {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
             return False
@@ -107,32 +107,36 @@ class UserCode(importlib.abc.MetaPathFinder):
         for name in names:
             self._import(name, "preload")
 
-    def function(self) -> Callable[..., Any]:
-        module = self._import(self._place, "train") if self._package else self._import_file(self._root / self._place)
-        function = getattr(module, self._name, None)
+    def function(self, reference: str, key: str, argument: str) -> Callable[..., Any]:
+        """`key` is where the user named it, and `argument` what it is given."""
+        place, _, name = reference.rpartition(":")
+        self._packages.add(_package_of(reference))
+        module = self._import(place, key) if _package_of(reference) else self._import_file(place, key)
+        function = getattr(module, name, None)
         if not callable(function):
             known = [n for n, v in vars(module).items() if inspect.isfunction(v) and not n.startswith("_")]
-            raise BadInput(
-                f'"train" names "{self._name}", which {self._place} does not define. {suggest(self._name, known)}'
-            )
+            raise BadInput(f'"{key}" names "{name}", which {place} does not define. {suggest(name, known)}')
         try:
             inspect.signature(function).bind(None)
         except TypeError:
-            raise BadInput(f'"train" names a function that cannot take a run. Write it as {self._name}(run).') from None
+            raise BadInput(
+                f'"{key}" names a function that cannot take a {argument}. Write it as {name}({argument}).'
+            ) from None
         return typing.cast(Callable[..., Any], function)
 
-    def _import_file(self, file: Path) -> ModuleType:
+    def _import_file(self, place: str, key: str) -> ModuleType:
+        file = self._root / place
         if not file.is_file():
             others = [os.path.relpath(other, self._root) for other in sorted(file.parent.glob("*.py"))]
-            mend = suggest(self._place, others) if others else "Its path is relative to the campaign file."
-            raise BadInput(f'"train" names {self._place}, which is not there. {mend}')
+            mend = suggest(place, others) if others else f"Its path is relative to {self._root}."
+            raise BadInput(f'"{key}" names {place}, which is not there. {mend}')
         file = Path(os.path.normpath(file))
         top, parts = file.parent, [file.stem]
         while (top / "__init__.py").is_file() and top.name.isidentifier():
             top, parts = top.parent, [top.name, *parts]
         sys.path[:0] = dict.fromkeys([str(file.parent), str(top)])
         if len(parts) > 1 and file.stem.isidentifier():
-            return self._import(".".join(parts), "train")
+            return self._import(".".join(parts), key)
         name = file.stem.replace(".", "_")
         if getattr(sys.modules.get(name), "__file__", None) == str(file):
             return sys.modules[name]
@@ -141,7 +145,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         spec = importlib.util.spec_from_file_location(name, file, loader=loader)
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        with self._importing(name, "train"):
+        with self._importing(name, key):
             loader.exec_module(module)
         return module
 
@@ -157,11 +161,18 @@ class UserCode(importlib.abc.MetaPathFinder):
             yield
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-                mend = 'Install it, or name a file, as in "train.py:train".' if key == "train" else "Install it."
+                mend = "Install it." if key == "preload" else 'Install it, or name a file, as in "train.py:train".'
                 raise BadInput(f'"{key}" names the module {name}, which cannot be found. {mend}') from None
+            if isinstance(error, BadInput) and name.startswith(_RECIPES):
+                raise  # A missing extra.
             raise BadInput(f'importing {name}, named by "{key}", failed:\n\n{user_traceback(error)}') from error
         finally:
             UserCode.importing, sys.argv = False, arguments
+
+
+def _package_of(function: str) -> str | None:
+    place = function.rpartition(":")[0]
+    return None if place.endswith(".py") else place.partition(".")[0]
 
 
 def _place_of(module: object) -> str:

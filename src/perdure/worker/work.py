@@ -1,4 +1,4 @@
-"""What a function's attempt and a command's attempt have in common."""
+"""What all kinds of attempt have in common."""
 
 import json
 import math
@@ -33,7 +33,7 @@ class Work(Protocol):
 
     def bytes_needed(self) -> int: ...
 
-    def close(self, *, finished: bool) -> None:
+    def close(self, outcome: Outcome) -> None:
         """After the outcome is durable."""
 
 
@@ -87,10 +87,3 @@ def last_reported(history: History) -> tuple[int, dict[str, float], list[str]]:
         for row in reported_rows(history):
             last |= {name: value for name, value in row.items() if isinstance(value, int | float)}
     return last.pop("step"), last, [str(warning.message).rpartition(os.sep)[2] for warning in caught or []]
-
-
-def size_of(path: Any) -> int:
-    try:
-        return int(path.stat().st_size)
-    except OSError:
-        return 0

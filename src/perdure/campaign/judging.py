@@ -1,0 +1,79 @@
+"""`perdure eval` on a campaign."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from perdure.campaign import accounts
+from perdure.campaign.launch import check_slots, drive, folder_for, prepare, unfinished_forks, window_advice
+from perdure.campaign.preparation import planned, slots_for
+from perdure.campaign.progress import Progress
+from perdure.campaign.reading import Campaign, load
+from perdure.campaign.record import RunRecord
+from perdure.campaign.staleness import OnStale
+from perdure.errors import BadInput, counted, listing
+from perdure.spec.file import CampaignFile, Evaluate, from_flags, read_campaign
+from perdure.spec.matrix import Selection
+from perdure.store.layout import CampaignFolder
+from perdure.store.records import State
+
+FLAGS = {"window": "--fraction", "episodes": "--eval-episodes", "seed": "--eval-seed"}
+
+
+def evaluate_campaign(
+    path: Path,
+    dir: Path | None,
+    selection: Selection,
+    overrides: dict[str, Any],
+    *,
+    slots: int | None,
+    fill_missing: bool,
+    force: bool,
+    stale: OnStale,
+    inline: bool,
+) -> Campaign:
+    """`overrides` are keys of [evaluate], for this command alone."""
+    check_slots(slots)
+    file, folder = _located(path, dir)
+    table = file.settings.evaluate
+    if table is None and overrides.get("function") is None:
+        raise file.error('it has no [evaluate] table. Add one, with function = "train.py:evaluate".')
+    if file.settings.train is None:
+        raise file.error("a command has no snapshots. Give perdure eval a pattern of its checkpoints.")
+    given = {key: value for key, value in overrides.items() if value is not None}
+    evaluation = from_flags(Evaluate, (vars(table) if table else {}) | given, FLAGS).evaluation()
+    places = slots_for(file, 1 if inline else slots)
+    with (
+        Progress(bars=not inline) as progress,
+        planned(file, folder, selection, {}, progress, inline=inline, evaluation=evaluation) as plans,
+    ):
+        plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection, to_judge=True))
+        before = plans.campaign(folder)
+        if not any(run._run for run in before):
+            raise file.error(f"none of these runs has begun in {folder.path}. Use perdure run first.")
+        prepare(folder, plans, before, [], stale, progress, windows_only=True, force=force)
+        now = plans.campaign(folder)
+        progress.say(f"{file.shown}: {counted(len(now), 'run')}. {accounts.episodes_line(now._windows.values())}")
+        drive(file, folder, plans, places, progress, now=now, train=False, fill_missing=fill_missing)
+    after = plans.campaign(folder)
+    print(f"\n{accounts.window_table(after._windows)}\n{accounts.episodes_line(after._windows.values())}", flush=True)
+    _name_others(after.runs, progress)
+    window_advice(after, str(path if dir is None else dir), progress)
+    return after
+
+
+def _located(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
+    if path.is_dir():
+        stored = load(path)
+        if stored._file is None:
+            raise BadInput(f"{path} has no campaign file beside it, whose evaluator could be run. Name the file.")
+        path, dir = stored._file, path
+    file = read_campaign(path)
+    return file, folder_for(file, dir)
+
+
+def _name_others(runs: list[RunRecord], progress: Progress) -> None:
+    if diverged := [run.name for run in runs if run.state == State.DIVERGED]:
+        progress.say(f"\nDiverged, and so without a window: {listing(diverged, 10)}")
+    if unfinished := [f"{run.name} ({run.state})" for run in runs if not State(run.state).finished]:
+        progress.say(f"\nNot finished, and so not evaluated: {listing(unfinished, 10)}")

@@ -1,0 +1,1 @@
+"""What an evaluator is given, and what it must give back."""

@@ -1,0 +1,38 @@
+"""The recipe's settings."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import Field
+
+import perdure
+from perdure.recipes.marl.environments import check_environment
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class Config:
+    #: A module with `parallel_env`, a "module:factory", or a Gymnasium id.
+    env: str = "mpe2.simple_spread_v4"
+    env_args: dict[str, Any] = field(default_factory=dict)
+    #: A step collects `episodes` whole episodes, and then learns from them.
+    steps: Annotated[int, Field(ge=1)] = 1000
+    episodes: Annotated[int, Field(ge=1, le=4096)] = 32
+    #: An episode that goes on for this long is cut off, as by a time limit.
+    max_length: Annotated[int, Field(ge=1)] = 10_000
+    hidden: Annotated[int, Field(ge=1, le=8192)] = 64
+    gamma: Share = 0.99
+    gae_lambda: Share = 0.95
+    #: Whether the rate falls to nothing over the run, on a cosine.
+    anneal: bool = True
+
+    lr: float = perdure.steerable(5e-4, min=0.0, max=1.0)
+    clip: float = perdure.steerable(0.2, min=0.0, max=10.0)
+    entropy: float = perdure.steerable(0.01, min=0.0, max=10.0)
+    #: Passes over a step's episodes, and updates in each pass.
+    epochs: int = perdure.steerable(10, min=1, max=1000)
+    minibatches: int = perdure.steerable(4, min=1, max=1000)
+
+    def __post_init__(self) -> None:
+        check_environment(self.env, self.env_args)  # So that a wrong one is refused before anything trains.

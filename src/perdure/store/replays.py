@@ -1,0 +1,59 @@
+"""A finished run trained again from a checkpoint, for snapshots that it never saved. It is no part of its history."""
+
+import itertools
+import shutil
+import time
+from dataclasses import dataclass
+
+from perdure.processes import Process
+from perdure.spec.identity import text_digest
+from perdure.spec.values import canonical
+from perdure.store import claims, commands, files, forks, layout
+from perdure.store.history import History
+from perdure.store.layout import RunFolder
+from perdure.store.records import Cause, Outcome, Record, Start, State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay(Record):
+    steps: list[int]
+    #: The run's final digest. A replay is done only if it reaches the same.
+    digest: str
+
+
+def place(run: RunFolder, replay: Replay) -> RunFolder:
+    """One that has failed is never resumed, since its checkpoints may be what went wrong."""
+    name = text_digest(canonical(vars(replay)).encode())
+    places = (run.replay(f"{name}-{number}") for number in itertools.count(1))
+    return next(folder for folder in places if not _has_ended(folder))
+
+
+def _has_ended(replay: RunFolder) -> bool:
+    outcome = replay.latest_outcome()
+    return outcome is not None and outcome.state is not State.INTERRUPTED
+
+
+def create(run: RunFolder, folder: RunFolder, replay: Replay) -> None:
+    def fill(prepared: RunFolder) -> None:
+        history = History(run)
+        files.write_json(prepared.spec_file, run.spec())
+        files.write_json(prepared.assumed_file, run.assumed())
+        files.write_json(prepared.replay_file, replay)
+        forks.inherit(history, replay.steps[0] - 1, prepared)
+        if not prepared.attempts():  # It begins from step 0, and this attempt only hands the journal on.
+            owner = Process.current()
+            start = Start(token=forks.INHERITED, owner=owner, time=time.time(), resumed=0, environment={}, warnings=[])
+            claims.claim(prepared, 1, start)
+            files.write_json(prepared.attempt(1) / layout.OUTCOME, Outcome(state=State.INTERRUPTED, cause=Cause.FORK))
+        files.write_file(prepared.attempt(1) / layout.JOURNAL, [commands.journal_bytes(commands.read_journal(history))])
+
+    folder.create(fill)
+
+
+def tidy(replay: RunFolder, *, trusted: bool) -> None:
+    """Once it has ended, only its log and its trusted snapshots are of use."""
+    for attempt in replay.attempts():
+        for name in (layout.CHECKPOINTS, layout.SNAPSHOTS, *(() if trusted else (layout.WINDOW,))):
+            shutil.rmtree(attempt / name, ignore_errors=True)
+        for name in (layout.METRICS, layout.SYSTEM_METRICS):
+            (attempt / name).unlink(missing_ok=True)

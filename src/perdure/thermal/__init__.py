@@ -1,0 +1,1 @@
+"""Holding work still while a card is too hot."""

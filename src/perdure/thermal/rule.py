@@ -1,0 +1,26 @@
+"""When to pause and when to go on, from the readings alone."""
+
+from dataclasses import dataclass
+
+from perdure.spec.file import Thermal
+
+
+@dataclass(frozen=True)
+class Heat:
+    paused: bool = False
+    #: The last reading. None if it failed.
+    temperature: float | None = None
+    #: Readings in a row that failed, and that were safe during a pause.
+    failures: int = 0
+    safe: int = 0
+
+    def after(self, reading: float | None, limits: Thermal) -> "Heat":
+        if reading is None:
+            return Heat(self.paused or self.failures + 1 >= limits.query_failures, None, self.failures + 1)
+        if not self.paused:
+            return Heat(reading >= limits.pause_at, reading)
+        safe = self.safe + 1 if reading <= limits.resume_at else 0
+        return Heat(True, reading, safe=safe) if safe < limits.safe_readings else Heat(False, reading)
+
+    def __str__(self) -> str:
+        return "its temperature cannot be read" if self.temperature is None else f"it is at {self.temperature:g} °C"

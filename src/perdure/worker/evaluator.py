@@ -1,0 +1,128 @@
+"""An attempt at evaluating a window with a function."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from perdure.errors import BadInput, Damaged, Interrupted
+from perdure.evaluation.numbers import numbers_of
+from perdure.evaluation.snapshot import WindowSnapshot
+from perdure.spec import yamlfile
+from perdure.spec.configs import ConfigType, UntypedConfig
+from perdure.spec.identity import complete
+from perdure.spec.steering import config_at
+from perdure.spec.validation import Invalid
+from perdure.store import files, layout
+from perdure.store.commands import Command, read_journal, steered_values
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder, RunFolder, WindowFile
+from perdure.store.records import Cause, Heartbeat, Outcome
+from perdure.training.generators import imports_draw_nothing, seed_globals
+from perdure.training.snapshots import read_snapshot
+from perdure.worker.computing import Computing, load_function
+from perdure.worker.jobs import EvaluateJob
+from perdure.worker.leave import LeaveSignals
+from perdure.worker.output import note
+from perdure.worker.scoring import Scoring
+from perdure.worker.usercode import UserCode, config_class
+from perdure.worker.work import Failure
+
+#: The fields of a snapshot that come from its run.
+Describe = Callable[[WindowFile], dict[str, Any]]
+
+
+class EvaluatorWork:
+    def __init__(self, job: EvaluateJob, leave: LeaveSignals) -> None:
+        self._job = job
+        self._leave = leave
+        self._computing = Computing(job)
+        self._scoring = Scoring(job)
+
+    def environment(self) -> dict[str, str]:
+        return self._computing.environment()
+
+    def open(self, history: History) -> tuple[int, list[str]]:
+        return self._job.completed, []
+
+    def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
+        job, scoring = self._job, self._scoring
+        assert job.evaluation.function is not None
+        scoring.begin(attempt)
+        trained = RunFolder(Path(job.trained)) if job.trained else None
+        main = (trained and trained.spec().identity.function) or job.evaluation.function
+        # Every score is durable, so there is nothing to wait for when it is told to leave.
+        with UserCode.of(Path(job.root), main) as code, self._computing.settings(), self._leave.raising(lambda: True):
+            describe = self._of_foreign() if trained is None else self._of_run(trained, code)
+            evaluate, recorded = load_function(code, job.preload, job.evaluation.function, evaluator=True), None
+            for file in scoring.todo:
+                try:
+                    about = describe(file)
+                except Damaged as error:
+                    self._set_aside(file, error)
+                    continue
+                scoring.identify(file)
+                returned = self._evaluate(evaluate, file, about)
+                if (sources := code.sources()) != recorded:
+                    files.write_json(attempt / layout.SOURCES, recorded := sources)
+                scoring.record(file, returned)
+        return scoring.outcome()
+
+    def _evaluate(self, evaluate: Callable[..., Any], file: WindowFile, about: dict[str, Any]) -> Any:
+        evaluation = self._job.evaluation
+        about |= {"episodes": evaluation.episodes, "seed": evaluation.seed, "device": self._computing.device}
+        snapshot: WindowSnapshot[Any] = WindowSnapshot(step=file.step, path=file.path, **about)
+        seed_globals(evaluation.seed)  # For each, so that no score depends on which came before it.
+        try:
+            with imports_draw_nothing():
+                values = numbers_of(evaluate(snapshot), evaluation.episodes)
+        except BadInput as error:
+            raise Failure(f"the evaluator, at step {file.step}: {error}", Cause.CONFIG) from None
+        except Exception:
+            note(f"perdure: the evaluator raised at step {file.step}")
+            raise
+        if self._leave.poll():
+            raise Interrupted  # It may have caught the signal, and returned early.
+        return values
+
+    def _of_run(self, run: RunFolder, code: UserCode) -> Describe:
+        identity, changes = run.spec().identity, steered_values(read_journal(History(run)))
+        assert identity.function is not None
+        kind = ConfigType(config_class(load_function(code, self._job.preload, identity.function)))
+        first = complete(identity.config, run.assumed(), kind.fields()[0], {})[0]
+
+        def describe(file: WindowFile) -> dict[str, Any]:
+            try:
+                config = kind.build(config_at(file.step, first, changes, identity.lineage or []))
+            except Invalid as problem:
+                raise BadInput(f"The run's config does not fit the code as it is now: {problem}") from None
+            about = {"config": config, "fold": identity.fold, "folds": identity.folds, "run_seed": identity.seed}
+            return about | {"state": read_snapshot(file.path).state}
+
+        return describe
+
+    def _of_foreign(self) -> Describe:
+        values = yamlfile.plain(yamlfile.load(Path(self._job.config_file))) if self._job.config_file else {}
+        return lambda file: {
+            "config": UntypedConfig(values),
+            "fold": None,
+            "folds": None,
+            "run_seed": None,
+            "state": {},
+        }
+
+    def _set_aside(self, file: WindowFile, error: Damaged) -> None:
+        """It is then missing, and a replay can make it again."""
+        with contextlib.suppress(FileNotFoundError):
+            file.path.rename(file.path.with_suffix(".damaged"))
+        self._scoring.warnings.append(f"the snapshot at step {file.step} is damaged, and so is missing: {error}")
+        note(f"perdure: warning: {self._scoring.warnings[-1]}")
+
+    def report(self) -> Heartbeat:
+        return self._scoring.report()
+
+    def bytes_needed(self) -> int:
+        return 0
+
+    def close(self, outcome: Outcome) -> None:
+        self._scoring.close()
