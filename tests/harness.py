@@ -100,6 +100,18 @@ class Project:
         )
         return self
 
+    def judged(self, keys="window = 0.1", top="", **options):
+        """A campaign of F whose final window is evaluated."""
+        shutil.copy(PROGRAMS / "judge.py", self.root)
+        return self.f(top, tables=f'[evaluate]\nfunction = "judge.py:evaluate"\n{keys}\n', **options)
+
+    def evaluated(self):
+        """Each (pid, seed, step) that was evaluated since the last call."""
+        path = self.root / "evaluated.txt"
+        lines = path.read_text().splitlines() if path.exists() else []
+        path.unlink(missing_ok=True)
+        return [tuple(map(int, line.split())) for line in lines]
+
     def function(self, source, toml=""):
         """A campaign of the given function, which has torch, perdure and `happen` at hand."""
         shutil.copy(PROGRAMS / "faults.py", self.root)

@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -129,12 +129,15 @@ def signal_group(leader: int, number: int) -> None:
         os.killpg(leader, number)
 
 
-def signal_family(leader: int, number: int) -> None:
-    """Suspend or continue a group, and the descendants that have left it, as a launcher's ranks do."""
-    if POSIX:
-        signal_group(leader, number)
-        for pid in descendants(leader):
-            send(pid, number)
+def signal_family(leader: int, number: int, also: Iterable[int] = ()) -> list[int]:
+    """Suspend or continue a group, and the descendants that have left it, as a launcher's ranks do. Returns those."""
+    if not POSIX:
+        return []
+    signal_group(leader, number)
+    family = descendants(leader)
+    for pid in {*family, *also}:
+        send(pid, number)
+    return family
 
 
 def describe_exit(status: int) -> str:

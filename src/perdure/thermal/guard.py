@@ -16,6 +16,7 @@ from perdure import processes
 from perdure.errors import BadInput, printable
 from perdure.spec.file import Thermal
 from perdure.store import files
+from perdure.thermal.brake import Brake
 from perdure.thermal.watcher import Watcher, check_sensor
 
 TICK_SECONDS = 0.02
@@ -34,29 +35,29 @@ def guard(command: list[str], card: str, limits: Thermal, status_file: Path | No
             child = subprocess.Popen(command, start_new_session=True)
         except OSError as error:
             raise BadInput(f'"{command[0]}" cannot be started: {error.strerror}.') from None
-        with _never_left_stopped(child.pid):
-            _supervise(child, watcher, signals, status)
+        with contextlib.closing(Brake(child.pid)) as brake:
+            _supervise(child, brake, watcher, signals, status)
         code = child.returncode if child.returncode >= 0 else 128 - child.returncode
         status.write(watcher.status() | {"state": "finished", "paused": False, "pid": child.pid, "exit_status": code})
         return code
 
 
-def _supervise(child: "subprocess.Popen[bytes]", watcher: Watcher, signals: deque[int], status: "StatusFile") -> None:
+def _supervise(
+    child: "subprocess.Popen[bytes]", brake: Brake, watcher: Watcher, signals: deque[int], status: "StatusFile"
+) -> None:
     stopped, signalled_at = False, -math.inf
     while child.poll() is None:
         while signals:
             if (number := signals.popleft()) == signal.SIGTSTP:  # Ctrl-Z, which cannot reach another session.
-                processes.signal_family(child.pid, signal.SIGSTOP)
+                brake.set(True)
                 os.kill(os.getpid(), signal.SIGSTOP)
-                if not stopped:
-                    processes.signal_family(child.pid, signal.SIGCONT)
+                brake.set(stopped)
             else:
                 processes.signal_group(child.pid, number)
                 signalled_at = time.monotonic()
         heat = watcher.heat
         if stopped != (heat.paused and time.monotonic() - signalled_at >= GRACE_SECONDS):
-            stopped = not stopped
-            processes.signal_family(child.pid, signal.SIGSTOP if stopped else signal.SIGCONT)
+            brake.set(stopped := not stopped)
             why = "to take a signal" if heat.paused and not stopped else f"GPU {watcher.card}: {heat}"
             _say(f"perdure guard: {'paused' if stopped else 'continued'} ({why})")
         state = {"state": "paused" if stopped else "running", "paused": stopped, "pid": child.pid, "exit_status": None}
@@ -99,14 +100,3 @@ def _noting_signals() -> Iterator[deque[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-@contextlib.contextmanager
-def _never_left_stopped(leader: int) -> Iterator[None]:
-    """A second process continues the command when its pipe closes, which a SIGKILL to the guard also does."""
-    command = [sys.executable, "-P", "-m", "perdure.thermal.watchdog", str(leader)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True):
-        try:
-            yield
-        finally:
-            processes.signal_family(leader, signal.SIGCONT)

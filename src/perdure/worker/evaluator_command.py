@@ -66,8 +66,8 @@ class EvaluatorCommandWork:
             self._collect(exchange, ended=False)
         if (into := exchange.episodes_into_checkpoint()) is not None:
             self._passed, self._into = self._passed + (into < self._into), into
-        played = self._passed * episodes + min(self._into, episodes)
-        scoring.unreported = max(0, played - len(scoring.done) * episodes)
+        behind = (self._passed - len(scoring.done)) * episodes + min(self._into, episodes)
+        scoring.unreported = max(behind, self._into % episodes)
 
     def _collect(self, exchange: Exchange, *, ended: bool) -> list[str]:
         """Keep each good record that is new, and say what is wrong with the others."""
