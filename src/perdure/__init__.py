@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from perdure.errors import BadInput, Diverged
     from perdure.evaluation.snapshot import WindowSnapshot
     from perdure.spec.fields import steerable
+    from perdure.store.figures import save_figure
     from perdure.training import schedules
     from perdure.training.batches import Batches
     from perdure.training.run import Run
@@ -30,6 +31,7 @@ __all__ = [
     "WindowSnapshot",
     "load",
     "run_campaign",
+    "save_figure",
     "schedules",
     "steerable",
 ]
@@ -47,6 +49,7 @@ _HOMES = {
     "WindowSnapshot": "evaluation.snapshot",
     "load": "campaign.reading",
     "run_campaign": "campaign.launch",
+    "save_figure": "store.figures",
     "steerable": "spec.fields",
 }
 

@@ -35,10 +35,10 @@ def suggest(word: str, options: Iterable[str]) -> str:
     return f'Did you mean "{near[0]}"?' if near else f"The choices are: {listing(known)}."
 
 
-def listing(items: Iterable[object], most: int = 30) -> str:
+def listing(items: Iterable[object], most: int = 30, between: str = ", ") -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return (", ".join(names[:most]) or "none") + more
+    return (between.join(names[:most]) or "none") + more
 
 
 def counted(number: int, noun: str) -> str:

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure.campaign.control import Control
 from perdure.campaign.record import Entry, RunRecord, read_record
@@ -16,6 +16,9 @@ from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
 from perdure.store.records import Spec
 from perdure.store.windows import Window
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Campaign:
@@ -89,6 +92,24 @@ class Campaign:
         if not matches:
             raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names)}')
         return self._read(matches[0])
+
+    def runs_frame(self) -> "pd.DataFrame":
+        """A row for each run: its id as `run`, its state, its `config.KEY` values, and its value for each metric."""
+        from perdure.campaign import frames  # Only these need pandas.
+
+        return frames.runs_frame(self)
+
+    def metrics_frame(self, *, system: bool = False) -> "pd.DataFrame":
+        """A row for each run and step. Merge it with `runs_frame()` on `run`."""
+        from perdure.campaign import frames
+
+        return frames.rows_frame(self, lambda run: run.rows(system=system))
+
+    def episodes_frame(self) -> "pd.DataFrame":
+        """A row for each episode of each run's final window."""
+        from perdure.campaign import frames
+
+        return frames.rows_frame(self, RunRecord.episodes)
 
     def steer(
         self, run: str, values: Mapping[str, Any], *, by: str | None = None, wait: float | None = None

@@ -16,7 +16,7 @@ from perdure.store.commands import Command
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.store.metrics import Row, read_rows
-from perdure.store.records import Outcome, State
+from perdure.store.records import Outcome, Spec, State
 from perdure.store.scores import episode_rows
 from perdure.store.status import Status, read_status
 from perdure.store.windows import Window, read_window, replay_error
@@ -63,6 +63,7 @@ class RunRecord:
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
     _run: RunFolder | None = field(repr=False, compare=False)
+    _spec: Spec | None = field(repr=False, compare=False)
     _outcome: Outcome | None = field(repr=False, compare=False)
     _window: Window | None = field(repr=False, compare=False)
 
@@ -94,13 +95,13 @@ class RunRecord:
 
     def weights(self, which: Literal["last", "best"] = "last", *, pin: str | None = None) -> "dict[str, torch.Tensor]":
         """The model's state dict on the CPU: at the newest checkpoint, at the goal's best, or as pinned."""
-        from perdure.training.snapshots import stored_weights  # Only this needs torch.
+        from perdure.training.snapshots import stored_snapshot  # Only this needs torch.
 
         if which not in ("last", "best"):
             raise BadInput(f'The weights are "last" or "best", not {which!r}.')
         if self._run is None:
             raise BadInput(f"{self.name} has not begun, so it has no weights.")
-        return stored_weights(History(self._run), self.name, best=which == "best", pin=pin)
+        return stored_snapshot(History(self._run), self.name, best=which == "best", pin=pin).weights
 
     @property
     def _finished(self) -> bool:
@@ -170,6 +171,7 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluati
         evaluation=judged,
         folder=run.output if run else None,
         _run=run,
+        _spec=spec,
         _outcome=outcome,
         _window=window,
     )

@@ -2,8 +2,10 @@
 
 import unicodedata
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from perdure.errors import printable
+from perdure.spec.values import strict_json
 
 
 def duration(seconds: float) -> str:
@@ -34,6 +36,15 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collectio
         ]
         lines.append("  ".join(padded).rstrip())
     return "\n".join(lines)
+
+
+def spreadsheet_cell(value: Any) -> Any:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    if isinstance(value, dict | list):
+        return strict_json(value)
+    if not isinstance(value, str):
+        return value
+    return printable(f"'{value}" if value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else value)
 
 
 def _width(text: str) -> int:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import perdure
-from perdure.cli import agent, evaluation, reading, steering, training
+from perdure.cli import agent, evaluation, reading, reporting, steering, training
 from perdure.errors import BadInput, Damaged, printable
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app = typer.Typer(
 for commands in (
     (training.init, training.run, training.verify, reading.status, reading.logs, reading.metrics),
     (steering.steer, steering.pause, steering.resume, steering.save, steering.stop, steering.fork),
+    (reporting.report, reporting.ui, reporting.export),
 ):
     for command in commands:
         app.command()(command)

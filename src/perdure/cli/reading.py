@@ -13,7 +13,7 @@ import typer
 
 from perdure.campaign.reading import Campaign, load
 from perdure.campaign.record import RunRecord
-from perdure.campaign.wording import duration, number, table
+from perdure.campaign.wording import duration, number, spreadsheet_cell, table
 from perdure.cli import options
 from perdure.errors import printable
 from perdure.spec.goal import Goal
@@ -134,12 +134,5 @@ def metrics(
     # Read twice, so that the header is known without holding the rows.
     columns = list({"run": None, "step": None} | {name: None for row in rows() for name in row})
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(_spreadsheet_cell(printable(name)) for name in columns)
-    writer.writerows([_spreadsheet_cell(row.get(name)) for name in columns] for row in rows())
-
-
-def _spreadsheet_cell(value: Any) -> Any:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
-    if isinstance(value, dict | list):
-        return strict_json(value)
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    writer.writerow(spreadsheet_cell(name) for name in columns)
+    writer.writerows([spreadsheet_cell(row.get(name)) for name in columns] for row in rows())

@@ -45,9 +45,13 @@ def read_rows(history: History, *, system: bool = False) -> Iterator[Row]:
     """In order of step."""
     if system:
         return _loop_rows(history, layout.SYSTEM_METRICS)
-    if any(files.size_of(stretch.attempt / layout.METRICS) for stretch in history.stretches):
+    if has_loop_rows(history):
         return _loop_rows(history, layout.METRICS)
     return iter(reported_rows(history))
+
+
+def has_loop_rows(history: History) -> bool:
+    return any(files.size_of(stretch.attempt / layout.METRICS) for stretch in history.stretches)
 
 
 def _loop_rows(history: History, name: str) -> Iterator[Row]:
@@ -65,13 +69,14 @@ def _loop_rows(history: History, name: str) -> Iterator[Row]:
         yield held
 
 
+def reported_files(history: History) -> list[Path]:
+    return [*(attempt / layout.LOOSE_METRICS for attempt in history.attempts), history.run.output / layout.METRICS]
+
+
 def reported_rows(history: History) -> list[Row]:
     """The rows of a run that numbers its own steps. Where it did a step again, the later values win."""
     by_step: dict[int, Row] = {}
-    for path in [
-        *(attempt / layout.LOOSE_METRICS for attempt in history.attempts),
-        history.run.output / layout.METRICS,
-    ]:
+    for path in reported_files(history):
         for row in read_lines(path):
             by_step.setdefault(row["step"], {}).update(row)
     return [by_step[step] for step in sorted(by_step)]
@@ -82,7 +87,7 @@ def last_reported_step(path: Path) -> int:
     try:
         with path.open("rb") as file:
             file.seek(max(0, files.size_of(path) - 65_536))
-            rows = filter(None, map(_parse, reversed(file.readlines())))
+            rows = filter(None, map(parse_row, reversed(file.readlines())))
             return int(next(rows, {"step": 0})["step"])
     except OSError:
         return 0
@@ -96,7 +101,7 @@ def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:
         return
     with file:
         while line := file.readline(MAX_LINE):
-            row = _parse(line)
+            row = parse_row(line)
             if row is None:
                 # Half a line at the very end is what a kill leaves.
                 skipped += line.rstrip(b"\r ").endswith((b"\n", b"}", b"]")) and bool(line.strip())
@@ -110,13 +115,13 @@ def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:
         )
 
 
-def _parse(line: bytes) -> Row | None:
+def parse_row(line: bytes) -> Row | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
         # A program that was killed in mid-line, and appends after its restart, joins two rows.
         start = line.rfind(b"{")
-        return _parse(line[start:]) if start > 0 and b"}" not in line[:start] else None
+        return parse_row(line[start:]) if start > 0 and b"}" not in line[:start] else None
     if not isinstance(row, dict):
         return None
     if type(row.get("step")) is float and row["step"].is_integer():

@@ -56,20 +56,20 @@ def read_snapshot(path: Path) -> Snapshot:
     return _unpack(int(path.name.partition(".")[0].partition("-")[0]), read_state(path)[0])
 
 
-def stored_weights(history: History, name: str, *, best: bool, pin: str | None) -> dict[str, torch.Tensor]:
+def stored_snapshot(history: History, name: str, *, best: bool, pin: str | None) -> Snapshot:
     """As of the run's newest checkpoint."""
     checkpoints = history.checkpoints()
     if not checkpoints:
         raise BadInput(f"{name} has no checkpoint, so it has no weights to read.")
     if not best and pin is None:
-        return read_snapshot(checkpoints[-1].path).weights
+        return read_snapshot(checkpoints[-1].path)
     about = read_about(checkpoints[-1].path)
     if pin is not None and pin not in about["pins"]:
         raise BadInput(f'{name} has no snapshot pinned as "{pin}". {suggest(pin, about["pins"])}')
     key = about["pins"][pin] if pin is not None else (about["best"] or {}).get("snapshot")
     if key is None:
         raise BadInput(f'{name} has no best weights. They need a goal that the loop logs, and a state named "{MODEL}".')
-    return read_snapshot(history.snapshot(key)).weights
+    return read_snapshot(history.snapshot(key))
 
 
 def pack(objects: Mapping[str, Any]) -> Packed:

@@ -15,6 +15,7 @@ from perdure.recipes.classify.models import Standardise, build_model, set_dropou
 from perdure.recipes.classify.optimizer import SteeredOptimizer, learning_rate
 
 MAX_LOSS = 100.0
+MAX_DRAWN_CLASSES = 100
 #: The pin of the weights with the best validation accuracy. The campaign's goal is no part of a run's identity, so
 #: the test score must not depend on it.
 BEST = "best"
@@ -32,7 +33,12 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         if not run.pins or data.test is None:
             return best if run.pins else {}
         model.load_state_dict(run.pinned(BEST).weights)
-        return {"test/accuracy": evaluate(model, data.test, run.device).accuracy} | best
+        tested = evaluate(model, data.test, run.device)
+        if data.classes <= MAX_DRAWN_CLASSES:
+            classes = list(range(data.classes))
+            cells = {"rows": classes, "columns": classes, "values": tested.confusion(data.classes)}
+            perdure.save_figure(run.folder, "Test images by class", cells=cells, x="predicted", y="true")
+        return {"test/accuracy": tested.accuracy} | best
 
     try:
         return {"val/accuracy": fit(run, model, data, best)} | scored()
@@ -80,14 +86,15 @@ class Tally:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._losses: list[torch.Tensor] = []
-        self._hits: list[torch.Tensor] = []
+        #: Each batch's true and predicted classes, as two rows.
+        self._answers: list[torch.Tensor] = []
 
     def __call__(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         x, y = batch
         logits = self._model(x)
         losses = functional.cross_entropy(logits, y, reduction="none")
         self._losses.append(losses.detach())
-        self._hits.append(logits.argmax(1) == y)
+        self._answers.append(torch.stack([y, logits.argmax(1)]))
         return losses.mean()
 
     @property
@@ -96,7 +103,12 @@ class Tally:
 
     @property
     def accuracy(self) -> float:
-        return float(torch.cat(self._hits).double().mean())
+        true, predicted = torch.cat(self._answers, 1)
+        return float((true == predicted).double().mean())
+
+    def confusion(self, classes: int) -> torch.Tensor:
+        true, predicted = torch.cat(self._answers, 1).cpu()
+        return torch.bincount(true * classes + predicted, minlength=classes**2).view(classes, classes)
 
 
 def evaluate(model: nn.Module, split: Split, device: torch.device) -> Tally:

@@ -1,0 +1,56 @@
+"""`perdure export`."""
+
+import json
+import warnings
+from pathlib import Path
+
+from perdure.campaign.record import RunRecord
+from perdure.errors import BadInput, listing
+from perdure.spec.steering import config_at
+from perdure.spec.values import merge, strict_json
+from perdure.store import files
+from perdure.store.commands import read_journal, steered_values
+from perdure.store.history import History
+from perdure.store.records import State
+
+
+def export(run: RunRecord, output: Path | None, *, best: bool, force: bool) -> tuple[Path, Path, int]:
+    """The two files that it has written, and the weights' step. `output` is a folder, or a .safetensors file."""
+    if run._run is None or run._spec is None:
+        raise BadInput(f"{run.name} has not begun, so it has no weights.")
+    which = "best" if best else "last"
+    output = output or Path(f"{run._run.path.name[:-8]}-{which}")
+    named = output.suffix == ".safetensors"
+    weights, config = (
+        (output, output.with_suffix(".json")) if named else (output / "model.safetensors", output / "config.json")
+    )
+    if not force and (there := [path for path in (weights, config) if path.exists()]):
+        raise BadInput(f"{there[0]} is already there. Pass --force to replace it, or another --output.")
+
+    from perdure.training.export import plain_safetensors  # Only these need torch.
+    from perdure.training.snapshots import stored_snapshot
+
+    history, identity = History(run._run), run._spec.identity
+    snapshot = stored_snapshot(history, run.name, best=best, pin=None)
+    about = {
+        "run": run.id,
+        "name": run.name,
+        "weights": which,
+        "step": snapshot.step,
+        "seed": run.seed,
+        "fold": run.fold,
+    }
+    content, left_out = plain_safetensors(snapshot.weights, {key: str(value) for key, value in about.items()})
+    first, changes = merge(identity.config, run.config), steered_values(read_journal(history))
+    values = config_at(snapshot.step, first, changes, identity.lineage or [])
+    try:
+        files.make_folder(weights.absolute().parent)
+        files.write_file(config, [json.dumps(json.loads(strict_json(values)), indent=2).encode() + b"\n"])
+        files.write_file(weights, [content])
+    except OSError as error:
+        raise BadInput(f"{weights} cannot be written: {error.strerror}.") from None
+    if left_out:
+        warnings.warn(f"left out what is not a dense tensor: {listing(left_out)}", stacklevel=2)
+    if run.state != State.DONE:
+        warnings.warn(f"{run.name} is {run.state}, so these are its weights as of its newest checkpoint", stacklevel=2)
+    return weights, config, snapshot.step

@@ -1,0 +1,145 @@
+"""A ranking in words and cells, which every format shares."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from perdure.campaign.wording import number
+from perdure.errors import counted, listing
+from perdure.report.groups import Group
+from perdure.report.ranking import Comparison, Ranking
+
+#: Runs that one note names. The JSON has them all.
+MAX_NAMED = 12
+
+_SOURCES = {
+    "result": "its result",
+    "window": "the mean of its final window",
+    "partial window": "the mean of a final window that lacks snapshots",
+    "last": "its last logged value",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    #: The columns that hold numbers.
+    numeric: list[int]
+
+
+def title(ranking: Ranking) -> str:
+    goal = ranking.goal
+    return f"{goal.metric} ({'higher' if goal.maximise else 'lower'} is better)" if goal else "No results yet"
+
+
+def _formatter(ranking: Ranking) -> Callable[[float | None], str]:
+    """The same decimals for the whole table: those of its first mean, or more if that would hide all the spread."""
+    first = ranking.groups[0].estimate if ranking.groups else None
+    size = abs(first.mean or 0) if first else 0
+    reach = first.high - first.low if first and first.high is not None and first.low is not None else 0
+    extra = max(0, 1 - math.floor(math.log10(reach))) if 1e-7 < reach < 1 else 0
+
+    def formatted(value: float | None) -> str:
+        if value is None:
+            return "-"
+        text = number(value, like=size if abs(value) < 1000 * size else None)
+        return f"{value:.{extra}f}" if "e" not in text and len(text.partition(".")[2]) < extra else text
+
+    return formatted
+
+
+def _interval(low: float | None, high: float | None, shown: Callable[[float | None], str]) -> str:
+    return "-" if low is None else f"[{shown(low)}, {shown(high)}]"
+
+
+def group_table(ranking: Ranking) -> Table:
+    shown, rows = _formatter(ranking), []
+    for group in ranking.groups:
+        found, count = group.estimate, f"{len(group.values)}/{len(group.members.runs)}"
+        figures = [shown(found.mean), _interval(found.low, found.high, shown), shown(found.median), shown(found.iqm)]
+        rows.append([group.name, count, *figures, _remarks(group)])
+    return Table(["group", "runs", "mean", "95% interval", "median", "IQM", ""], rows, [1, 2, 3, 4, 5])
+
+
+def _remarks(group: Group) -> str:
+    lists = {"missing": list(group.missing), "diverged": group.diverged, "stale": group.stale, "steered": group.steered}
+    return ", ".join(f"{len(ids)} {what}" for what, ids in lists.items() if ids)
+
+
+def comparison_table(ranking: Ranking, comparisons: list[Comparison]) -> Table:
+    shown, rows = _formatter(ranking), []
+    for comparison in comparisons:
+        tested, p = comparison.tested, comparison.p
+        figures = [shown(tested.difference), _interval(tested.low, tested.high, shown)]
+        figures += ["-" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}", f"{comparison.probability:.2f}"]
+        verdict = {"better": "A is better", "worse": "B is better"}.get(comparison.verdict, comparison.verdict)
+        if p is not None and tested.pairs < max(len(comparison.a.values), len(comparison.b.values)):
+            verdict += f" ({counted(tested.pairs, 'pair')})" if tested.pairs else " (unpaired)"
+        rows.append([comparison.a.name, comparison.b.name, *figures, verdict])
+    return Table(["A", "B", "A - B", "95% interval", "p (Holm)", "P(A better)", ""], rows, [2, 3, 4, 5])
+
+
+def conclusion(ranking: Ranking) -> str:
+    groups, headline = ranking.groups, ranking.headline
+    if not groups or not groups[0].values:
+        named = f' for "{ranking.goal.metric}"' if ranking.goal else ""
+        return f"No run has a value{named} yet."
+    first = groups[0]
+    lacking = sum(not group.whole for group in groups)
+    caveat = f" Runs are left out of {counted(lacking, 'group')}." if lacking else ""
+    if not headline:
+        mean = _formatter(ranking)(first.estimate.mean)
+        return f"{first.name} has a mean of {mean}, and nothing to be compared with.{caveat}"
+    by_baseline = ranking.choices.baseline is not None
+    found: dict[str, list[str]] = {}
+    for comparison in headline:
+        found.setdefault(comparison.verdict, []).append(comparison.a.name if by_baseline else comparison.b.name)
+    if set(found) == {"too few runs"}:
+        return f"{first.name} comes first, but a test needs at least two runs in each group.{caveat}"
+    words = {"better": "better than", "worse": "worse than", "not distinguishable": "not distinguishable from"}
+    if by_baseline:
+        words |= {"better": "worse than", "worse": "better than"}
+    words["too few runs"] = "untested, for lack of runs, against"
+    parts = [f"{words[key]} {_some(found[key], len(headline))}" for key in words if key in found]
+    subject = f"The baseline, {ranking.choices.baseline}," if by_baseline else f"{first.name} comes first. It"
+    return f"{subject} is {', and '.join(parts)}.{caveat}"
+
+
+def _some(names: list[str], others: int) -> str:
+    if len(names) <= 2:
+        return " and ".join(names)
+    return f"all {others:,} others" if len(names) == others else f"{len(names):,} of the {others:,} others"
+
+
+def warnings(ranking: Ranking) -> list[str]:
+    """Every run that does not count, or counts with a doubt, by name."""
+    names = {run.id: run.name for group in ranking.groups for run in group.members.runs}
+    found: dict[str, list[str]] = {}
+    for group in ranking.groups:
+        kinds = [(f"Missing ({reason})", id) for id, reason in group.missing.items()]
+        kinds += [("Diverged, and in no mean", id) for id in group.diverged]
+        kinds += [(f"Steered, and {'counted' if id in group.values else 'left out'}", id) for id in group.steered]
+        kinds += [("Stale (its code has changed since), and counted", id) for id in group.stale if id in group.values]
+        kinds += [("Counted by part of its window", id) for id, s in group.sources.items() if s == "partial window"]
+        for kind, id in kinds:
+            found.setdefault(kind, []).append(names[id])
+    lines = [f"{kind}: {listing(runs, MAX_NAMED, '; ')}" for kind, runs in found.items()]
+    if any(group.whole for group in ranking.groups) and any(g.values and not g.whole for g in ranking.groups):
+        lines.append("Groups that lack runs are ranked last, since their means are of the survivors.")
+    return lines
+
+
+def method(ranking: Ranking) -> str:
+    sources = Counter(source for group in ranking.groups for source in group.sources.values())
+    if not sources:
+        return ""
+    each = [f"{_SOURCES[source]} ({counted(count, 'run')})" for source, count in sources.items()]
+    parts = [f"A run's value is {' or '.join(each) if len(each) > 1 else _SOURCES[next(iter(sources))]}."]
+    folded = any(group.sample.overlap for group in ranking.groups)
+    parts += ["Intervals are Student's" + (", corrected for overlapping folds (Nadeau and Bengio)." if folded else ".")]
+    if any(comparison.p is not None for comparison in ranking.comparisons):
+        adjusted = f"; p is adjusted for {ranking.family:,} comparisons" if ranking.family > 1 else ""
+        parts += [f"Tests are paired by {'fold and seed' if folded else 'seed'}{adjusted}."]
+    return " ".join(parts)

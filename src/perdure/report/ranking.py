@@ -1,0 +1,107 @@
+"""The groups in order, and the comparisons between them."""
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.errors import BadInput, suggest
+from perdure.report.groups import Choices, Group, Members, judge
+from perdure.report.statistics import LEVEL, Difference, compare, holm, probability_higher
+from perdure.spec.goal import Goal
+
+#: With more groups than this, only the first is compared with the others.
+MAX_ALL_PAIRS = 50
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: Group
+    b: Group
+    tested: Difference
+    #: That a run of `a` is better than one of `b`.
+    probability: float
+    #: After Holm's adjustment.
+    p: float | None = None
+    better: Group | None = None
+
+    @property
+    def verdict(self) -> str:
+        if self.p is None:
+            return "too few runs"
+        return "not distinguishable" if self.better is None else "better" if self.better is self.a else "worse"
+
+
+@dataclass(frozen=True)
+class Ranking:
+    goal: Goal | None
+    choices: Choices
+    groups: list[Group]
+    comparisons: list[Comparison]
+    #: The tests that the adjustment is for.
+    family: int
+
+    @property
+    def headline(self) -> list[Comparison]:
+        """Those with the baseline, or else with the first."""
+        return [c for c in self.comparisons if self.choices.baseline is not None or c.a is self.groups[0]]
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(source for group in self.groups for source in group.sources.values()))
+
+    def json(self) -> dict[str, Any]:
+        return {
+            "metric": self.goal and self.goal.metric,
+            "direction": self.goal and ("max" if self.goal.maximise else "min"),
+            "source": self.sources[0] if len(self.sources) == 1 else "mixed" if self.sources else None,
+            "groups": [group_json(group) for group in self.groups],
+            "comparisons": [comparison_json(comparison) for comparison in self.comparisons],
+        }
+
+
+def group_json(group: Group) -> dict[str, Any]:
+    counts = {"name": group.name, "planned": len(group.members.runs), "n": len(group.values)}
+    named = {"missing": list(group.missing), "diverged": group.diverged, "stale": group.stale, "steered": group.steered}
+    each = {"folds": group.members.folds, "values": group.values, "sources": group.sources}
+    return counts | vars(group.estimate) | named | each
+
+
+def comparison_json(comparison: Comparison) -> dict[str, Any]:
+    tested = vars(comparison.tested) | {"p": comparison.p, "p_unadjusted": comparison.tested.p}
+    judged = {"probability": comparison.probability, "verdict": comparison.verdict}
+    return {"a": comparison.a.name, "b": comparison.b.name} | tested | judged
+
+
+def rank(everyone: list[Members], goal: Goal | None, choices: Choices) -> Ranking:
+    """A group that lacks runs comes after those that have them all, since its mean is of its survivors."""
+    sign = 1 if goal is None or goal.maximise else -1
+    groups = judge(everyone, goal.metric if goal else None, choices)
+    groups.sort(key=lambda group: (not group.values, not group.whole, -sign * (group.estimate.mean or 0)))
+    pairs, family = _pairs(groups, choices.baseline)
+    comparisons = [
+        Comparison(a, b, compare(a.sample, b.sample), probability_higher(*(a.sample, b.sample)[::sign]))
+        for a, b in pairs
+    ]
+    tests = {index: c.tested.p for index, c in enumerate(comparisons) if c.tested.p is not None}
+    for index, p in zip(tests, holm(list(tests.values()), family), strict=True):
+        comparison = comparisons[index]
+        ahead = comparison.a if sign * comparison.tested.difference > 0 else comparison.b
+        comparisons[index] = dataclasses.replace(comparison, p=p, better=ahead if p < 1 - LEVEL else None)
+    return Ranking(goal, choices, groups, comparisons, family)
+
+
+def _pairs(groups: list[Group], baseline: str | None) -> tuple[list[tuple[Group, Group]], int]:
+    """The first was chosen by looking at the results, so comparing with it is adjusted for all pairs."""
+    valued, testable = [group for group in groups if group.values], sum(len(group.values) > 1 for group in groups)
+    if baseline is not None:
+        named = {group.name: group for group in groups}
+        if baseline not in named and groups:
+            raise BadInput(f'--baseline: there is no group "{baseline}". {suggest(baseline, named)}')
+        fixed = named.get(baseline)
+        return [(g, fixed) for g in valued if fixed and fixed.values and g is not fixed], max(testable - 1, 0)
+    pairs = itertools.combinations(valued, 2)
+    return list(pairs if len(valued) <= MAX_ALL_PAIRS else itertools.islice(pairs, len(valued) - 1)), math.comb(
+        testable, 2
+    )
