@@ -99,7 +99,7 @@ def test_a_wider_window_is_missing_until_a_replay_fills_it(project, wide):
     project.evaluated()
     project.judged("window = 0.5")
     refused = project.cli("eval", "c.toml", status=1)
-    assert "missing steps 33 to 58" in refused.stdout
+    assert "incomplete: no snapshot at 33 to 58" in refused.stdout
     assert "264 planned, 56 available, 56 completed, 208 missing" in refused.stdout
     assert project.only().value("score") is None
     project.run("--allow-missing")
@@ -161,6 +161,14 @@ def test_evaluated_snapshots_may_be_deleted(project):
     for path in project.root.glob("runs/c/*/attempts/*/window/*"):
         path.unlink()
     assert project.only().value("height") == 77
+    assert "Add --fill-missing" in project.cli("eval", "c.toml", "--force", "--inline", status=2).stderr
+    assert project.only().value("height") == 77
+
+
+def test_a_metric_that_only_some_episodes_have_is_flagged(project, capsys):
+    project.judged().edit("judge.py", "snapshot.config.lr}", 'snapshot.config.lr} | ({} if episode else {"won": 1})')
+    assert project.inline().runs[0].evaluation["sparse"] == {"won": 7}
+    assert "Only some episodes have won" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ WHOLE = {98: 1, 99: 2, 100: 6}
 
 def test_a_stage_is_evaluated_and_accounted_for_in_episodes(project):
     stage(project, "s", {"a": WHOLE | {97: 50}, "b": {99: 4, 100: 5}, "c": "failed", "d": "failed"})
-    stage(project, "r", {"c": {98: 7, 99: 7, 100: 7}, "a": "running"})
+    stage(project, "r", {"c": {98: 7, 99: 7, 100: 7}, "a": "running", "z": WHOLE})
     done = evaluate(project, "--recovery-stage", "retry=r", "--eval-episodes", "5", status=1)
     status = board(project)
     assert (status["state"], status["counts"]["completed"]) == ("completed", 3)
@@ -66,6 +66,7 @@ def test_a_stage_is_evaluated_and_accounted_for_in_episodes(project):
     assert status["tasks"]["main/c"]["metrics"]["success_mean"] == 7
     assert status["unfinished_jobs"] == {"main/d": "failed"}
     assert "main/d (failed)" in done.stderr
+    assert "left out: retry/z" in done.stderr
 
     first, *others = calls(project)
     assert len(others) == 2
@@ -108,7 +109,8 @@ def test_a_score_belongs_to_its_settings_and_to_the_checkpoints_content(project)
 @pytest.mark.parametrize(
     ("style", "content", "cause", "kept"),
     [
-        ("as-it-goes", "crash", "exited with status 1", [98]),
+        ("as-it-goes", "crash", "exited with status 1: the simulator fell over", [98]),
+        ("at-end", "null", 'it returned null for "success"', [98, 100]),
         ("at-end", "nan", 'at step 99: it returned NaN for "success"', [98, 100]),
         ("at-end", "skip", "no record for 1 checkpoint: 99", [98, 100]),
         ("nameless", "skip", "2 records for 3 checkpoints", []),
@@ -135,6 +137,7 @@ def test_an_old_summary_cannot_pass_for_a_new_attempts(project):
     done = evaluate(project, *own, status=1)
     assert "wrote no" in board(project)["tasks"]["main/a"]["error"]
     assert "The evaluator has changed" in done.stderr
+    assert board(project)["tasks"]["main/a"]["stale"]
 
 
 @pytest.mark.parametrize(("style", "again"), [("as-it-goes", [99, 100]), ("at-end", [98, 99, 100])])

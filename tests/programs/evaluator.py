@@ -31,7 +31,10 @@ for model in listed["models"]:
             time.sleep(0.01)
     if content != "skip":
         name = {} if arguments.style == "nameless" else {"name": model["name"]}
-        records.append(name | {"success": 0 if content == "gate" else float(content), "map": "north"})
+        records.append(
+            name
+            | {"success": None if content == "null" else 0 if content == "gate" else float(content), "map": "north"}
+        )
     if arguments.style == "as-it-goes":
         summary.write_text(json.dumps({"models": records}))
 if arguments.style != "silent":

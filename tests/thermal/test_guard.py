@@ -67,7 +67,7 @@ def stopped(*family):
 def test_it_pauses_at_93_or_two_failures_and_goes_on_after_three_safe_readings_in_a_row(readings, paused):
     state, seen = Heat(), ""
     for reading in readings:
-        state = state.after(reading, Thermal())
+        state = state.after(reading or "lost", Thermal())
         seen += "P" if state.paused else "."
     assert seen == paused
 
@@ -120,6 +120,13 @@ def test_without_nvml_it_asks_nvidia_smi_for_that_card(project):
     until(lambda: status(project).get("temperature") == 71)
     project.write("finish", "")
     guard.wait(3)
+
+
+def test_it_says_why_a_sensor_cannot_be_read(project):
+    guard, _ = guarded(project, "--sensor", "echo 55 C", "--query-failures", "100")
+    until(lambda: 'printed no single number: "55 C"' in guard.output)
+    guard.process.terminate()
+    guard.wait(143)
 
 
 def test_the_commands_own_arguments_reach_it_untouched(project):

@@ -1,6 +1,6 @@
 """Final windows as people read them: what was evaluated, and exactly what is missing."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from perdure.campaign.wording import number, table
 from perdure.errors import listing
@@ -31,16 +31,22 @@ def spans(steps: Sequence[int], planned: Sequence[int]) -> str:
     return listing((str(first) if first == last else f"{first} to {last}" for first, last in found), 8)
 
 
-def window_table(windows: Mapping[str, Window]) -> str:
+def _gaps(window: Window) -> list[str]:
+    kinds = {"no snapshot at": window.unsaved, "not evaluated at": [file.step for file in window.todo]}
+    return [f"{kind} {spans(steps, window.planned)}" for kind, steps in kinds.items() if steps]
+
+
+def window_table(windows: Mapping[str, Window], stale: Collection[str]) -> str:
     """A row for each run and metric."""
     rows = []
     for name, window in windows.items():
-        accounts = window.accounts()
+        accounts, sparse = window.accounts(), window.sparse()
         label = [name, f"{accounts['completed']:,}/{accounts['planned']:,}"]
-        remark = f"missing steps {spans(window.missing, window.planned)}" if window.missing else ""
+        remarks = ["stale"] * (name in stale) + [f"incomplete: {gap}" for gap in _gaps(window)]
         for metric, figures in window.metrics().items() or [("-", {})]:
             cells = [number(figures[key]) if figures else "-" for key in ("mean", "min", "max")]
-            rows.append([*label, metric, *cells, remark])
-            label, remark = ["", ""], ""
+            remarks += [f"in only {sparse[metric]:,} of the episodes"] if metric in sparse else []
+            rows.append([*label, metric, *cells, "; ".join(remarks)])
+            label, remarks = ["", ""], []
     text = table(["run", "episodes", "metric", "mean", "min", "max", ""], rows[:MAX_ROWS], right=[1, 3, 4, 5])
     return text + (f"\nand {len(rows) - MAX_ROWS:,} more rows" if len(rows) > MAX_ROWS else "")

@@ -17,7 +17,7 @@ from perdure.spec.matrix import Selection
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import State
 
-FLAGS = {"window": "--fraction", "episodes": "--eval-episodes", "seed": "--eval-seed"}
+FLAGS = {"window": "The window's --fraction", "episodes": "--eval-episodes", "seed": "--eval-seed"}
 
 
 def evaluate_campaign(
@@ -51,12 +51,14 @@ def evaluate_campaign(
         before = plans.campaign(folder)
         if not any(run._run for run in before):
             raise file.error(f"none of these runs has begun in {folder.path}. Use perdure run first.")
-        prepare(folder, plans, before, [], stale, progress, windows_only=True, force=force)
+        prepare(folder, plans, before, [], stale, progress, windows_only=True, force=force, fill_missing=fill_missing)
         now = plans.campaign(folder)
         progress.say(f"{file.shown}: {counted(len(now), 'run')}. {accounts.episodes_line(now._windows.values())}")
         drive(file, folder, plans, places, progress, now=now, train=False, fill_missing=fill_missing)
     after = plans.campaign(folder)
-    print(f"\n{accounts.window_table(after._windows)}\n{accounts.episodes_line(after._windows.values())}", flush=True)
+    outdated = {run.name for run in after if run.evaluation and run.evaluation["stale"]}
+    print(f"\n{accounts.window_table(after._windows, outdated)}", flush=True)
+    print(accounts.episodes_line(after._windows.values()), flush=True)
     _name_others(after.runs, progress)
     window_advice(after, str(path if dir is None else dir), progress)
     return after

@@ -90,7 +90,7 @@ def run_campaign(
         if dry_run:
             print(_intentions(before, redo))
             return before
-        prepare(folder, plans, before, redo, stale, progress)
+        prepare(folder, plans, before, redo, stale, progress, fill_missing=fill_missing)
         now = plans.campaign(folder) if redo or stale != "keep" else before
         _announce(campaign_file, now, len(places), progress)
         drive(
@@ -186,10 +186,16 @@ def prepare(
     *,
     windows_only: bool = False,
     force: bool = False,
+    fill_missing: bool = False,
 ) -> None:
     """Store the plan, and set aside or accept what the flags say. `force` is for the evaluations."""
     if running := [run.name for run in redo if run.state == State.RUNNING]:
         raise BadInput(f"A run cannot be set aside while it is running: {listing(running)}. Stop its driver first.")
+    again = {run.id for run in redo}
+    for run in (run for run in before if run.id not in again and not fill_missing):
+        anew = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
+        if anew and run._window and set(run._window.means) - set(run._window.saved):
+            raise BadInput(f"{run.name} cannot be evaluated anew, since its snapshots are gone. Add --fill-missing.")
     waiting = False
     while True:
         try:
@@ -206,7 +212,6 @@ def prepare(
     moved = [folder.set_aside(run._run) for run in redo if run._run]
     if moved:
         progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
-    again = {run.id for run in redo}
     for run in (run for run in before if run.id not in again):
         if stale == "accept" and run.stale and run._run and not windows_only:
             accept(run._run, History(run._run).sources(), before._code)
@@ -288,6 +293,8 @@ def window_advice(campaign: Campaign, shown: str, progress: Progress) -> None:
     for run, evaluation in [pair for pair in judged if pair[1]["error"]][:MAX_NAMED]:
         logs = f"perdure logs {shlex.quote(shown)} {run.id[:8]}"
         progress.say(f"\nThe window of {run.name} is incomplete: {evaluation['error']}\n  {logs}")
+    if sparse := {name: None for _, evaluation in judged for name in evaluation["sparse"]}:
+        progress.say(f"\nOnly some episodes have {listing(sparse)}. Each mean is over those that do.")
     if stale := sum(evaluation["stale"] for _, evaluation in judged):
         progress.say(
             f"\n{counted(stale, 'window')} had an evaluator whose code has since changed. "

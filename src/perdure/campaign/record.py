@@ -58,7 +58,7 @@ class RunRecord:
     parent: dict[str, Any] | None = field(repr=False)
     #: The steps of its final window: `planned`, `evaluated` and `missing`.
     window: dict[str, list[int]] = field(repr=False)
-    #: Its `state`, `error`, `stale`, `episodes` and `metrics`. None without [evaluate], or if the run has no window.
+    #: Its `state`, `error`, `stale`, `episodes`, `metrics` and `sparse`. None if the run has no window.
     evaluation: dict[str, Any] | None = field(repr=False)
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
@@ -181,7 +181,7 @@ def _evaluation(run: RunFolder, window: Window, code: CurrentCode, *, done: bool
     state, error = window.standing() if done else ("pending", None)
     error = error or (replay_error(run) if window.unsaved else None)
     about = {"state": state, "error": error, "stale": evaluation_is_stale(window, code)}
-    return about | {"episodes": window.accounts(), "metrics": window.metrics()}
+    return about | {"episodes": window.accounts(), "metrics": window.metrics(), "sparse": window.sparse()}
 
 
 def _inherited(lineage: list[Era]) -> list[dict[str, Any]]:

@@ -1,8 +1,9 @@
 """From what an evaluator returned to numbers that can be trusted."""
 
+import json
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, cast
 
 from perdure.errors import BadInput, counted
@@ -29,8 +30,11 @@ def numbers_of(returned: Any, episodes: int) -> Numbers:
     return _columns([_record(record, strict=True) for record in returned])
 
 
-def numbers_in(record: Mapping[str, Any]) -> Numbers:
-    """From a command's record, which may also hold names, paths and lists."""
+def numbers_in(record: Mapping[str, Any], numeric: Collection[str]) -> Numbers:
+    """From a command's record, which may also hold names, paths and lists, but not under the `numeric` names."""
+    for name, value in record.items():
+        if name in numeric and not isinstance(value, int | float):
+            raise BadInput(f'it returned {json.dumps(value):.40} for "{name}", which other records give a number')
     return _columns([_record(record, strict=False)])
 
 

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from perdure.campaign.staleness import evaluation_is_stale
 from perdure.foreign.jobs import ForeignWindow
+from perdure.spec.sources import CurrentCode
 from perdure.spec.window import Evaluation
 from perdure.store import files, layout
 from perdure.store.windows import Window
@@ -19,10 +21,16 @@ TIME_SHARE = 0.05
 
 class Board:
     def __init__(
-        self, path: Path, sources: Mapping[str, ForeignWindow], evaluation: Evaluation, unfinished: dict[str, str]
+        self,
+        path: Path,
+        sources: Mapping[str, ForeignWindow],
+        evaluation: Evaluation,
+        unfinished: dict[str, str],
+        code: CurrentCode,
     ) -> None:
         self._path = path
         self._sources = sources
+        self._code = code
         self._about = {"unfinished_jobs": unfinished, "evaluation": vars(evaluation)}
         self._tasks = {key: self._task(key, source.read(), "pending") for key, source in sources.items()}
         self._active: set[str] = set()
@@ -40,12 +48,12 @@ class Board:
                 self._write("running", durable=False)
             self._due = began + max(1.0, (time.monotonic() - began) / TIME_SHARE)
 
-    def finish(self, windows: Mapping[str, Window], errors: Mapping[str, str]) -> dict[str, Any]:
+    def finish(self, windows: Mapping[str, Window], errors: Mapping[str, str]) -> None:
         self._tasks = {key: self._task(key, window, None) for key, window in windows.items()}
         for key, error in errors.items():
             self._tasks[key] |= {"state": "failed", "error": error}
         whole = all(task["state"] == "completed" for task in self._tasks.values())
-        return self._write("completed" if whole else "partial_failure", durable=True)
+        self._write("completed" if whole else "partial_failure", durable=True)
 
     def _task(self, key: str, window: Window, state: str | None) -> dict[str, Any]:
         """`state` is what the driver knows of a task that has work left. Without it, the files decide."""
@@ -54,6 +62,7 @@ class Board:
         return self._sources[key].job.about | {
             "state": "completed" if standing in ("done", "partial") else standing,
             "error": error,
+            "stale": evaluation_is_stale(window, self._code),
             "planned_units": accounts["planned"],
             "submitted_units": accounts["available"],
             "completed_units": accounts["completed"],
@@ -61,13 +70,13 @@ class Board:
             "evaluated_checkpoint_episodes": list(window.means),
             "missing_checkpoint_episodes": window.unsaved,
             "metrics": {f"{name}_{k}": v for name, figures in window.metrics().items() for k, v in figures.items()},
+            "sparse": window.sparse(),
             "log": str(attempts[-1] / layout.LOG) if attempts else None,
         }
 
-    def _write(self, state: str, *, durable: bool) -> dict[str, Any]:
+    def _write(self, state: str, *, durable: bool) -> None:
         tasks, counts = self._tasks, Counter(task["state"] for task in self._tasks.values())
         units = [f"{name}_units" for name in ("planned", "submitted", "completed", "missing")]
         status: dict[str, Any] = {"state": state, "counts": {name: counts[name] for name in STATES}}
         status |= {name: sum(task[name] for task in tasks.values()) for name in units} | self._about
         files.write_json(self._path, status | {"tasks": tasks}, durable=durable)
-        return status

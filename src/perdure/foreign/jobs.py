@@ -27,6 +27,8 @@ class Found:
     jobs: list[ForeignJob]
     #: The state of each job that did not finish, by its name.
     unfinished: dict[str, str] = field(default_factory=dict)
+    #: Recovered jobs that replace none.
+    unused: list[str] = field(default_factory=list)
 
 
 class ForeignWindow:

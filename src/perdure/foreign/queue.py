@@ -65,6 +65,8 @@ def evaluate_foreign(found: Found, evaluation: Evaluation, options: Options) -> 
     _check(evaluation, options, output)
     sources = {job.name: _source(job, output, evaluation, options.cuda) for job in found.jobs}
     with Progress(bars=True) as progress, DriverSignals() as signals:
+        if found.unused:
+            progress.say(f"note: no stage has these recovered jobs, so they are left out: {listing(found.unused)}")
         slots = _slots(options, progress)
         engine = local_engine(ServerSetup(str(root), evaluation.function, []), 1, progress.say, signals.check)
         with contextlib.closing(engine):
@@ -72,7 +74,7 @@ def evaluate_foreign(found: Found, evaluation: Evaluation, options: Options) -> 
             files.make_folder(output.path)
             for source in sources.values():
                 refresh_evaluation(output, source.read(), code, options.stale, force=options.force)
-            board = Board(output.path / "status.json", sources, evaluation, found.unfinished)
+            board = Board(output.path / "status.json", sources, evaluation, found.unfinished, code)
             errors = _drive(sources, evaluation, options, slots, engine, board, progress, signals)
         windows = {name: source.read() for name, source in sources.items()}
         board.finish(windows, errors)
@@ -171,15 +173,16 @@ def _report(
     output: CampaignFolder,
     progress: Progress,
 ) -> None:
-    print(f"\n{accounts.window_table(windows)}\n{accounts.episodes_line(windows.values())}", flush=True)
+    stale = {name for name, window in windows.items() if evaluation_is_stale(window, code)}
+    print(f"\n{accounts.window_table(windows, stale)}\n{accounts.episodes_line(windows.values())}", flush=True)
     for name, error in list(errors.items())[:MAX_NAMED]:
         logs = "".join(f"\n  {attempt / layout.LOG}" for attempt in windows[name].folder.attempts()[-1:])
         progress.say(f"\n{name} failed: {error}{logs}")
     if unfinished:
         progress.say(f"\nNot finished, and so not evaluated: {listing(f'{n} ({s})' for n, s in unfinished.items())}")
-    if stale := sum(evaluation_is_stale(window, code) for window in windows.values()):
+    if stale:
         progress.say(
-            f"\nThe evaluator has changed since it scored {counted(stale, 'run')}. "
+            f"\nThe evaluator has changed since it scored {counted(len(stale), 'run')}. "
             "Pass --stale rerun to evaluate anew, or --stale accept if the change does not matter."
         )
     if absent := sum(len(window.unsaved) for window in windows.values()):

@@ -32,10 +32,13 @@ def find_in_stages(
     if len(dict(folders)) < len(folders):
         raise BadInput("Two stages have one name. Give each --stage a name of its own.")
     entries = {(stage, job): entry for stage, folder in folders for job, entry in _read_status(folder).items()}
+    unused = []
     for stage, folder in _named("--recovery-stage", recoveries):
         for job, entry in _read_status(folder).items():
             if entry.state == COMPLETED and (key := _replaced(entries, stage in dict(folders), stage, job)):
                 entries[key] = _Entry(entry.status_file, entry.state, entry.details, recovered=True)
+            elif entry.state == COMPLETED:
+                unused.append(f"{stage}/{job}")
     try:
         wanted = re.compile(job_pattern or "")
     except re.error as error:
@@ -47,6 +50,7 @@ def find_in_stages(
     return Found(
         [_job(*key, entry, fraction, every) for key, entry in chosen.items() if entry.state == COMPLETED],
         {"/".join(key): entry.state for key, entry in chosen.items() if entry.state != COMPLETED},
+        unused,
     )
 
 
@@ -60,15 +64,13 @@ def _named(flag: str, values: list[str]) -> list[tuple[str, Path]]:
 
 def _replaced(entries: dict[tuple[str, str], _Entry], known: bool, stage: str, job: str) -> tuple[str, str] | None:
     """A recovery that has a stage's name belongs to that stage. Any other goes by the job's name alone."""
-    if known:
-        return stage, job
-    owners = [key for key in entries if key[1] == job]
+    owners = [key for key in entries if key[1] == job and (key[0] == stage or not known)]
     if len(owners) > 1:
         raise BadInput(
             f'--recovery-stage {stage} has "{job}", and so do the stages {listing(name for name, _ in owners)}. '
             "Give it the name of the stage that it recovers."
         )
-    return owners[0] if owners else (stage, job)
+    return owners[0] if owners else None
 
 
 def _read_status(folder: Path) -> dict[str, _Entry]:
@@ -106,7 +108,7 @@ def _job(stage: str, job: str, entry: _Entry, fraction: float, every: int | None
     if isinstance(total, bool) or not isinstance(total, int | float) or not 1 <= total < 1e18 or total % 1:
         raise BadInput(f'{config_file}: "max_train_episodes" should be a whole number from 1, not {total!r:.80}.')
     models = run_dir / "models"
-    names = sorted(files.names_in(models)) if models.is_dir() else []
+    names = sorted(name for name in files.names_in(models) if (models / name).exists()) if models.is_dir() else []
     found = {int(match[1]): models / match[0] for match in map(_CHECKPOINT.fullmatch, names) if match}
     found |= {int(total): models / "actor.pt"} if "actor.pt" in names else {}
     if not found:

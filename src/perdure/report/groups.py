@@ -49,6 +49,8 @@ class Group:
     diverged: list[str] = field(default_factory=list)
     steered: list[str] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
+    #: Those whose window has the metric in only some episodes.
+    sparse: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -142,6 +144,8 @@ def _place(group: Group, run: RunRecord, metric: str | None, of_window: bool, ch
             group.missing[run.id] = source if value is None else f"its value is {'NaN' if math.isnan(value) else value}"
         else:
             group.values[run.id], group.sources[run.id] = value, source
+            if "window" in source and run.evaluation and metric in run.evaluation["sparse"]:
+                group.sparse.append(run.id)
 
 
 def _value(run: RunRecord, metric: str, of_window: bool, partial: bool) -> tuple[float | None, str]:

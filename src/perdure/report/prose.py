@@ -123,6 +123,7 @@ def warnings(ranking: Ranking) -> list[str]:
         kinds += [(f"Steered, and {'counted' if id in group.values else 'left out'}", id) for id in group.steered]
         kinds += [("Stale (its code has changed since), and counted", id) for id in group.stale if id in group.values]
         kinds += [("Counted by part of its window", id) for id, s in group.sources.items() if s == "partial window"]
+        kinds += [("Only some of its episodes have the metric", id) for id in group.sparse]
         for kind, id in kinds:
             found.setdefault(kind, []).append(names[id])
     lines = [f"{kind}: {listing(runs, MAX_NAMED, '; ')}" for kind, runs in found.items()]

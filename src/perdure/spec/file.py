@@ -146,7 +146,8 @@ class Thermal(Table):
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.resume_at >= self.pause_at:
-            raise ValueError(f"it must resume below where it pauses, not at {self.resume_at:g} and {self.pause_at:g}")
+            both = f"resume_at is {self.resume_at:g} and pause_at {self.pause_at:g}"
+            raise ValueError(f"it must resume below where it pauses, and {both}")
         return self
 
 
@@ -250,7 +251,11 @@ def from_flags(table: type[TableT], values: dict[str, Any], names: Mapping[str, 
         return validate(TypeAdapter(table), table, {k: v for k, v in values.items() if v is not None}, "the command")
     except Invalid as problem:
         flags = [(names or {}).get(key, f"--{key.replace('_', '-')}") for key in problem.path[:1]]
-        raise BadInput(f"{flags[0]}{problem.complaint}" if flags else problem.complaint.capitalize()) from None
+        raise BadInput(
+            f"{flags[0]}{problem.complaint}"
+            if flags
+            else re.sub(r"(\w+)_at", r"--\1-at", problem.complaint.capitalize())
+        ) from None
 
 
 def _read_bytes(path: Path) -> bytes:

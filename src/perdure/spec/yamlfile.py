@@ -28,6 +28,15 @@ for _kind in (_Loader, _Dumper):
     _kind.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+\Z"), list("-+.0123456789")
     )
+
+
+def _number(loader: _Loader, node: yaml.ScalarNode) -> float:
+    """1e3 is as often a count as a rate, and an integer will do for both."""
+    value = loader.construct_yaml_float(node)
+    return int(value) if re.fullmatch(r"[-+]?\d+[eE]\+?\d+", node.value) and abs(value) < 1e15 else value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
 _Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
 
 

@@ -26,6 +26,10 @@ class Score(Record):
     def means(self) -> dict[str, float]:
         return {name: mean([v for v in values if v is not None]) for name, values in self.values.items()}
 
+    def shares(self) -> dict[str, float]:
+        """Of its episodes, those that have each metric."""
+        return {name: 1 - values.count(None) / len(values) for name, values in self.values.items()}
+
 
 def mean(values: list[float]) -> float:
     try:

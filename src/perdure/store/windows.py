@@ -25,6 +25,7 @@ class Window:
     means: dict[int, dict[str, float]] = field(default_factory=dict)
     #: For each step that has been evaluated, the digest that was.
     digests: dict[int, str] = field(default_factory=dict)
+    shares: dict[int, dict[str, float]] = field(default_factory=dict)
     #: Why it cannot be evaluated at all.
     problem: str | None = None
 
@@ -53,6 +54,14 @@ class Window:
             for name, value in means.items():
                 columns.setdefault(name, []).append(value)
         return {name: {"mean": mean(row), "min": min(row), "max": max(row)} for name, row in columns.items()}
+
+    def sparse(self) -> dict[str, int]:
+        """The metrics that some completed episodes lack, with the count of those that have them."""
+        totals: dict[str, float] = {}
+        for name, share in (pair for shares in self.shares.values() for pair in shares.items()):
+            totals[name] = totals.get(name, 0) + share
+        counts = {name: round(total * self.episodes) for name, total in totals.items()}
+        return {name: count for name, count in counts.items() if count < len(self.means) * self.episodes}
 
     def standing(self) -> tuple[str, str | None]:
         """`pending`, `running`, `failed`, `partial` (all that was saved is evaluated) or `done`; and any error."""
@@ -98,9 +107,9 @@ def read_window(history: History, status: Status, evaluation: Evaluation) -> Win
 
 
 def tally(scores: Iterable[Score]) -> dict[str, Any]:
-    """A window's `means` and `digests`, in order of step."""
-    found = sorted({score.step: (score.means(), score.digest) for score in scores}.items())
-    return {"means": {step: pair[0] for step, pair in found}, "digests": {step: pair[1] for step, pair in found}}
+    """A window's `means`, `digests` and `shares`, in order of step."""
+    found = sorted({score.step: (score.means(), score.digest, score.shares()) for score in scores}.items())
+    return {name: {step: parts[n] for step, parts in found} for n, name in enumerate(("means", "digests", "shares"))}
 
 
 def replay_error(run: RunFolder) -> str | None:

@@ -13,14 +13,17 @@ class Heat:
     #: Readings in a row that failed, and that were safe during a pause.
     failures: int = 0
     safe: int = 0
+    #: Why the last reading failed.
+    trouble: str = ""
 
-    def after(self, reading: float | None, limits: Thermal) -> "Heat":
-        if reading is None:
-            return Heat(self.paused or self.failures + 1 >= limits.query_failures, None, self.failures + 1)
+    def after(self, reading: float | str, limits: Thermal) -> "Heat":
+        """A reading that failed is its reason."""
+        if isinstance(reading, str):
+            return Heat(self.paused or self.failures + 1 >= limits.query_failures, None, self.failures + 1, 0, reading)
         if not self.paused:
             return Heat(reading >= limits.pause_at, reading)
         safe = self.safe + 1 if reading <= limits.resume_at else 0
         return Heat(True, reading, safe=safe) if safe < limits.safe_readings else Heat(False, reading)
 
     def __str__(self) -> str:
-        return "its temperature cannot be read" if self.temperature is None else f"it is at {self.temperature:g} °C"
+        return f"it cannot be read: {self.trouble}" if self.temperature is None else f"it is at {self.temperature:g} °C"

@@ -6,8 +6,12 @@ import subprocess
 import threading
 from typing import Any
 
+from perdure import processes
+from perdure.errors import printable
+
 #: A reading that takes longer has failed. A card that has fallen off the bus makes both NVML and nvidia-smi hang.
 READ_SECONDS = 10.0
+_SILENT = "the driver does not answer"
 
 
 class Sensor:
@@ -18,19 +22,19 @@ class Sensor:
         self._handle: Any = None
         self._reader: threading.Thread | None = None
 
-    def read(self) -> float | None:
-        """Degrees Celsius, or None."""
+    def read(self) -> float | str:
+        """Degrees Celsius, or why there is no reading."""
         if self._program:
             return _printed_by(self._program)
         if self._reader is not None and self._reader.is_alive():
-            return None
-        found: list[float | None] = []
+            return _SILENT
+        found: list[float | str] = []
         self._reader = threading.Thread(target=lambda: found.append(self._from_driver()), daemon=True)
         self._reader.start()
         self._reader.join(READ_SECONDS)
-        return found[0] if found else None
+        return found[0] if found else _SILENT
 
-    def _from_driver(self) -> float | None:
+    def _from_driver(self) -> float | str:
         import pynvml
 
         with contextlib.suppress(pynvml.NVMLError):
@@ -52,12 +56,18 @@ def _handle_of(nvml: Any, card: str) -> Any:
     return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if card.startswith("MIG-") else handle
 
 
-def _printed_by(program: list[str]) -> float | None:
+def _printed_by(program: list[str]) -> float | str:
     try:
-        printed = subprocess.check_output(
-            program, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=READ_SECONDS, start_new_session=True
+        done = subprocess.run(
+            program, stdin=subprocess.DEVNULL, capture_output=True, timeout=READ_SECONDS, start_new_session=True
         )
-        reading = float(printed)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None
-    return reading if math.isfinite(reading) else None
+    except OSError as error:
+        return f"{program[0]}: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        return f"{program[0]} took over {READ_SECONDS:g}s"
+    with contextlib.suppress(ValueError):
+        if done.returncode == 0 and math.isfinite(reading := float(done.stdout)):
+            return reading
+    said = printable(" ".join((done.stderr or done.stdout).decode(errors="replace").split())[:200])
+    ending = processes.describe_exit(done.returncode) if done.returncode else "printed no single number"
+    return f'{program[0]} {ending}: "{said}"'

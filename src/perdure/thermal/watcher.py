@@ -53,6 +53,7 @@ class Watcher:
             "gpu": self.card,
             "paused": self.heat.paused,
             "temperature": self.heat.temperature,
+            "error": self.heat.trouble or None,
             "failed_readings": self.heat.failures,
             "safe_readings": self.heat.safe,
             "pauses": self.pauses,

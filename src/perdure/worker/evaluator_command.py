@@ -14,6 +14,7 @@ from perdure.store.records import Cause, Heartbeat, Outcome
 from perdure.worker.child import run_child
 from perdure.worker.jobs import EvaluateJob
 from perdure.worker.leave import LeaveSignals
+from perdure.worker.output import last_line
 from perdure.worker.scoring import Scoring
 from perdure.worker.work import Failure
 
@@ -47,8 +48,10 @@ class EvaluatorCommandWork:
         arguments = exchange.prepare(job.name, config, evaluation.episodes, evaluation.seed, cuda=job.cuda)
         try:
             run_child([*evaluation.command, *arguments], job, {}, self._leave, meanwhile=lambda: self._look(exchange))
-        except (Failure, Interrupted):
+        except (Failure, Interrupted) as error:
             self._collect(exchange, ended=False)
+            if isinstance(error, Failure) and error.cause is Cause.ERROR and (line := last_line(attempt / layout.LOG)):
+                raise Failure(f"{error}: {line}") from None
             raise
         if problems := self._collect(exchange, ended=True):
             raise Failure(f"the evaluator, {problems[0]}", Cause.CONFIG)
@@ -76,10 +79,12 @@ class EvaluatorCommandWork:
             records = list(exchange.records(ended=ended))
         except BadInput as error:  # While it runs, the summary may be half written.
             return [f"at its end: {error}"]
+        # Many libraries write NaN as null.
+        numeric = {name for _, record in records for name, value in record.items() if type(value) in (int, float)}
         for file, record in records:
             if file.step not in self._scoring.done:
                 try:
-                    self._scoring.record(file, numbers_in(record))
+                    self._scoring.record(file, numbers_in(record, numeric))
                 except BadInput as error:
                     problems.append(f"at step {file.step}: {error}")
         self._scoring.unreported = 0

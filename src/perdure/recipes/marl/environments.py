@@ -13,6 +13,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+import perdure
+
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 Floats = NDArray[np.float32]
@@ -76,6 +78,7 @@ class _OneAgent:
 
 def _make(name: str, arguments: dict[str, Any]) -> Any:
     module, _, factory = name.partition(":")
+    module = module.removesuffix(".py").replace("/", ".") if module.endswith(".py") else module
     is_python = all(part.isidentifier() for part in [*module.split("."), factory or "parallel_env"])
     if not is_python or name in gymnasium.registry:
         return _OneAgent(gymnasium.make(name, **arguments))
@@ -105,7 +108,10 @@ class Team:
         self._acting = np.zeros(self.shape.agents, bool)
 
     def reset(self, seed: int) -> View:
-        return self._view(*self._env.reset(seed=seed))
+        begun = self._env.reset(seed=seed)
+        if isinstance(begun, dict):
+            raise perdure.BadInput("The environment's reset must return (observations, infos), as PettingZoo's now do.")
+        return self._view(*begun)
 
     def step(self, actions: NDArray[Any]) -> Result:
         """`actions` is [agent] of choices, or [agent, action] of numbers, with -1 and 1 for a Box's bounds."""
