@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -139,6 +140,11 @@ class Project:
 
     def start(self, *flags, **options):
         return self.background("run", "c.toml", *flags, **options)
+
+    def dashboard(self):
+        """Its process, and the address that it has printed."""
+        server = self.background("ui", "c.toml", "--port", "0")
+        return server, until(lambda: re.search(r"http://\S+(?=\n)", server.output))[0]
 
     def kill_worker(self, pid):
         """And wait for the driver to start the next."""

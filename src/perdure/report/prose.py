@@ -102,15 +102,16 @@ def conclusion(ranking: Ranking) -> str:
     if by_baseline:
         words |= {"better": "worse than", "worse": "better than"}
     words["too few runs"] = "untested, for lack of runs, against"
-    parts = [f"{words[key]} {_some(found[key], len(headline))}" for key in words if key in found]
+    parts = [f"{words[key]} {_some(found[key], len(headline), key)}" for key in words if key in found]
     subject = f"The baseline, {ranking.choices.baseline}," if by_baseline else f"{first.name} comes first. It"
     return f"{subject} is {', and '.join(parts)}.{caveat}"
 
 
-def _some(names: list[str], others: int) -> str:
+def _some(names: list[str], others: int, verdict: str) -> str:
     if len(names) <= 2:
         return " and ".join(names)
-    return f"all {others:,} others" if len(names) == others else f"{len(names):,} of the {others:,} others"
+    whole = "any" if verdict == "not distinguishable" else "each"
+    return f"{whole if len(names) == others else f'{len(names):,}'} of the {others:,} others"
 
 
 def warnings(ranking: Ranking) -> list[str]:

@@ -24,6 +24,8 @@ from perdure.store.records import State
 MAX_DETAILED_RUNS = 500
 BUCKETS = 140_000
 FIGURE_BYTES = 2_000_000
+#: Fewer than a run's own curve has, since a band of single noisy steps hides what it is drawn for.
+BAND_BUCKETS = 120
 #: Metrics that the page can rank by.
 MAX_RANKINGS = 12
 MAX_COMPARISONS = 300
@@ -96,7 +98,7 @@ class Views:
         bands = {}
         for name in dict.fromkeys(name for each in curves for name in each.by_name):
             if len(having := [each.by_name[name] for each in curves if name in each.by_name]) > 1:
-                bands[name] = band(having, group.sample.overlap, curves[0].buckets)
+                bands[name] = band(having, group.sample.overlap, min(curves[0].buckets, BAND_BUCKETS))
         ids = {"runs": [run.id for run in members], "pooled": [run.id for run in pooled]}
         return {"name": group.name, "config": runs.pairs(members[0].config), "bands": bands} | ids
 

@@ -3,12 +3,12 @@
 const LIGHT = {
   ink: "#1c2330", faint: "#66707f", grid: "#e8ebf0", paper: "#ffffff",
   colours: ["#0b66c3", "#d9600b", "#0a8f6a", "#c2428b", "#7551c9", "#a37a00", "#1a9cc4", "#c9353d", "#5c8a16", "#6b7280"],
-  scale: [[0, "#eef4fb"], [0.5, "#7db2e6"], [1, "#0b4f9c"]],
+  scale: [[0, "#f1f6fc"], [1, "#79b3ee"]],
 };
 const DARK = {
   ink: "#e4e8ef", faint: "#98a2b3", grid: "#2a313d", paper: "#181d26",
   colours: ["#62aaf5", "#f59b4c", "#3ccaa0", "#f08bc3", "#ab92f2", "#e0c04a", "#5fd0f0", "#f47d83", "#a3cf5c", "#a8b0bd"],
-  scale: [[0, "#1d2938"], [0.5, "#2f6aa8"], [1, "#a5d0fb"]],
+  scale: [[0, "#1d2634"], [1, "#1f6fc7"]],
 };
 const FONT = "system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif";
 const darkness = matchMedia("(prefers-color-scheme: dark)");

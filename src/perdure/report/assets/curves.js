@@ -1,6 +1,6 @@
 // Learning curves and final windows, of groups and of single runs.
 
-const FIRST_CHARTS = 6;
+const FIRST_CHARTS = 4;
 
 function nearest({ x, y }, step) {
   const after = x.findIndex((at) => at >= step);
@@ -64,7 +64,9 @@ function rangeOf(data) {
 
 function stepChart(key, metric, traces, log) {
   return chart(key, metric, (shades) => {
-    const data = traces(shades);
+    const data = traces(shades).toSorted((a, b) => Boolean(b.fill) - Boolean(a.fill)); // Bands go under all lines.
+    const bands = data.filter((trace) => trace.fill);
+    for (const band of bands) band.opacity = Math.min(1, 3 / bands.length);
     const positive = data.every((trace) => trace.fill || trace.y.every((value) => value > 0));
     const shapes = state.run === null ? [] : data.filter((trace) => trace.name === "steered").flatMap((trace) => trace.x).map((x) => ({
       type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: shades.faint, width: 1, dash: "dot" },

@@ -9,7 +9,11 @@ const ranking = () => view.rankings.find((each) => each.metric === state.metric)
 const shownPlaces = () => state.shown ?? ranking().groups.slice(0, FIRST_GROUPS).map((group) => group.place);
 
 // With few groups each keeps its colour however the ranking moves. With many, only those shown have one.
-const colourIndex = (place) => (view.groups.length <= LIGHT.colours.length ? place : shownPlaces().indexOf(place));
+function colourIndex(place) {
+  if (view.groups.length > LIGHT.colours.length) return shownPlaces().indexOf(place);
+  return live ? place : view.rankings[0].groups.findIndex((group) => group.place === place);
+}
+
 const groupColour = (shades, place) => (colourIndex(place) < 0 ? shades.faint : colour(shades, colourIndex(place)));
 const dot = (place) => el("span", { class: "dot", style: `background:${groupColour(theme(), place)}` });
 
@@ -60,23 +64,24 @@ function rankingSection() {
   );
 }
 
-function legend(key) {
+function legend(kind) {
+  const drawn = (place) => view.groups[place].runs.some((id) => Object.keys(byId.get(id)[kind] ?? {}).length);
   const shown = shownPlaces();
-  const places = distinct([...ranking().groups.slice(0, MAX_RANKED).map((group) => group.place), ...shown]);
+  const places = distinct([...ranking().groups.slice(0, MAX_RANKED).map((group) => group.place), ...shown]).filter(drawn);
   const flip = (place) => {
     state.shown = shown.includes(place) ? shown.filter((other) => other !== place) : [...shown, place];
     draw();
   };
   const chip = (place) =>
     el("button", { "aria-pressed": String(shown.includes(place)), onclick: () => flip(place) }, dot(place), clipped(view.groups[place].name, 60));
-  return places.length > 1 && keep(key, [places, shown, darkness.matches], () => el("div", { class: "legend" }, places.map(chip)));
+  return places.length > 1 && keep(`${kind}/legend`, [places, shown, darkness.matches], () => el("div", { class: "legend" }, places.map(chip)));
 }
 
 function groupCharts(kind, log) {
   const metrics = distinct(view.runs.flatMap((run) => Object.keys(run[kind] ?? {})));
   const traces = (metric, shades) =>
     shownPlaces().toReversed().flatMap((place) => groupTraces(view.groups[place], kind, metric, shades, groupColour(shades, place)));
-  return metrics.length > 0 && [legend(`${kind}/legend`), chartGrid(kind, metrics, traces, log)];
+  return metrics.length > 0 && [legend(kind), chartGrid(kind, metrics, traces, log)];
 }
 
 function curvesSection() {
@@ -84,7 +89,7 @@ function curvesSection() {
   const banded = view.groups.some((group) => Object.keys(group.bands).length);
   const apart = view.groups.some((group) => group.runs.some((id) => byId.get(id).curves && !group.pooled.includes(id)));
   const key = [
-    banded && !state.eachRun ? "Each group's mean, with its 95% interval at each step." : "Each run, thinned so that its spikes stay.",
+    banded && !state.eachRun ? "Each group's mean, with its 95% interval. A long curve is averaged over neighbouring steps." : "Each run, thinned so that its spikes stay.",
     apart && "A dashed line is a run that is in no mean.",
     view.runs.some((run) => run.steered) && "A diamond is a change made while it trained.",
   ];
@@ -169,8 +174,9 @@ function matrixSection() {
     const cells = runs.map((run) => keep(`cell/${place}/${run.id}`, [run.state, run.step, run.steered, run.stale, run.error], () => cell(run, label(run))));
     return box(`row/${place}`, "div", "row", text(`row/${place}/name`, "div", "name", group.name), box(`row/${place}/cells`, "div", "cells", cells));
   });
+  const narrow = groups.length > 3 && groups.every((group) => group.runs.length <= 3 && group.name.length <= 30);
   const key = [view.runs.some((run) => run.steered) && "◆ Steered.", view.runs.some((run) => run.stale) && "↺ Stale.", room < 0 && `The first ${MAX_CELLS} runs.`];
-  return rows.length > 0 && section("runs", "Runs", null, box("matrix", "div", "matrix", rows), text("runs/key", "p", "faint", present(key).join(" ")));
+  return rows.length > 0 && section("runs", "Runs", null, box("matrix", "div", narrow ? "matrix two" : "matrix", rows), text("runs/key", "p", "faint", present(key).join(" ")));
 }
 
 function overview() {

@@ -92,7 +92,7 @@ function runPage(run) {
     listed("changes", "Changes", ["step", "change", "by", "time", ""], (run.changes ?? []).map((c) => [c.step, c.what, c.by, when(c.time), c.remark])),
     run.log !== undefined && logSection(run),
     box("run/columns", "div", "grid",
-      listed("config", "Config", ["key", "value"], run.config ?? group?.config ?? []),
+      listed("config", run.steered ? "Config, before any change" : "Config", ["key", "value"], run.config ?? group?.config ?? []),
       listed("results", "Results", ["name", "value"], run.results ?? [])),
     listed("attempts", "Attempts", ["attempt", "host", "began", "from step", "to step", "time", "ending"], attempts, [3, 4, 5]),
     listed("checkpoints", "Checkpoints", ["file", "size"], (run.checkpoints ?? []).map(([path, size]) => [path, bytes(size)]), [1]),
