@@ -47,9 +47,8 @@ def main(folder):
     kept = sum(curve.get(int(dict(run["results"])["spike"])) == 50 for run, curve in zip(runs, points, strict=True))
     logged = sum(path.stat().st_size for path in folder.glob("runs/c/*/attempts/*/metrics.jsonl"))
     print(f"{len(runs)} runs of {STEPS:,} rows, {logged / 1e9:.1f} GB of metrics")
-    print(
-        f"Page {len(page) / 1e6:.1f} MB, peak memory {usage.ru_maxrss / 1024:.0f} MB, {seconds:.0f} s, {kept} spikes kept"
-    )
+    print(f"Page {len(page) / 1e6:.1f} MB, peak memory {usage.ru_maxrss / 1024:.0f} MB, {seconds:.0f} s")
+    print(f"Spikes at their own step and height: {kept}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from perdure.recipes.classify import readers, sources, splits
 from perdure.recipes.classify.augment import augment
 from perdure.recipes.classify.data import load_data
 from perdure.recipes.classify.training import evaluate
+from perdure.store.figures import read_figures
 
 TRAIN = 'train = "perdure.recipes.classify:train"\n'
 
@@ -64,6 +65,9 @@ def test_it_learns_digits_and_scores_the_test_split_with_the_best_weights(projec
     model.load_state_dict(run.weights(pin="best"))
     assert evaluate(model, data.val, "cpu").loss == pytest.approx(best["val/loss"])
     assert evaluate(model, data.test, "cpu").accuracy == run.results["test/accuracy"]
+    (figure,) = read_figures(run.folder)
+    counts = np.array(figure["cells"]["values"])
+    assert counts.trace() / counts.sum() == pytest.approx(run.results["test/accuracy"])
 
 
 def test_a_huge_rate_diverges(project):

@@ -93,10 +93,27 @@ def as_latex(ranking: Ranking) -> str:
     lines = ["% Needs \\usepackage{booktabs}.", r"\begin{table}", r"\centering\small"]
     lines.append(rf"\caption{{{_latex(' '.join(filter(None, notes)))}}}")
     for each in _tables(ranking):
-        columns = [c for c in range(len(each.header)) if each.header[c] or any(row[c] for row in each.rows)]
-        shape = "".join("r" if column in each.numeric else "l" for column in columns)
-        rows = [[_latex_number(row[c]) if c in each.numeric else _latex(row[c]) for c in columns] for row in each.rows]
-        head, *body = [" & ".join(row) + r" \\" for row in [[_latex(each.header[c]) for c in columns], *rows]]
-        lines += [r"\par\medskip", rf"\begin{{tabular}}{{{shape}}}", r"\toprule", head, r"\midrule", *body]
-        lines += [r"\bottomrule", r"\end{tabular}"]
+        lines += [r"\par\medskip", *_tabular(each)]
     return "\n".join([*lines, r"\end{table}"])
+
+
+def _tabular(each: Table) -> list[str]:
+    """Two long names a row would not fit a page, so the group that all are compared with is named once, on top."""
+    columns = [c for c in range(len(each.header)) if each.header[c] or any(row[c] for row in each.rows)]
+    top = []
+    if each.header[:2] == ["A", "B"]:
+        columns.remove(same := 0 if len({row[0] for row in each.rows}) == 1 else 1)
+        top = [rf"\multicolumn{{{len(columns)}}}{{l}}{{{each.header[same]} is {_latex(each.rows[0][same])}}} \\"]
+    shape = "".join("r" if column in each.numeric else "l" for column in columns)
+    rows = [[_latex_number(row[c]) if c in each.numeric else _latex(row[c]) for c in columns] for row in each.rows]
+    head, *body = [" & ".join(row) + r" \\" for row in [[_latex(each.header[c]) for c in columns], *rows]]
+    return [
+        rf"\begin{{tabular}}{{{shape}}}",
+        r"\toprule",
+        *top,
+        head,
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
