@@ -15,6 +15,7 @@ CODE = """
 import random
 
 def train(run):
+    random.seed(f"{run.seed} {run.config}")
     spike = random.randrange(1, run.config.steps)
     for step in run.steps(run.config.steps):
         loss = 50.0 if step == spike else run.config.a / step**0.2 + random.random() / 10
@@ -25,7 +26,7 @@ def train(run):
 CAMPAIGN = f"""
 train = "train.py:train"
 seeds = [0, 1, 2, 3, 4]
-goal = "min accuracy"
+goal = "min loss"
 config.steps = {STEPS}
 grid.a = [1, 2, 3, 4, 5, 6, 7, 8]
 grid.b = [1, 2, 3, 4, 5]

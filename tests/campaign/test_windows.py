@@ -156,6 +156,17 @@ def test_a_damaged_snapshot_is_missing_and_can_be_made_again(project, wide):
     assert project.inline(fill_missing=True).runs[0].episodes() == wide
 
 
+def test_damage_to_an_evaluation_or_a_replay_is_not_damage_to_the_run(project):
+    counter(project, "window = 0.25", "steps = 90\nlast = 40").inline()
+    for path in project.root.glob("runs/c/*/*/*/attempts/*/outcome.json"):
+        path.write_text("{")
+    (run,) = counter(project, "window = 0.5", "steps = 90\nlast = 40").inline()
+    assert (run.state, run.evaluation["state"]) == ("done", "failed")
+    assert "perdure eval --force" in run.evaluation["error"]
+    project.cli("eval", "c.toml", "--force", "--fill-missing", "--inline")
+    assert project.only().value("height") == 30.5
+
+
 def test_evaluated_snapshots_may_be_deleted(project):
     counter(project).inline()
     for path in project.root.glob("runs/c/*/attempts/*/window/*"):

@@ -117,6 +117,19 @@ def test_an_empty_a_half_finished_and_a_one_run_campaign_give_a_page(visit, proj
     expect(visit(report(project, tmp_path / "one")).locator(".conclusion")).to_contain_text("nothing to be compared")
 
 
+def test_a_spike_that_the_mean_would_hide_is_marked(visit, project, tmp_path):
+    source = """
+        def train(run):
+            for step in run.steps(5000):
+                run.log(loss=9 if (run.seed, step) == (1, 3333) else 1 - step / 5000)
+    """
+    project.function(source, "seeds = [0, 1]").inline()
+    page = visit(report(project, tmp_path))
+    assert [trace["x"] for trace in traces(page, "curves/of/loss") if trace.get("name") == "spike"] == [[3333]]
+    page.get_by_label("Each run").check()
+    until(lambda: max(max(trace["y"]) for trace in traces(page, "curves/of/loss")) == 9)
+
+
 LONG = """
     import time
     @dataclass(frozen=True)

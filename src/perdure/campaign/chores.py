@@ -113,6 +113,7 @@ class Evaluating(Task):
     """One process for all the snapshots of one run, whoever trained it."""
 
     unit = "episode"
+    mend = "perdure eval --force evaluates anew."
 
     def __init__(
         self,

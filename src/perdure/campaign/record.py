@@ -17,9 +17,10 @@ from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.store.metrics import Row, read_rows
 from perdure.store.records import Outcome, Spec, State
+from perdure.store.replays import replay_error
 from perdure.store.scores import episode_rows
 from perdure.store.status import Status, read_status
-from perdure.store.windows import Window, read_window, replay_error
+from perdure.store.windows import Window, read_window
 
 if TYPE_CHECKING:
     import torch
@@ -140,10 +141,9 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluati
             history = History(run)
             status, stale = read_status(history), is_stale(run, history.sources(), code)
             if evaluation is not None and status.state is not State.DIVERGED:
-                window = read_window(history, status, evaluation)
-                judged = _evaluation(run, window, code, done=status.state is State.DONE)
+                window, judged = _judged(history, status, evaluation, code)
     except Damaged as error:
-        status, window = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error))), None
+        status = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error)))
     outcome, parent = status.outcome, spec.parent if spec else None
     inherited = _inherited(spec.identity.lineage or []) if spec else []
     return RunRecord(
@@ -177,11 +177,14 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluati
     )
 
 
-def _evaluation(run: RunFolder, window: Window, code: CurrentCode, *, done: bool) -> dict[str, Any]:
-    state, error = window.standing() if done else ("pending", None)
-    error = error or (replay_error(run) if window.unsaved else None)
+def _judged(
+    history: History, status: Status, evaluation: Evaluation, code: CurrentCode
+) -> tuple[Window, dict[str, Any]]:
+    window = read_window(history, status, evaluation)
+    state, error = window.standing() if status.state is State.DONE else ("pending", None)
+    error = error or (replay_error(history.run) if window.unsaved else None)
     about = {"state": state, "error": error, "stale": evaluation_is_stale(window, code)}
-    return about | {"episodes": window.accounts(), "metrics": window.metrics(), "sparse": window.sparse()}
+    return window, about | {"episodes": window.accounts(), "metrics": window.metrics(), "sparse": window.sparse()}
 
 
 def _inherited(lineage: list[Era]) -> list[dict[str, Any]]:

@@ -1,9 +1,10 @@
 """Whether the code that made a result has changed since, and what the user may do about it."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Literal
 
-from perdure.errors import BadInput
+from perdure.errors import BadInput, Damaged
 from perdure.spec.sources import CurrentCode, Sources
 from perdure.store import files
 from perdure.store.layout import CampaignFolder, RunFolder
@@ -38,8 +39,9 @@ def refresh_evaluation(
     """Set an evaluation aside, or accept it, as the flags ask."""
     folder, outdated = window.folder, stale != "keep" and evaluation_is_stale(window, code)
     if (attempts := folder.attempts()) and (force or (outdated and stale == "rerun")):
-        if ending(attempts[-1], attempts[-1].start())[1]:
-            raise BadInput(f"An evaluation cannot be set aside while it is running: {folder.path}. Stop it first.")
+        with contextlib.suppress(Damaged):
+            if ending(attempts[-1], attempts[-1].start())[1]:
+                raise BadInput(f"An evaluation cannot be set aside while it is running: {folder.path}. Stop it first.")
         campaign.set_aside(folder)
     elif outdated:
         accept(folder, evaluator_sources(folder), code)

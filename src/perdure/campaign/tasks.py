@@ -69,6 +69,7 @@ class Task(abc.ABC):
     unit = "step"
     #: Attempts that its folder is made with.
     inherited = 0
+    mend = "--force sets the run aside and starts anew."
 
     def __init__(self, key: str, name: str, folder: RunFolder) -> None:
         #: Shared with the tasks that follow it, which never run beside it.
@@ -118,7 +119,7 @@ class Task(abc.ABC):
             history = History(self.folder)
             return self._next(history, rules) if history.attempts else self._paused(history) or Begin(1)
         except Damaged as error:
-            return given_up(f"{error}. --force sets the run aside and starts anew.")
+            return given_up(f"{error}. {self.mend}")
 
     def _next(self, history: History, rules: Rules) -> Next:
         latest = history.attempts[-1]

@@ -36,7 +36,7 @@ def brief(run: RunRecord) -> dict[str, Any]:
 
 def details(run: RunRecord, history: History | None) -> dict[str, Any]:
     return {
-        "results": pairs(run.results or {}),
+        "results": pairs({k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in (run.results or {}).items()}),
         "warnings": run.warnings,
         "digest": run.digest,
         "parent": run.parent,

@@ -5,6 +5,7 @@ import shutil
 import time
 from dataclasses import dataclass
 
+from perdure.errors import Damaged
 from perdure.processes import Process
 from perdure.spec.identity import text_digest
 from perdure.spec.values import canonical
@@ -25,12 +26,23 @@ def place(run: RunFolder, replay: Replay) -> RunFolder:
     """One that has failed is never resumed, since its checkpoints may be what went wrong."""
     name = text_digest(canonical(vars(replay)).encode())
     places = (run.replay(f"{name}-{number}") for number in itertools.count(1))
-    return next(folder for folder in places if not _has_ended(folder))
+    return next(folder for folder in places if _outcome(folder) is None)
 
 
-def _has_ended(replay: RunFolder) -> bool:
-    outcome = replay.latest_outcome()
-    return outcome is not None and outcome.state is not State.INTERRUPTED
+def _outcome(replay: RunFolder) -> Outcome | None:
+    """None if it can still go on."""
+    try:
+        outcome = History(replay).attempts and replay.latest_outcome()
+    except Damaged as error:
+        return Outcome(state=State.FAILED, error=str(error))
+    return outcome if outcome and outcome.state is not State.INTERRUPTED else None
+
+
+def replay_error(run: RunFolder) -> str | None:
+    """Of the replay that ended last, if it failed."""
+    ended = [replay for replay in run.replays() if _outcome(replay)]
+    outcome = _outcome(max(ended, key=lambda replay: replay.attempts_folder.stat().st_mtime)) if ended else None
+    return outcome.error if outcome and outcome.state is State.FAILED else None
 
 
 def create(run: RunFolder, folder: RunFolder, replay: Replay) -> None:

@@ -1,12 +1,12 @@
 """A final window as it stands: what was planned, what was saved, and what has been evaluated."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.errors import BadInput
+from perdure.errors import BadInput, Damaged
 from perdure.spec.window import Evaluation, check_size
-from perdure.store import layout
 from perdure.store.history import History
 from perdure.store.layout import RunFolder, WindowFile
 from perdure.store.records import State
@@ -70,7 +70,10 @@ class Window:
         if not self.todo:
             return "partial" if self.missing else "done", None
         if attempts := self.folder.attempts():
-            outcome, alive = ending(attempts[-1], attempts[-1].start())
+            try:
+                outcome, alive = ending(attempts[-1], attempts[-1].start())
+            except Damaged as error:
+                return "failed", f"{error}. perdure eval --force evaluates anew."
             if outcome is not None and outcome.state is State.FAILED:
                 return "failed", outcome.error
             if alive is not False:
@@ -97,8 +100,9 @@ def read_window(history: History, status: Status, evaluation: Evaluation) -> Win
         return Window(**about, problem=str(error))
     saved = saved_snapshots(history)
     for replay in run.replays():
-        if (outcome := replay.latest_outcome()) is not None and outcome.state is State.DONE:
-            saved = saved_snapshots(History(replay)) | saved
+        with contextlib.suppress(Damaged):  # It is then not trusted.
+            if (outcome := replay.latest_outcome()) is not None and outcome.state is State.DONE:
+                saved = saved_snapshots(History(replay)) | saved
     # A score outlives its snapshot, so that evaluated ones may be deleted for room.
     wanted = set(planned)
     scores = (score for score in read_scores(about["folder"]) if score.step in wanted)
@@ -110,11 +114,3 @@ def tally(scores: Iterable[Score]) -> dict[str, Any]:
     """A window's `means`, `digests` and `shares`, in order of step."""
     found = sorted({score.step: (score.means(), score.digest, score.shares()) for score in scores}.items())
     return {name: {step: parts[n] for step, parts in found} for n, name in enumerate(("means", "digests", "shares"))}
-
-
-def replay_error(run: RunFolder) -> str | None:
-    """Of the newest replay, if that has failed."""
-    replays = [replay for replay in run.replays() if replay.latest_outcome()]
-    newest = max(replays, key=lambda replay: (replay.attempts()[-1] / layout.OUTCOME).stat().st_mtime, default=None)
-    outcome = newest.latest_outcome() if newest else None
-    return outcome.error if outcome and outcome.state is State.FAILED else None

@@ -1,6 +1,7 @@
 // Learning curves and final windows, of groups and of single runs.
 
 const FIRST_CHARTS = 4;
+const MAX_SPIKES = 5;
 
 function nearest({ x, y }, step) {
   const after = x.findIndex((at) => at >= step);
@@ -47,15 +48,36 @@ function groupTraces(group, kind, metric, shades, shade) {
     return runTraces(run, run[kind][metric], shades, shade, line, !band && index === 0 && group.name);
   });
   const pooledMarks = band ? group.pooled.flatMap((id) => marks(byId.get(id), band, shades, shade)) : [];
-  return [...(band ? meanTraces(group.name, band, shade) : []), ...lines, ...pooledMarks];
+  const mean = band ? meanTraces(group.name, band, shade) : [];
+  if (band) mean.at(-1).runs = group.pooled.map((id) => ({ name: byId.get(id).name, ...own(byId.get(id).curves, metric) }));
+  return [...mean, ...lines, ...pooledMarks];
+}
+
+// A mean would hide a run's spike, so one far beyond all the lines is marked at the edge. Many such points are noise.
+function spikes(data, [low, high]) {
+  return data.flatMap((trace) => {
+    const found = (trace.runs ?? []).flatMap(({ name, x = [], y }) => {
+      const points = x.map((step, index) => ({ name, step, value: y[index] })).slice(1);
+      const far = points.filter(({ value }) => Math.max(value - high, low - value) > 2 * (high - low));
+      return far.length <= MAX_SPIKES ? far : [];
+    });
+    const mark = {
+      type: "scatter", mode: "markers", name: "spike", showlegend: false, hoverinfo: "text", cliponaxis: false,
+      x: found.map(({ step }) => step), y: found.map(({ value }) => (value > high ? high : low)),
+      hovertext: found.map(({ name, step, value }) => `${plain(name)}<br>${step}: a spike to <b>${value}</b>`),
+      marker: { size: 8, color: trace.line?.color, symbol: found.map(({ value }) => (value > high ? "triangle-up" : "triangle-down")) },
+    };
+    return found.length ? [mark] : [];
+  });
+}
+
+function extent(traces) {
+  const values = traces.flatMap((trace) => trace.y);
+  return [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
 }
 
 // A band of few runs can be far wider than the curves, which would then be too flat to read.
 function rangeOf(data) {
-  const extent = (traces) => {
-    const values = traces.flatMap((trace) => trace.y);
-    return [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
-  };
   const [low, high] = extent(data.filter((trace) => !trace.fill));
   const [lowest, highest] = extent(data);
   const span = high - low;
@@ -72,7 +94,8 @@ function stepChart(key, metric, traces, log) {
       type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, layer: "below", line: { color: shades.faint, width: 1, dash: "dot" },
     }));
     const yaxis = axis(shades, "", log && positive ? { type: "log" } : rangeOf(data));
-    return { data, layout: { xaxis: axis(shades, "step"), yaxis, shapes } };
+    const marked = spikes(data, yaxis.range ?? extent(data.filter((trace) => !trace.fill)));
+    return { data: [...data.map(({ runs, ...trace }) => trace), ...marked], layout: { xaxis: axis(shades, "step"), yaxis, shapes } };
   });
 }
 

@@ -52,12 +52,15 @@ function section(key, title, controls, ...children) {
   return box(key, "section", "", head, children);
 }
 
-function table(key, { header, rows, numeric = [] }, first = (cell) => cell, inputs = null) {
+// So that on a narrow screen a name breaks between its parts.
+const breakable = (name) => String(name).split(/(?<=,)(?=\S)/).flatMap((part, index) => (index ? [el("wbr"), part] : [part]));
+
+function table(key, { header, rows, numeric = [] }, first = breakable, inputs = null) {
   if (!rows.length) return null;
   const used = header.map((_, column) => column).filter((column) => rows.some((row) => row[column] !== ""));
   const kind = (column) => ({ class: numeric.includes(column) ? "number" : header[column] || !column ? null : "remark" });
   const line = (row, index) =>
-    el("tr", null, used.map((c) => el("td", kind(c), c ? row[c] : first(row[c], index))));
+    el("tr", null, used.map((c) => el("td", kind(c), c ? breakable(row[c]) : first(row[c], index))));
   const build = () =>
     el("table", null, el("thead", null, el("tr", null, used.map((c) => el("th", kind(c), header[c])))), el("tbody", null, rows.map(line)));
   return box(key, "div", "scroll", keep(`${key}/table`, [header, rows, inputs], build));
@@ -86,4 +89,4 @@ function notes(key, className, lines) {
   return lines.length > 0 && keep(key, lines, build);
 }
 
-const runLink = (run, ...content) => el("a", { href: `#run=${run.id}` }, content.length ? content : run.name);
+const runLink = (run, ...content) => el("a", { href: `#run=${run.id}` }, content.length ? content : breakable(run.name));

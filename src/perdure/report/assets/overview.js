@@ -39,7 +39,8 @@ function rankingFigure(shades, width) {
   });
   const yaxis = axis(shades, "", { ...categories(names, Math.floor(width / 17)), range: [groups.length - 0.4, -0.6], fixedrange: true });
   yaxis.tickfont.color = shades.ink;
-  return { data, layout: { height: 64 + 32 * groups.length, xaxis: axis(shades, ranking().metric), yaxis } };
+  if (width < 500) yaxis.ticktext = names.map((name) => name.split(/(?<=^[^,]*,)/).map((part) => plain(clipped(part, 22))).join("<br>"));
+  return { data, layout: { height: 64 + (width < 500 ? 40 : 32) * groups.length, xaxis: axis(shades, ranking().metric), yaxis } };
 }
 
 const capped = (rows) => ({ ...rows, rows: rows.rows.slice(0, MAX_TABLE_ROWS) });
@@ -48,7 +49,7 @@ function rankingSection() {
   const ranked = ranking();
   const valued = ranked.groups.filter((group) => group.mean !== null).length;
   const metrics = view.rankings.map((each) => each.metric);
-  const named = (name, row) => [dot(ranked.groups[row].place), name];
+  const named = (name, row) => [dot(ranked.groups[row].place), breakable(name)];
   const first = valued > MAX_RANKED ? `, for the first ${MAX_RANKED}` : "";
   return section(
     "ranking", ranked.title,
@@ -59,7 +60,7 @@ function rankingSection() {
     valued > 0 && table("groups", capped(ranked.table), named, [shownPlaces(), darkness.matches]),
     ranked.groups.length > MAX_TABLE_ROWS && text("cut", "p", "faint", `The first ${MAX_TABLE_ROWS} groups. The CSV has them all.`),
     table("headline", ranked.headline),
-    folded("others", `${plural(ranked.others.rows.length, "more comparison")}`, table("others/rows", ranked.others)),
+    folded("others", "More comparisons", table("others/rows", ranked.others)),
     text("method", "p", "faint", ranked.method),
   );
 }
@@ -89,7 +90,7 @@ function curvesSection() {
   const banded = view.groups.some((group) => Object.keys(group.bands).length);
   const apart = view.groups.some((group) => group.runs.some((id) => byId.get(id).curves && !group.pooled.includes(id)));
   const key = [
-    banded && !state.eachRun ? "Each group's mean, with its 95% interval. A long curve is averaged over neighbouring steps." : "Each run, thinned so that its spikes stay.",
+    banded && !state.eachRun ? "Each group's mean, with its 95% interval. A long curve is averaged over neighbouring steps, and a triangle at the edge is one run's spike." : "Each run, thinned so that its spikes stay.",
     apart && "A dashed line is a run that is in no mean.",
     view.runs.some((run) => run.steered) && "A diamond is a change made while it trained.",
   ];
