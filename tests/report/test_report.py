@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 import perdure
 from harness import Project
-from perdure.report import formats
+from perdure.report import formats, prose
 from perdure.report.groups import Choices, goal_for, members_of
 from perdure.report.ranking import rank
 
@@ -51,7 +51,7 @@ def test_the_json_has_intervals_and_names_every_run_that_does_not_count(mixed):
 def test_the_terminal_says_which_is_better_and_what_was_left_out(mixed):
     text = formats.as_terminal(ranked(mixed))
     for line in (
-        "better comes first. It is better than base",
+        "better comes first among the planned groups that have all their runs. It is better than base",
         "Diverged, and in no mean: ragged,seed=1",
         "Missing (its value is NaN): ragged,seed=3",
         "Missing (failed): ragged,seed=2",
@@ -139,6 +139,22 @@ def test_folds_are_corrected_unless_all_runs_share_one(project):
     project.inline()
     found = groups(ranked(project))
     assert (found["all"]["high"], found["one"]["high"]) == pytest.approx((5.9449, 4.9632), abs=1e-4)
+
+
+def test_a_run_that_is_valued_from_another_source_is_named(project):
+    source = "def train(run):\n    run.log(acc=0.1)\n    return {'acc': 0.9} if run.seed else {}"
+    project.function(source, "seeds = [0, 1, 2]").inline()
+    text = formats.as_terminal(ranked(project))
+    assert "Counted by its last logged value: seed=0" in text
+    assert "1 by another source" in text
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e3, 1e12), (1e-6, 1)])
+def test_a_table_has_the_digits_that_tell_its_groups_apart(project, scale, offset):
+    source = f"def train(run):\n    return {{'score': {offset} + {scale} * (run.config.a + run.seed / 10)}}"
+    project.function(source, "seeds = [0, 1]\ngrid.a = [1, 2, 3]").inline()
+    means = [float(row[2]) for row in prose.group_table(ranked(project)).rows]
+    assert [(mean - offset) / scale for mean in means] == pytest.approx([3.05, 2.05, 1.05], abs=0.06)
 
 
 def test_all_adds_trials_and_forks_as_groups_of_their_own(project):

@@ -93,6 +93,32 @@ def test_with_folds_that_share_their_data_only_the_corrected_interval_covers():
     assert coverage(map(seeds, draws)) < 0.9
 
 
+def repeated(rows):
+    return Sample({(fold, seed): value for fold, row in enumerate(rows) for seed, value in enumerate(row)}, len(rows))
+
+
+def test_seeds_that_copy_each_other_on_the_same_folds_add_no_certainty():
+    once, copied = (estimate(repeated([[value] * count for value in (1.0, 2.0, 4.0)])) for count in (1, 5))
+    assert (copied.low, copied.high) == pytest.approx((once.low, once.high))
+    generator = np.random.default_rng(2)
+    draws = generator.normal(0, 0.2**0.5, (2000, 1, 1)) + generator.normal(0, 0.8**0.5, (2000, 5, 1))
+    draws = draws + generator.normal(0, 0.2, (2000, 5, 5))
+    assert coverage(map(repeated, draws.tolist())) == pytest.approx(0.95, abs=0.015)
+
+
+def test_seeds_that_split_the_data_anew_are_corrected_run_by_run():
+    # The folds' means are equal. The runs have s^2 = 4/3, so it reaches t(0.975, 3) x sqrt(4/3 x (1/4 + 1)) = 4.1085.
+    assert estimate(repeated([[1, 3], [3, 1]])).high == pytest.approx(2 + 4.1085, abs=1e-4)
+
+
+def test_a_group_on_one_fold_is_paired_with_that_fold_of_another():
+    full = repeated([[9.5, 9.7, 9.9], [1, 1, 1]])
+    quick = Sample({(0, seed): value for seed, value in enumerate([9.0, 9.1, 9.2])}, 2, one_fold=True)
+    found = compare(quick, full)
+    assert (found.pairs, found.p) == pytest.approx((3, stats.ttest_rel([9.0, 9.1, 9.2], [9.5, 9.7, 9.9]).pvalue))
+    assert probability_higher(quick, full) == 0
+
+
 def test_among_equal_groups_a_winner_is_seldom_found():
     generator, raw, adjusted = np.random.default_rng(1), [], []
     for _ in range(400):

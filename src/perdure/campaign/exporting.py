@@ -18,6 +18,8 @@ def export(run: RunRecord, output: Path | None, *, best: bool, force: bool) -> t
     """The two files that it has written, and the weights' step. `output` is a folder, or a .safetensors file."""
     if run._run is None or run._spec is None:
         raise BadInput(f"{run.name} has not begun, so it has no weights.")
+    if output is not None and output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
+        raise BadInput(f"{output} would be a pickle. Name a folder, or a file that ends in .safetensors.")
     which = "best" if best else "last"
     output = output or Path(f"{run._run.path.name[:-8]}-{which}")
     named = output.suffix == ".safetensors"

@@ -51,8 +51,9 @@ def as_csv(ranking: Ranking, *, comparisons: bool) -> str:
         "diverged",
         "stale",
         "steered",
+        "source",
     ]
-    rows = list(map(group_json, ranking.groups))
+    rows = [group_json(group) | {"source": "; ".join(sorted(set(group.sources.values())))} for group in ranking.groups]
     if comparisons:
         columns = ["a", "b", "difference", "low", "high", "p", "p_unadjusted", "probability", "pairs", "verdict"]
         rows = list(map(comparison_json, ranking.comparisons))

@@ -17,7 +17,9 @@ from perdure.store.records import State
 #: Squares of larger values would overflow.
 MAX_VALUE = 1e150
 
-_LOWER_IS_BETTER = re.compile(r"(?<![a-z])(loss|error|err|perplexity|ppl|nll|mse|rmse|mae|wer|regret)(?![a-z])", re.I)
+_LOWER_IS_BETTER = re.compile(
+    r"(?<![a-z])(loss|error|err|perplexity|ppl|nll|mse|rmse|mae|wer|cer|fid|regret)(?![a-z])", re.I
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,8 @@ class Members:
     name: str
     runs: list[RunRecord]
     folds: int | None
+    #: False for a fork, a trial, or runs that have left the plan.
+    planned: bool = True
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Group:
     def sample(self) -> Sample:
         counted = (run for run in self.members.runs if run.id in self.values)
         values: dict[Place, float] = {(run.fold, run.seed): self.values[run.id] for run in counted}
-        return Sample(values, self.members.folds)
+        return Sample(values, self.members.folds, len({run.fold for run in self.members.runs}) == 1)
 
     @functools.cached_property
     def estimate(self) -> Estimate:
@@ -77,7 +81,7 @@ def members_of(campaign: Campaign) -> list[Members]:
     for variant in campaign._plan.variants if campaign._plan else []:
         if (ids := tuple(run.id for run in variant.runs)) not in seen:  # Two experiments may be one config.
             seen.add(ids)
-            found.append(_members(variant.name, [runs[id] for id in ids], variant.folds))
+            found.append(Members(variant.name, [runs[id] for id in ids], variant.folds))
     others: dict[str, list[RunRecord]] = {}
     for run in (run for run in campaign if run.id not in campaign._planned and run._spec is not None):
         assert run._spec is not None
@@ -88,12 +92,8 @@ def members_of(campaign: Campaign) -> list[Members]:
         parts = [part for part in first.name.split(",") if first.parent or not part.startswith(("seed=", "fold="))]
         name = ",".join(parts) or first.experiment
         names.add(name := f"{name} ({first.id[:8]})" if name in names else name)
-        found.append(_members(name, same, first._spec.identity.folds if first._spec else None))
+        found.append(Members(name, same, first._spec.identity.folds if first._spec else None, planned=False))
     return found
-
-
-def _members(name: str, runs: list[RunRecord], folds: int | None) -> Members:
-    return Members(name, runs, folds if len({run.fold for run in runs}) > 1 else None)
 
 
 def metric_names(runs: Iterable[RunRecord]) -> list[str]:
@@ -112,7 +112,11 @@ def goal_for(campaign: Campaign, metric: str | None) -> Goal | None:
     if metric not in known and metric.startswith(("min ", "max ")) and metric[4:].strip():
         goal = Goal.parse(metric)
     else:
-        goal = own if own and own.metric == metric else Goal(metric, not _LOWER_IS_BETTER.search(metric))
+        goal = (
+            own
+            if own and own.metric == metric
+            else Goal(metric, not _LOWER_IS_BETTER.search(re.sub(r"(?=[A-Z][a-z])", " ", metric)))
+        )
     if known and goal.metric not in known and not (own and own.metric == goal.metric):
         raise BadInput(f'No run that is done has the metric "{goal.metric}". {suggest(goal.metric, known)}')
     return goal
@@ -138,10 +142,12 @@ def _place(group: Group, run: RunRecord, metric: str | None, of_window: bool, ch
         group.diverged.append(run.id)
     elif run.state != State.DONE:
         group.missing[run.id] = run.state
-    elif choices.steered or not run.steered or run.parent:  # A fork has a group to itself.
+    elif choices.steered or not run.steered:
         value, source = _value(run, metric or "", of_window, choices.allow_missing)
         if value is None or not abs(value) < MAX_VALUE:
-            group.missing[run.id] = source if value is None else f"its value is {'NaN' if math.isnan(value) else value}"
+            group.missing[run.id] = (
+                source if value is None else f"its value is {'NaN' if math.isnan(value) else 'infinite or over 1e150'}"
+            )
         else:
             group.values[run.id], group.sources[run.id] = value, source
             if "window" in source and run.evaluation and metric in run.evaluation["sparse"]:

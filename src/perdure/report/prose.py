@@ -1,13 +1,14 @@
 """A ranking in words and cells, which every format shares."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from perdure.campaign.wording import number
-from perdure.errors import counted, listing
-from perdure.report.groups import Group
+from perdure.errors import counted, listing, suggest
+from perdure.report.groups import Group, metric_names
 from perdure.report.ranking import Comparison, Ranking
 
 #: Runs that one note names. The JSON has them all.
@@ -35,17 +36,21 @@ def title(ranking: Ranking) -> str:
 
 
 def _formatter(ranking: Ranking) -> Callable[[float | None], str]:
-    """The same decimals for the whole table: those of its first mean, or more if that would hide all the spread."""
-    first = ranking.groups[0].estimate if ranking.groups else None
-    size = abs(first.mean or 0) if first else 0
-    reach = first.high - first.low if first and first.high is not None and first.low is not None else 0
-    extra = max(0, 1 - math.floor(math.log10(reach))) if 1e-7 < reach < 1 else 0
+    """The same decimals for the whole table: those of a typical mean, or more if that would hide a typical interval."""
+    found = [group.estimate for group in ranking.groups]
+    size = statistics.median_high([abs(each.mean) for each in found if each.mean is not None] or [0])
+    reach = statistics.median_high([e.high - e.low for e in found if e.high is not None and e.low is not None] or [0])
+    place = math.floor(math.log10(reach)) - 1 if reach > size * 1e-13 else None
 
     def formatted(value: float | None) -> str:
         if value is None:
             return "-"
-        text = number(value, like=size if abs(value) < 1000 * size else None)
-        return f"{value:.{extra}f}" if "e" not in text and len(text.partition(".")[2]) < extra else text
+        text = number(value, like=size if abs(value) <= size * 1000 else None)
+        if place is not None and value and "e" in text:
+            return f"{value:.{max(3, min(12, math.floor(math.log10(abs(value))) - place))}e}"
+        if place is not None and "e" not in text and len(text.partition(".")[2]) < -place:
+            text = f"{value:.{-place}f}"
+        return number(value) if value and not float(text) else text  # What is not zero never shows as zero.
 
     return formatted
 
@@ -55,16 +60,24 @@ def _interval(low: float | None, high: float | None, shown: Callable[[float | No
 
 
 def group_table(ranking: Ranking) -> Table:
-    shown, rows = _formatter(ranking), []
+    shown, usual, rows = _formatter(ranking), _usual_source(ranking), []
     for group in ranking.groups:
         found, count = group.estimate, f"{len(group.values)}/{len(group.members.runs)}"
         figures = [shown(found.mean), _interval(found.low, found.high, shown), shown(found.median), shown(found.iqm)]
-        rows.append([group.name, count, *figures, _remarks(group)])
+        rows.append([group.name, count, *figures, _remarks(group, usual)])
     return Table(["group", "runs", "mean", "95% interval", "median", "IQM", ""], rows, [1, 2, 3, 4, 5])
 
 
-def _remarks(group: Group) -> str:
-    lists = {"missing": list(group.missing), "diverged": group.diverged, "stale": group.stale, "steered": group.steered}
+def _usual_source(ranking: Ranking) -> str | None:
+    sources = Counter(source for group in ranking.groups for source in group.sources.values())
+    return max(sources, key=sources.__getitem__, default=None)
+
+
+def _remarks(group: Group, usual: str | None) -> str:
+    odd = [id for id, source in group.sources.items() if source != usual]
+    lists = {"missing": list(group.missing), "diverged": group.diverged, "stale": group.stale, "by another source": odd}
+    lists["steered and counted"] = [id for id in group.steered if id in group.values]
+    lists["steered and left out"] = [id for id in group.steered if id not in group.values]
     return ", ".join(f"{len(ids)} {what}" for what, ids in lists.items() if ids)
 
 
@@ -85,6 +98,9 @@ def conclusion(ranking: Ranking) -> str:
     groups, headline = ranking.groups, ranking.headline
     if not groups or not groups[0].values:
         named = f' for "{ranking.goal.metric}"' if ranking.goal else ""
+        known = metric_names(run for group in groups for run in group.members.runs)
+        if ranking.goal and known and ranking.goal.metric not in known:
+            return f"No run that is done has a value{named}. {suggest(ranking.goal.metric, known)}"
         return f"No run has a value{named} yet."
     first = groups[0]
     lacking = sum(not group.whole for group in groups)
@@ -97,14 +113,20 @@ def conclusion(ranking: Ranking) -> str:
     for comparison in headline:
         found.setdefault(comparison.verdict, []).append(comparison.a.name if by_baseline else comparison.b.name)
     if set(found) == {"too few runs"}:
-        return f"{first.name} comes first, but a test needs at least two runs in each group.{caveat}"
+        return f"{first.name} comes first, but there are too few runs for a test.{caveat}"
     words = {"better": "better than", "worse": "worse than", "not distinguishable": "not distinguishable from"}
     if by_baseline:
         words |= {"better": "worse than", "worse": "better than"}
     words["too few runs"] = "untested, for lack of runs, against"
     parts = [f"{words[key]} {_some(found[key], len(headline), key)}" for key in words if key in found]
-    subject = f"The baseline, {ranking.choices.baseline}," if by_baseline else f"{first.name} comes first. It"
+    among = " among the planned groups that have all their runs" if _is_outscored(ranking) else ""
+    subject = f"The baseline, {ranking.choices.baseline}," if by_baseline else f"{first.name} comes first{among}. It"
     return f"{subject} is {', and '.join(parts)}.{caveat}"
+
+
+def _is_outscored(ranking: Ranking) -> bool:
+    means = [group.estimate.mean for group in ranking.groups if group.estimate.mean is not None]
+    return means[0] != (max(means) if ranking.goal and ranking.goal.maximise else min(means))
 
 
 def _some(names: list[str], others: int, verdict: str) -> str:
@@ -118,18 +140,22 @@ def warnings(ranking: Ranking) -> list[str]:
     """Every run that does not count, or counts with a doubt, by name."""
     names = {run.id: run.name for group in ranking.groups for run in group.members.runs}
     found: dict[str, list[str]] = {}
+    usual = _usual_source(ranking)
     for group in ranking.groups:
         kinds = [(f"Missing ({reason})", id) for id, reason in group.missing.items()]
         kinds += [("Diverged, and in no mean", id) for id in group.diverged]
         kinds += [(f"Steered, and {'counted' if id in group.values else 'left out'}", id) for id in group.steered]
         kinds += [("Stale (its code has changed since), and counted", id) for id in group.stale if id in group.values]
-        kinds += [("Counted by part of its window", id) for id, s in group.sources.items() if s == "partial window"]
+        odd = ((id, source) for id, source in group.sources.items() if source != usual or source == "partial window")
+        kinds += [(f"Counted by {_SOURCES[source]}", id) for id, source in odd]
         kinds += [("Only some of its episodes have the metric", id) for id in group.sparse]
         for kind, id in kinds:
             found.setdefault(kind, []).append(names[id])
     lines = [f"{kind}: {listing(runs, MAX_NAMED, '; ')}" for kind, runs in found.items()]
     if any(group.whole for group in ranking.groups) and any(g.values and not g.whole for g in ranking.groups):
         lines.append("Groups that lack runs are ranked last, since their means are of the survivors.")
+    if len({(g.members.folds, frozenset(run.fold for run in g.members.runs)) for g in ranking.groups if g.values}) > 1:
+        lines.append("The groups are planned on different folds, so go by the paired comparisons and not by the means.")
     return lines
 
 

@@ -64,7 +64,11 @@ class Ranking:
 def group_json(group: Group) -> dict[str, Any]:
     counts = {"name": group.name, "planned": len(group.members.runs), "n": len(group.values)}
     named = {"missing": list(group.missing), "diverged": group.diverged, "stale": group.stale, "steered": group.steered}
-    each = {"folds": group.members.folds, "values": group.values, "sources": group.sources}
+    each = {
+        "folds": group.members.folds if group.sample.overlap else None,
+        "values": group.values,
+        "sources": group.sources,
+    }
     return counts | vars(group.estimate) | named | each
 
 
@@ -78,7 +82,14 @@ def rank(everyone: list[Members], goal: Goal | None, choices: Choices) -> Rankin
     """A group that lacks runs comes after those that have them all, since its mean is of its survivors."""
     sign = 1 if goal is None or goal.maximise else -1
     groups = judge(everyone, goal.metric if goal else None, choices)
-    groups.sort(key=lambda group: (not group.values, not group.whole, -sign * (group.estimate.mean or 0)))
+    groups.sort(
+        key=lambda group: (
+            not group.values,
+            not group.members.planned,
+            not group.whole,
+            -sign * (group.estimate.mean or 0),
+        )
+    )
     pairs, family = _pairs(groups, choices.baseline)
     comparisons = [
         Comparison(a, b, compare(a.sample, b.sample), probability_higher(*(a.sample, b.sample)[::sign]))

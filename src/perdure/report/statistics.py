@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from scipy import special, stats
 
@@ -17,13 +18,15 @@ Place = tuple[int | None, int]
 @dataclass(frozen=True)
 class Sample:
     values: Mapping[Place, float]
-    #: The count of folds that its runs are spread over. None without folds, or if all were planned on one.
+    #: The count of folds. Fold 0 of 5 is not fold 0 of 10.
     folds: int | None = None
+    #: Whether all its runs were planned on one of them, and so speak of that fold alone.
+    one_fold: bool = False
 
     @property
     def overlap(self) -> float:
         """The size of a test fold over that of its training set: Nadeau and Bengio's (2003) correction."""
-        return 1 / (self.folds - 1) if self.folds and self.folds > 1 else 0.0
+        return 1 / (self.folds - 1) if self.folds and self.folds > 1 and not self.one_fold else 0.0
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,31 @@ class Difference:
     pairs: int = 0
 
 
-def _error(values: Sequence[float], overlap: float) -> float:
-    return statistics.stdev(values) * math.sqrt(1 / len(values) + overlap)
+class _Error(NamedTuple):
+    """A mean's standard error."""
+
+    size: float
+    freedom: float
+
+    @property
+    def reach(self) -> float:
+        return float(special.stdtrit(self.freedom, (1 + LEVEL) / 2)) * self.size
 
 
-def _reach(error: float, freedom: float) -> float:
-    return float(special.stdtrit(freedom, (1 + LEVEL) / 2)) * error
+def _error(sample: Sample) -> _Error | None:
+    """None with too few runs.
+
+    Whether each seed splits the data anew is not known here. If it does, the runs are the units of the correction.
+    If not, seeds on one fold are near copies, and the folds' means are. So the more cautious of the two is taken.
+    """
+    units = [list(sample.values.values())]
+    units += [list(map(statistics.fmean, _by_fold(sample).values()))] if sample.overlap else []
+    if len(units[-1]) < 2:
+        return None
+    errors = (
+        _Error(statistics.stdev(each) * math.sqrt(1 / len(each) + sample.overlap), len(each) - 1) for each in units
+    )
+    return max(errors, key=lambda error: error.reach)
 
 
 def estimate(sample: Sample) -> Estimate:
@@ -62,32 +84,31 @@ def estimate(sample: Sample) -> Estimate:
     if not values:
         return Estimate()
     mean, median, iqm = statistics.fmean(values), statistics.median(values), float(stats.trim_mean(values, 0.25))
-    if len(values) == 1:
+    if (error := _error(sample)) is None:
         return Estimate(mean, None, None, median, iqm)
-    reach = _reach(_error(values, sample.overlap), len(values) - 1)
-    return Estimate(mean, mean - reach, mean + reach, median, iqm)
+    return Estimate(mean, mean - error.reach, mean + error.reach, median, iqm)
 
 
 def compare(a: Sample, b: Sample) -> Difference:
     """`a` less `b`, paired by fold and seed. With fewer than two pairs it is Welch's test."""
-    shared = [place for place in a.values if place in b.values] if a.folds == b.folds else []
-    if len(shared) >= 2:
-        gaps = [a.values[place] - b.values[place] for place in shared]
-        return _tested(statistics.fmean(gaps), _error(gaps, a.overlap), len(gaps) - 1, len(gaps))
-    first, second = list(a.values.values()), list(b.values.values())
-    difference = statistics.fmean(first) - statistics.fmean(second)
-    if min(len(first), len(second)) < 2:
+    gaps = {place: a.values[place] - b.values[place] for place in a.values if place in b.values and a.folds == b.folds}
+    if len(gaps) >= 2:
+        paired = Sample(gaps, a.folds, a.one_fold or b.one_fold)
+        return _tested(statistics.fmean(gaps.values()), _error(paired), len(gaps))
+    difference = statistics.fmean(a.values.values()) - statistics.fmean(b.values.values())
+    first, second = _error(a), _error(b)
+    if first is None or second is None:
         return Difference(difference)
-    errors = _error(first, a.overlap), _error(second, b.overlap)
-    error = math.hypot(*errors)
-    shares = [(part / error) ** 2 if error else 0.5 for part in errors]
-    return _tested(difference, error, 1 / (shares[0] ** 2 / (len(first) - 1) + shares[1] ** 2 / (len(second) - 1)), 0)
+    size = math.hypot(first.size, second.size)
+    freedom = 1 / sum(((error.size / size) ** 4 if size else 0.25) / error.freedom for error in (first, second))
+    return _tested(difference, _Error(size, freedom), 0)
 
 
-def _tested(difference: float, error: float, freedom: float, pairs: int) -> Difference:
-    p = 2 * float(special.stdtr(freedom, -abs(difference) / error)) if error else float(difference == 0)
-    reach = _reach(error, freedom)
-    return Difference(difference, difference - reach, difference + reach, p, pairs)
+def _tested(difference: float, error: _Error | None, pairs: int) -> Difference:
+    if error is None:
+        return Difference(difference, pairs=pairs)
+    p = 2 * float(special.stdtr(error.freedom, -abs(difference) / error.size)) if error.size else float(difference == 0)
+    return Difference(difference, difference - error.reach, difference + error.reach, p, pairs)
 
 
 def holm(ps: Sequence[float], family: int | None = None) -> list[float]:

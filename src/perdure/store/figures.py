@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter, model_validator
 from perdure.errors import BadInput
 from perdure.spec.identity import text_digest
 from perdure.spec.validation import Invalid, validate
-from perdure.spec.values import as_data, strict_json
+from perdure.spec.values import strict_json
 from perdure.store import files
 
 FOLDER = "figures"
@@ -77,6 +77,11 @@ def _checked(text: bytes) -> dict[str, Any]:
         raise ValueError(str(problem)) from None
 
 
+def _listed(value: Any) -> Any:
+    value = value.to_numpy() if hasattr(value, "to_numpy") else value
+    return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, Iterable) else str(value)
+
+
 def save_figure(
     folder: str | os.PathLike[str],
     title: str,
@@ -95,8 +100,8 @@ def save_figure(
     """
     given = {"title": title, "x": x, "y": y, "log_x": log_x, "log_y": log_y, "lines": lines, "cells": cells}
     try:
-        figure = _checked(json.dumps(as_data(given)).encode())
-    except ValueError as error:
+        figure = _checked(json.dumps(given, default=_listed).encode())
+    except (TypeError, ValueError) as error:
         raise BadInput(f'The figure "{title!s:.80}" cannot be saved: {error}') from None
     name = f"{re.sub(r'[^A-Za-z0-9]+', '_', title)[:60]}-{text_digest(json.dumps(title).encode())[:8]}.json"
     files.make_folder(Path(folder, FOLDER).absolute())

@@ -45,10 +45,18 @@ function laidOut(shades, layout) {
   };
 }
 
-async function save(title, make, format) {
+async function save(title, { make, note }, format) {
   const { data, layout } = make(LIGHT, 720);
   const paper = { ...layout, showlegend: data.filter((trace) => trace.showlegend).length > 1 };
   if (!layout.yaxis.title.text && !layout.yaxis.ticktext) layout.yaxis.title.text = plain(title); // It has no caption.
+  for (const trace of data.filter((each) => each.type === "heatmap")) {
+    Object.assign(trace, { showscale: true, colorbar: { ...trace.colorbar, title: { text: plain(title), side: "right" } } });
+  }
+  if (note) {
+    const place = { xref: "paper", yref: "paper", x: 1, y: 0, xanchor: "right", yanchor: "top", yshift: -50 };
+    paper.annotations = [{ ...place, text: plain(note), showarrow: false, font: { size: 11, color: LIGHT.faint } }];
+    paper.margin = { l: 12, r: 12, t: 8, b: 76 };
+  }
   const size = { width: 720, height: Math.max(layout.height ?? 0, 420), scale: format === "png" ? 4 : 1 };
   const href = await Plotly.toImage({ data, layout: laidOut(LIGHT, paper) }, { format, ...size });
   el("a", { href, download: `${title.replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 80)}.${format}` }).click();
@@ -57,13 +65,14 @@ async function save(title, make, format) {
 // Drawn once they are on the page, when their width is known.
 let undrawn = [];
 
-function chart(key, title, make) {
+// `note` is what a saved copy needs to be read without the page.
+function chart(key, title, make, note = "") {
   const plot = keep(`${key}/plot`, null, () => el("div", { class: "plot", role: "img" }));
   plot.setAttribute("aria-label", title);
-  plot.make = make;
+  Object.assign(plot, { make, note });
   undrawn.push(plot);
   const button = (format) =>
-    el("button", { title: "Save for a paper", onclick: () => save(title, plot.make, format) }, format.toUpperCase());
+    el("button", { title: "Save for a paper", onclick: () => save(title, plot, format) }, format.toUpperCase());
   const caption = () => el("figcaption", null, el("span", null, title), button("svg"), button("png"));
   return box(key, "figure", "", keep(`${key}/caption`, title, caption), plot);
 }

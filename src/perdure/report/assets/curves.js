@@ -21,6 +21,9 @@ function marks(run, curve, shades, shade) {
   return [steered, gaps].filter(Boolean);
 }
 
+// A window's points are snapshots, and a change is none.
+const steeredIn = (kind, run) => (kind === "curves" ? run : { ...run, changes: [] });
+
 function runTraces(run, curve, shades, shade, line = {}, legend = null) {
   const trace = legend ? { showlegend: true, name: plain(legend) } : {};
   return [lineTrace(run.name, curve, shade, { line, trace }), ...marks(run, curve, shades, shade)];
@@ -45,7 +48,7 @@ function groupTraces(group, kind, metric, shades, shade) {
   const alone = group.runs.map((id) => byId.get(id)).filter((run) => own(run[kind], metric) && !(band && group.pooled.includes(run.id)));
   const lines = alone.flatMap((run, index) => {
     const line = { width: alone.length > 1 || band ? 1.1 : 1.8, dash: group.pooled.includes(run.id) ? "solid" : "dash" };
-    return runTraces(run, run[kind][metric], shades, shade, line, !band && index === 0 && group.name);
+    return runTraces(steeredIn(kind, run), run[kind][metric], shades, shade, line, !band && index === 0 && group.name);
   });
   const pooledMarks = band ? group.pooled.flatMap((id) => marks(byId.get(id), band, shades, shade)) : [];
   const mean = band ? meanTraces(group.name, band, shade) : [];

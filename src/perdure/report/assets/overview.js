@@ -50,13 +50,16 @@ function rankingSection() {
   const valued = ranked.groups.filter((group) => group.mean !== null).length;
   const metrics = view.rankings.map((each) => each.metric);
   const named = (name, row) => [dot(ranked.groups[row].place), breakable(name)];
+  const hollow = ranked.groups.some((group) => group.mean !== null && !group.whole);
+  const key = `A bar is the mean's 95% interval, and a small dot is one run.${hollow ? " A hollow mean lacks runs." : ""}`;
   const first = valued > MAX_RANKED ? `, for the first ${MAX_RANKED}` : "";
   return section(
     "ranking", ranked.title,
     choice("metric", "Rank by", metrics, ranked.metric, (metric) => (state.metric = metric)),
     text("conclusion", "p", "conclusion", ranked.conclusion),
     notes("warnings", "warnings", ranked.warnings),
-    valued > 0 && chart("intervals", `Means with 95% intervals${first}. A small dot is one run`, rankingFigure),
+    valued > 0 && chart("intervals", `Means with 95% intervals${first}`, rankingFigure, key),
+    valued > 0 && text("intervals/key", "p", "faint", key),
     valued > 0 && table("groups", capped(ranked.table), named, [shownPlaces(), darkness.matches]),
     ranked.groups.length > MAX_TABLE_ROWS && text("cut", "p", "faint", `The first ${MAX_TABLE_ROWS} groups. The CSV has them all.`),
     table("headline", ranked.headline),
@@ -133,7 +136,7 @@ function heatSection() {
   return section(
     "settings", "Settings",
     names.length > 2 && [choice("y", "Rows", names, y.name, (name) => (state.y = name)), choice("x", "Columns", names, x.name, (name) => (state.x = name))],
-    chart("heat", `Mean ${ranking().metric}`, (shades, width) => heatFigure(shades, width, cells, label(x), label(y))),
+    chart("heat", `Mean ${ranking().metric}`, (shades, width) => heatFigure(shades, width, cells, label(x), label(y)), present(key).join(" ")),
     text("settings/key", "p", "faint", present(key).join(" ")),
   );
 }

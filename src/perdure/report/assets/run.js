@@ -22,6 +22,7 @@ function steeringForm(run) {
     const onsubmit = async (event) => {
       event.preventDefault();
       const typed = run.controls.map((field, index) => [field.name, inputs[index].value.trim()]).filter(([, value]) => value);
+      if (!typed.length) return inputs[0].focus();
       if (await send(run, "steer", Object.fromEntries(typed), (step) => `Changed from step ${step}.`)) form.reset();
     };
     const fields = run.controls.map((field, index) => el("label", null, field.name, inputs[index]));
@@ -66,7 +67,7 @@ function runPage(run) {
   };
   const charts = (kind, log) => {
     const metrics = Object.keys(run[kind] ?? {});
-    return metrics.length > 0 && chartGrid(`run/${kind}`, metrics, (name, shades) => runTraces(run, run[kind][name], shades, colour(shades, 0)), log);
+    return metrics.length > 0 && chartGrid(`run/${kind}`, metrics, (name, shades) => runTraces(steeredIn(kind, run), run[kind][name], shades, colour(shades, 0)), log);
   };
   const [curves, window] = [charts("curves", state.log), charts("window", false)];
   const facts = [
