@@ -127,6 +127,14 @@ def test_a_failing_command_fails_its_own_task_and_keeps_what_it_finished(project
     assert bad["evaluated_checkpoint_episodes"] == kept
 
 
+def test_a_command_that_fails_after_its_last_record_fails_once_and_is_not_run_for_nothing(project):
+    stage(project, "s", {"a": WHOLE})
+    evaluate(project, style="sulky", status=1)
+    assert board(project)["state"] == "partial_failure"
+    evaluate(project, style="sulky")
+    assert (board(project)["state"], asked(project)) == ("completed", [[98, 99, 100]])
+
+
 def test_an_old_summary_cannot_pass_for_a_new_attempts(project):
     stage(project, "s", {"a": WHOLE})
     shutil.copy(PROGRAMS / "evaluator.py", project.root)

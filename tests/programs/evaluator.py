@@ -12,7 +12,7 @@ import yaml
 parser = argparse.ArgumentParser()
 for flag in ("config_file", "models_file", "output_root", "progress_file"):
     parser.add_argument(f"--{flag}", type=Path, required=True)
-parser.add_argument("--style", default="at-end", choices=["at-end", "as-it-goes", "nameless", "silent"])
+parser.add_argument("--style", default="at-end", choices=["at-end", "as-it-goes", "nameless", "silent", "sulky"])
 arguments = parser.parse_args()
 config, listed = (yaml.safe_load(path.read_text()) for path in (arguments.config_file, arguments.models_file))
 with open("calls.jsonl", "a") as calls:
@@ -39,3 +39,4 @@ for model in listed["models"]:
         summary.write_text(json.dumps({"models": records}))
 if arguments.style != "silent":
     summary.write_text(json.dumps({"models": records}))
+sys.exit(arguments.style == "sulky")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.campaign.preparation import job_settings, train_job
-from perdure.campaign.tasks import Task
+from perdure.campaign.tasks import Begin, Next, Retry, Rules, Settled, Task
 from perdure.campaign.wording import duration, number
 from perdure.errors import Damaged
 from perdure.spec.file import CampaignFile
@@ -149,9 +149,16 @@ class Evaluating(Task):
             completed=window.accounts()["completed"],
         )
 
+    def next(self, rules: Rules) -> Next:
+        """An attempt may end badly after its last score. It is then not tried again, with nothing to evaluate."""
+        step = super().next(rules)
+        if isinstance(step, Begin | Retry) and not self._look().todo:
+            return Settled(step.outcome if isinstance(step, Retry) else Outcome(state=State.DONE))
+        return step
+
     def is_finished(self, number: int, outcome: Outcome) -> bool:
         """An earlier attempt may have been done with a narrower window."""
-        return outcome.state.finished and (number == self._begun or not self._look().todo)
+        return outcome.state.finished and number == self._begun
 
     def saved(self, history: History) -> int:
         return self._look().accounts()["completed"]

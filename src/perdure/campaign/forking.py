@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.campaign import planning
-from perdure.campaign.launch import drive, prepare, report
+from perdure.campaign.closing import report
+from perdure.campaign.launch import drive, prepare
 from perdure.campaign.preparation import Planned, planned, slots_for
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign

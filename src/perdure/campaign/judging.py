@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from perdure.campaign import accounts
-from perdure.campaign.launch import check_slots, drive, folder_for, prepare, unfinished_forks, window_advice
+from perdure.campaign.closing import window_advice
+from perdure.campaign.launch import check_slots, drive, folder_for, prepare, unfinished_forks
 from perdure.campaign.preparation import planned, slots_for
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign, load

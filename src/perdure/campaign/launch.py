@@ -3,15 +3,14 @@
 import contextlib
 import dataclasses
 import os
-import shlex
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from perdure.campaign import accounts, planning
+from perdure.campaign import planning
 from perdure.campaign.chores import Orders, Training, judging
+from perdure.campaign.closing import report, states_of
 from perdure.campaign.driver import Driver
 from perdure.campaign.heat import limits_of, watching
 from perdure.campaign.preparation import Planned, planned, slots_for
@@ -19,7 +18,6 @@ from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign
 from perdure.campaign.record import RunRecord
 from perdure.campaign.staleness import OnStale, accept, refresh_evaluation
-from perdure.campaign.summary import summary
 from perdure.campaign.tasks import Rules, Task
 from perdure.campaign.wording import table
 from perdure.engines.gpus import visible_cards
@@ -30,15 +28,13 @@ from perdure.spec.values import from_dotted
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
-from perdure.store.records import Cause, Spec, State
+from perdure.store.records import Spec, State
 from perdure.store.status import read_status
 from perdure.store.windows import read_window
 from perdure.worker.usercode import UserCode
 
 ENGINES = ("local",)
 MAX_SLOTS = 400
-#: Failed runs that the closing lines name.
-MAX_NAMED = 10
 
 
 def run_campaign(
@@ -160,7 +156,7 @@ def unfinished_forks(
 
 def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
     again = {run.id for run in redo}
-    todo = [run for run in campaign if run.id in again or not State(run.state).finished]
+    todo = [run for run in campaign if run.id in again or not run._finished]
 
     def verb(run: RunRecord) -> str:
         if run.id in again:
@@ -220,7 +216,7 @@ def prepare(
 
 
 def _announce(file: CampaignFile, campaign: Campaign, slots: int, progress: Progress) -> None:
-    settings, todo = file.settings, [run for run in campaign if not State(run.state).finished]
+    settings, todo = file.settings, [run for run in campaign if not run._finished]
     at_once = f", {min(slots, len(todo))} at a time" if todo else ""
     counts = f"{counted(len(campaign), 'run')}, {len(campaign) - len(todo):,} finished, {len(todo):,} to train"
     progress.say(f"{file.shown}: {counts}{at_once}")
@@ -259,49 +255,5 @@ def drive(
     with watching(limits_of(file) if tasks else None, slots, progress) as cooling:
         Driver(folder.path, plans.engine, slots, rules, progress, plans.signals, cooling).drive(tasks)
     if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
-        progress.say(f"{_states(after)}. Run the same command to go on.")
+        progress.say(f"{states_of(after)}. Run the same command to go on.")
         plans.signals.check()
-
-
-def _states(campaign: Campaign) -> str:
-    return ", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in campaign).items())
-
-
-def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -> None:
-    """The closing table, and what is left to do."""
-    print(f"\n{summary(plans.chosen, campaign)}", flush=True)
-    failed = [run for run in campaign if run.state == State.FAILED]
-    for run in failed[:MAX_NAMED]:
-        progress.say(f"\n{run.name} failed: {run.error}\n  perdure logs {shlex.quote(shown)} {run.id[:8]}")
-    if stale := sum(run.stale and run.state != State.FAILED for run in campaign):
-        progress.say(
-            f"\n{counted(stale, 'run')} used code that has since changed. "
-            "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
-        )
-    if campaign._windows:
-        progress.say(f"\n{accounts.episodes_line(campaign._windows.values())}")
-        window_advice(campaign, shown, progress)
-    if not all(run._finished for run in campaign):
-        paused = any(run.state == State.PAUSED for run in campaign)
-        advice = f"Use perdure resume {shlex.quote(shown)}, then run" if paused else "Run the same command to try"
-        hopeless = all(run.cause in (Cause.CONFIG, Cause.DAMAGE) for run in campaign if not State(run.state).finished)
-        progress.say(f"\n{_states(campaign)}." + ("" if hopeless else f" {advice} again."))
-
-
-def window_advice(campaign: Campaign, shown: str, progress: Progress) -> None:
-    judged = [(run, run.evaluation) for run in campaign if run.evaluation and run.state == State.DONE]
-    for run, evaluation in [pair for pair in judged if pair[1]["error"]][:MAX_NAMED]:
-        logs = f"perdure logs {shlex.quote(shown)} {run.id[:8]}"
-        progress.say(f"\nThe window of {run.name} is incomplete: {evaluation['error']}\n  {logs}")
-    if sparse := {name: None for _, evaluation in judged for name in evaluation["sparse"]}:
-        progress.say(f"\nOnly some episodes have {listing(sparse)}. Each mean is over those that do.")
-    if stale := sum(evaluation["stale"] for _, evaluation in judged):
-        progress.say(
-            f"\n{counted(stale, 'window')} had an evaluator whose code has since changed. "
-            "Use perdure eval with --stale rerun to evaluate anew, or with --stale accept."
-        )
-    if unsaved := sum(len(run._window.unsaved) for run, _ in judged if run._window):
-        progress.say(
-            f"\nThe windows lack {counted(unsaved, 'snapshot')}. "
-            "--fill-missing makes them by exact replay, and --allow-missing does without."
-        )

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from perdure.campaign import accounts, planning
 from perdure.campaign.chores import Evaluating
+from perdure.campaign.closing import MAX_NAMED
 from perdure.campaign.driver import Driver
 from perdure.campaign.heat import watching
-from perdure.campaign.launch import MAX_NAMED, check_slots, check_writable
+from perdure.campaign.launch import check_slots, check_writable
 from perdure.campaign.progress import Progress
 from perdure.campaign.signals import DriverSignals
 from perdure.campaign.staleness import OnStale, evaluation_is_stale, refresh_evaluation
@@ -83,7 +84,9 @@ def evaluate_foreign(found: Found, evaluation: Evaluation, options: Options) -> 
             signals.check()
         _report(windows, errors, found.unfinished, code, output, progress)
     missing = bool(found.unfinished) or any(window.missing for window in windows.values())
-    return Verdict(failed=any(window.todo for window in windows.values()) or not windows, missing=missing)
+    return Verdict(
+        failed=bool(errors) or not windows or any(window.todo for window in windows.values()), missing=missing
+    )
 
 
 def _check(evaluation: Evaluation, options: Options, output: CampaignFolder) -> None:
