@@ -1,7 +1,6 @@
 """What a command says at its end: the table, and what is left to do."""
 
 import shlex
-from collections import Counter
 
 from perdure.campaign import accounts
 from perdure.campaign.preparation import Planned
@@ -13,10 +12,6 @@ from perdure.store.records import Cause, State
 
 #: Failed runs that the closing lines name.
 MAX_NAMED = 10
-
-
-def states_of(campaign: Campaign) -> str:
-    return ", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in campaign).items())
 
 
 def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -> None:
@@ -36,7 +31,7 @@ def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -
         paused = any(run.state == State.PAUSED for run in campaign)
         advice = f"Use perdure resume {shlex.quote(shown)}, then run" if paused else "Run the same command to try"
         hopeless = all(run.cause in (Cause.CONFIG, Cause.DAMAGE) for run in campaign if not run._finished)
-        progress.say(f"\n{states_of(campaign)}." + ("" if hopeless else f" {advice} again."))
+        progress.say(f"\n{campaign._states}." + ("" if hopeless else f" {advice} again."))
 
 
 def window_advice(campaign: Campaign, shown: str, progress: Progress) -> None:

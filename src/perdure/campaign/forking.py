@@ -55,14 +55,14 @@ def fork(
 def _checked_step(parent: RunRecord, history: History, at: int | None, values: Mapping[str, Any]) -> int:
     if parent.steps is None and not parent.checkpoints:
         raise BadInput(f"{parent.name} has not looped over run.steps, so it has no state to fork.")
-    if State(parent.state).finished:
+    if parent._finished:
         last = parent.step - (parent.state == State.DIVERGED)
     else:
         logged = max((row["step"] for row in parent.rows()), default=0)
         last = max(logged, history.resume_step(), parent.step if parent.state == State.RUNNING else 0)
         last = last if parent.steps is None else min(last, parent.steps - 1)
     if at is None:
-        at = last if State(parent.state).finished else history.resume_step()
+        at = last if parent._finished else history.resume_step()
     if not 1 <= at <= last:
         have = f"its steps 1 to {last}" if last else "no step yet"
         raise BadInput(f"{parent.name} cannot be forked at step {at}: it can be forked at {have}. Pass --at STEP.")

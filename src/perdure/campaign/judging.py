@@ -78,5 +78,5 @@ def _located(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder
 def _name_others(runs: list[RunRecord], progress: Progress) -> None:
     if diverged := [run.name for run in runs if run.state == State.DIVERGED]:
         progress.say(f"\nDiverged, and so without a window: {listing(diverged, 10)}")
-    if unfinished := [f"{run.name} ({run.state})" for run in runs if not State(run.state).finished]:
+    if unfinished := [f"{run.name} ({run.state})" for run in runs if not run._finished]:
         progress.say(f"\nNot finished, and so not evaluated: {listing(unfinished, 10)}")

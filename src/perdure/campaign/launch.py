@@ -10,7 +10,7 @@ from typing import Any
 
 from perdure.campaign import planning
 from perdure.campaign.chores import Orders, Training, judging
-from perdure.campaign.closing import report, states_of
+from perdure.campaign.closing import report
 from perdure.campaign.driver import Driver
 from perdure.campaign.heat import limits_of, watching
 from perdure.campaign.preparation import Planned, planned, slots_for
@@ -255,5 +255,5 @@ def drive(
     with watching(limits_of(file) if tasks else None, slots, progress) as cooling:
         Driver(folder.path, plans.engine, slots, rules, progress, plans.signals, cooling).drive(tasks)
     if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
-        progress.say(f"{states_of(after)}. Run the same command to go on.")
+        progress.say(f"{after._states}. Run the same command to go on.")
         plans.signals.check()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,6 +56,10 @@ class Campaign:
     def complete(self) -> bool:
         """Whether every run has diverged, or is done and has had its whole window evaluated."""
         return self._plan is not None and all(run._complete for run in self.runs)
+
+    @property
+    def _states(self) -> str:
+        return ", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in self).items())
 
     @property
     def _windows(self) -> dict[str, Window]:

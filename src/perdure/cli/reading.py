@@ -4,7 +4,6 @@ import codecs
 import csv
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -49,7 +48,7 @@ def status(
         metrics = [Goal.parse(found.goal).metric] if found.goal else []
         rows = [_status_row(run, metrics) for run in found]
         print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
-        print(", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in found).items()))
+        print(found._states)
 
 
 def _change_row(run: RunRecord, change: dict[str, Any]) -> list[str]:

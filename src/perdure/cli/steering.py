@@ -42,7 +42,7 @@ def _each(path: Path, dir: Path | None, run: str | None, *, begun: bool = False)
     campaign = load(path, dir=dir, all=True)
     if run is not None:
         return campaign, [campaign[run]]
-    runs = [run for run in campaign if not State(run.state).finished and (not begun or run.step or run.pid)]
+    runs = [run for run in campaign if not run._finished and (not begun or run.step or run.pid)]
     if not runs:
         raise BadInput(f"{path} has no unfinished run{' that has begun' if begun else ''}.")
     return campaign, runs

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -60,17 +59,12 @@ def _interval(low: float | None, high: float | None, shown: Callable[[float | No
 
 
 def group_table(ranking: Ranking) -> Table:
-    shown, usual, rows = _formatter(ranking), _usual_source(ranking), []
+    shown, usual, rows = _formatter(ranking), ranking.usual_source, []
     for group in ranking.groups:
         found, count = group.estimate, f"{len(group.values)}/{len(group.members.runs)}"
         figures = [shown(found.mean), _interval(found.low, found.high, shown), shown(found.median), shown(found.iqm)]
         rows.append([group.name, count, *figures, _remarks(group, usual)])
     return Table(["group", "runs", "mean", "95% interval", "median", "IQM", ""], rows, [1, 2, 3, 4, 5])
-
-
-def _usual_source(ranking: Ranking) -> str | None:
-    sources = Counter(source for group in ranking.groups for source in group.sources.values())
-    return max(sources, key=sources.__getitem__, default=None)
 
 
 def _remarks(group: Group, usual: str | None) -> str:
@@ -140,7 +134,7 @@ def warnings(ranking: Ranking) -> list[str]:
     """Every run that does not count, or counts with a doubt, by name."""
     names = {run.id: run.name for group in ranking.groups for run in group.members.runs}
     found: dict[str, list[str]] = {}
-    usual = _usual_source(ranking)
+    usual = ranking.usual_source
     for group in ranking.groups:
         kinds = [(f"Missing ({reason})", id) for id, reason in group.missing.items()]
         kinds += [("Diverged, and in no mean", id) for id in group.diverged]
@@ -160,7 +154,7 @@ def warnings(ranking: Ranking) -> list[str]:
 
 
 def method(ranking: Ranking) -> str:
-    sources = Counter(source for group in ranking.groups for source in group.sources.values())
+    sources = ranking.sources
     if not sources:
         return ""
     each = [f"{_SOURCES[source]} ({counted(count, 'run')})" for source, count in sources.items()]

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,14 +49,19 @@ class Ranking:
         return [c for c in self.comparisons if self.choices.baseline is not None or c.a is self.groups[0]]
 
     @property
-    def sources(self) -> list[str]:
-        return list(dict.fromkeys(source for group in self.groups for source in group.sources.values()))
+    def sources(self) -> Counter[str]:
+        """How many runs take their value from each."""
+        return Counter(source for group in self.groups for source in group.sources.values())
+
+    @property
+    def usual_source(self) -> str | None:
+        return next((source for source, _ in self.sources.most_common(1)), None)
 
     def json(self) -> dict[str, Any]:
         return {
             "metric": self.goal and self.goal.metric,
             "direction": self.goal and ("max" if self.goal.maximise else "min"),
-            "source": self.sources[0] if len(self.sources) == 1 else "mixed" if self.sources else None,
+            "source": "mixed" if len(self.sources) > 1 else self.usual_source,
             "groups": [group_json(group) for group in self.groups],
             "comparisons": [comparison_json(comparison) for comparison in self.comparisons],
         }

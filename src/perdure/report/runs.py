@@ -38,7 +38,6 @@ def details(run: RunRecord, history: History | None) -> dict[str, Any]:
     return {
         "results": pairs({k: float(f"{v:.6g}") if isinstance(v, float) else v for k, v in (run.results or {}).items()}),
         "warnings": run.warnings,
-        "digest": run.digest,
         "parent": run.parent,
         "best": run.best,
         "evaluation": run.evaluation,

@@ -17,7 +17,7 @@ from perdure.store import files, layout
 from perdure.store.commands import Command, read_journal, steered_values
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder, WindowFile
-from perdure.store.records import Cause, Heartbeat, Outcome
+from perdure.store.records import Cause, Outcome
 from perdure.training.generators import imports_draw_nothing, seed_globals
 from perdure.training.snapshots import read_snapshot
 from perdure.worker.computing import Computing, load_function
@@ -32,41 +32,36 @@ from perdure.worker.work import Failure
 Describe = Callable[[WindowFile], dict[str, Any]]
 
 
-class EvaluatorWork:
+class EvaluatorWork(Scoring):
     def __init__(self, job: EvaluateJob, leave: LeaveSignals) -> None:
-        self._job = job
-        self._leave = leave
+        super().__init__(job, leave)
         self._computing = Computing(job)
-        self._scoring = Scoring(job)
 
     def environment(self) -> dict[str, str]:
         return self._computing.environment()
 
-    def open(self, history: History) -> tuple[int, list[str]]:
-        return self._job.completed, []
-
     def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
-        job, scoring = self._job, self._scoring
+        job = self._job
         assert job.evaluation.function is not None
-        scoring.begin(attempt)
+        self.begin(attempt)
         trained = RunFolder(Path(job.trained)) if job.trained else None
         main = (trained and trained.spec().identity.function) or job.evaluation.function
         # Every score is durable, so there is nothing to wait for when it is told to leave.
         with UserCode.of(Path(job.root), main) as code, self._computing.settings(), self._leave.raising(lambda: True):
             describe = self._of_foreign() if trained is None else self._of_run(trained, code)
             evaluate, recorded = load_function(code, job.preload, job.evaluation.function, evaluator=True), None
-            for file in scoring.todo:
+            for file in self.todo:
                 try:
                     about = describe(file)
                 except Damaged as error:
                     self._set_aside(file, error)
                     continue
-                scoring.identify(file)
+                self.identify(file)
                 returned = self._evaluate(evaluate, file, about)
                 if (sources := code.sources()) != recorded:
                     files.write_json(attempt / layout.SOURCES, recorded := sources)
-                scoring.record(file, returned)
-        return scoring.outcome()
+                self.record(file, returned)
+        return self.outcome()
 
     def _evaluate(self, evaluate: Callable[..., Any], file: WindowFile, about: dict[str, Any]) -> Any:
         evaluation = self._job.evaluation
@@ -115,14 +110,5 @@ class EvaluatorWork:
         """It is then missing, and a replay can make it again."""
         with contextlib.suppress(FileNotFoundError):
             file.path.rename(file.path.with_suffix(".damaged"))
-        self._scoring.warnings.append(f"the snapshot at step {file.step} is damaged, and so is missing: {error}")
-        note(f"perdure: warning: {self._scoring.warnings[-1]}")
-
-    def report(self) -> Heartbeat:
-        return self._scoring.report()
-
-    def bytes_needed(self) -> int:
-        return 0
-
-    def close(self, outcome: Outcome) -> None:
-        self._scoring.close()
+        self.warnings.append(f"the snapshot at step {file.step} is damaged, and so is missing: {error}")
+        note(f"perdure: warning: {self.warnings[-1]}")

@@ -8,9 +8,8 @@ from perdure.evaluation.numbers import numbers_in
 from perdure.spec import command, yamlfile
 from perdure.store import files, layout
 from perdure.store.commands import Command
-from perdure.store.history import History
 from perdure.store.layout import AttemptFolder
-from perdure.store.records import Cause, Heartbeat, Outcome
+from perdure.store.records import Cause, Outcome
 from perdure.worker.child import run_child
 from perdure.worker.jobs import EvaluateJob
 from perdure.worker.leave import LeaveSignals
@@ -19,11 +18,9 @@ from perdure.worker.scoring import Scoring
 from perdure.worker.work import Failure
 
 
-class EvaluatorCommandWork:
+class EvaluatorCommandWork(Scoring):
     def __init__(self, job: EvaluateJob, leave: LeaveSignals) -> None:
-        self._job = job
-        self._leave = leave
-        self._scoring = Scoring(job)
+        super().__init__(job, leave)
         self._summaries: list[tuple[Path, int]] = []
         #: By its progress file: the checkpoints that it has passed, and the episodes into the next.
         self._passed = self._into = 0
@@ -31,19 +28,16 @@ class EvaluatorCommandWork:
     def environment(self) -> dict[str, str]:
         return {"device": "cuda" if self._job.cuda else "cpu", "threads": str(self._job.threads)}
 
-    def open(self, history: History) -> tuple[int, list[str]]:
-        return self._job.completed, []
-
     def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
-        job, scoring, evaluation = self._job, self._scoring, self._job.evaluation
+        job, evaluation = self._job, self._job.evaluation
         assert evaluation.command is not None
-        scoring.begin(attempt)
+        self.begin(attempt)
         files.write_json(attempt / layout.SOURCES, command.scripts(evaluation.command, Path(job.root)))
-        for file in scoring.todo:
+        for file in self.todo:
             if self._leave.poll():
                 raise Interrupted
-            scoring.identify(file)
-        exchange = Exchange(attempt, scoring.todo)
+            self.identify(file)
+        exchange = Exchange(attempt, self.todo)
         config = yamlfile.load(Path(job.config_file)) if job.config_file else {}
         arguments = exchange.prepare(job.name, config, evaluation.episodes, evaluation.seed, cuda=job.cuda)
         try:
@@ -57,20 +51,20 @@ class EvaluatorCommandWork:
             raise Failure(f"the evaluator, {problems[0]}", Cause.CONFIG)
         if not exchange.summaries():
             raise Failure(f"the evaluator exited 0, but wrote no {exchange.output}/*/summary.json", Cause.CONFIG)
-        if absent := [file.step for file in scoring.todo if file.step not in scoring.done]:
+        if absent := [file.step for file in self.todo if file.step not in self.done]:
             lack = f"has no record for {counted(len(absent), 'checkpoint')}: {listing(absent, 10)}"
             raise Failure(f"the evaluator exited 0, but its summary {lack}", Cause.CONFIG)
-        return scoring.outcome()
+        return self.outcome()
 
     def _look(self, exchange: Exchange) -> None:
-        scoring, episodes = self._scoring, self._job.evaluation.episodes
+        episodes = self._job.evaluation.episodes
         if (summaries := [(path, files.size_of(path)) for path in exchange.summaries()]) != self._summaries:
             self._summaries = summaries
             self._collect(exchange, ended=False)
         if (into := exchange.episodes_into_checkpoint()) is not None:
             self._passed, self._into = self._passed + (into < self._into), into
-        behind = (self._passed - len(scoring.done)) * episodes + min(self._into, episodes)
-        scoring.unreported = max(behind, self._into % episodes)
+        behind = (self._passed - len(self.done)) * episodes + min(self._into, episodes)
+        self.unreported = max(behind, self._into % episodes)
 
     def _collect(self, exchange: Exchange, *, ended: bool) -> list[str]:
         """Keep each good record that is new, and say what is wrong with the others."""
@@ -82,19 +76,10 @@ class EvaluatorCommandWork:
         # Many libraries write NaN as null.
         numeric = {name for _, record in records for name, value in record.items() if type(value) in (int, float)}
         for file, record in records:
-            if file.step not in self._scoring.done:
+            if file.step not in self.done:
                 try:
-                    self._scoring.record(file, numbers_in(record, numeric))
+                    self.record(file, numbers_in(record, numeric))
                 except BadInput as error:
                     problems.append(f"at step {file.step}: {error}")
-        self._scoring.unreported = 0
+        self.unreported = 0
         return problems
-
-    def report(self) -> Heartbeat:
-        return self._scoring.report()
-
-    def bytes_needed(self) -> int:
-        return 0
-
-    def close(self, outcome: Outcome) -> None:
-        self._scoring.close()

@@ -4,18 +4,21 @@ from pathlib import Path
 
 from perdure.spec.identity import content_digest
 from perdure.store import files, layout
+from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, WindowFile
 from perdure.store.records import Cause, Heartbeat, Outcome, State
 from perdure.store.scores import Numbers, Score, ScoreWriter, stamp_of
 from perdure.worker.jobs import EvaluateJob
+from perdure.worker.leave import LeaveSignals
 from perdure.worker.work import Failure
 
 
 class Scoring:
-    """The snapshots to do, and the count of episodes so far."""
+    """The snapshots to do, and the count of episodes so far. Each kind of evaluator adds `environment` and `do`."""
 
-    def __init__(self, job: EvaluateJob) -> None:
+    def __init__(self, job: EvaluateJob, leave: LeaveSignals) -> None:
         self._job = job
+        self._leave = leave
         self.todo = [WindowFile(Path(path), step, digest) for step, path, digest in job.snapshots]
         self.done: set[int] = set()
         self.warnings: list[str] = []
@@ -24,6 +27,9 @@ class Scoring:
         self._identities: dict[int, tuple[str, list[int] | None]] = {}
         self._attempt: AttemptFolder | None = None
         self._writer: ScoreWriter | None = None
+
+    def open(self, history: History) -> tuple[int, list[str]]:
+        return self._job.completed, []
 
     def begin(self, attempt: AttemptFolder) -> None:
         self._attempt, self._writer = attempt, ScoreWriter(attempt)
@@ -54,6 +60,9 @@ class Scoring:
         beat = self.report()
         return Outcome(state=State.DONE, step=beat.saved, steps=beat.steps, warnings=self.warnings)
 
-    def close(self) -> None:
+    def bytes_needed(self) -> int:
+        return 0
+
+    def close(self, outcome: Outcome) -> None:
         if self._writer is not None:
             self._writer.close()
