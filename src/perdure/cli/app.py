@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import perdure
-from perdure.cli import agent, evaluation, reading, reporting, steering, training
+from perdure.cli import agent, evaluation, reading, recipes, reporting, steering, training
 from perdure.errors import BadInput, Damaged, printable
 
 app = typer.Typer(
@@ -30,6 +30,8 @@ for commands in (
 app.command("eval")(evaluation.evaluate)
 app.command(context_settings={"allow_interspersed_args": False})(evaluation.guard)
 app.add_typer(agent.app, name="agent")
+for recipe, about in recipes.TOOLS.items():
+    app.command(recipe, help=about, context_settings=recipes.PASS_THROUGH)(recipes.tools)
 
 #: Flags that take several values, as in `--seeds 0 1 2`.
 SEVERAL = ("--groups", "--exp", "--folds", "--seeds", "--set")
@@ -50,8 +52,8 @@ def _root(
 
 def repeat_flags(arguments: list[str]) -> list[str]:
     """`--seeds 0 1` as `--seeds 0 --seeds 1`, which is all that the parser knows."""
-    if arguments[:1] == ["guard"]:
-        return arguments  # The rest is another program's.
+    if arguments and arguments[0] in ("guard", *recipes.TOOLS):
+        return arguments  # The rest is for another parser.
     repeated: list[str] = []
     flag = None
     for argument in arguments:

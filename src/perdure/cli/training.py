@@ -11,8 +11,10 @@ from perdure.cli import options
 from perdure.errors import BadInput, listing, printable, suggest
 from perdure.spec.values import from_dotted, parse_assignments
 
+EXAMPLES = "digits, fashion, own, marl, chess or chess-gpu."
 
-def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="digits, fashion, marl or own.")]) -> None:
+
+def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES)]) -> None:
     """Write a working example into the current folder."""
     shipped = resources.files("perdure") / "examples"
     examples = {folder.name: folder for folder in shipped.iterdir() if (folder / f"{folder.name}.toml").is_file()}

@@ -12,9 +12,10 @@ import torch
 from filelock import FileLock
 
 import perdure
+from perdure.recipes.caches import cache_folder
 from perdure.recipes.classify import readers, splits
 from perdure.recipes.classify.config import Config
-from perdure.recipes.classify.sources import Source, cache_folder, find_source
+from perdure.recipes.classify.sources import Source, find_source
 
 #: Part of each cached folder's name. Raise it when a reader's output changes.
 CACHE_VERSION = 1
@@ -63,7 +64,7 @@ def load_data(config: Config, fold: int | None, folds: int | None) -> Data:
 
 
 def cached(source: Source) -> readers.Arrays:
-    folder = cache_folder() / f"{source.name}-v{CACHE_VERSION}-{_stamp(source)}"
+    folder = cache_folder("classify") / f"{source.name}-v{CACHE_VERSION}-{_stamp(source)}"
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The lock only saves work: the rename is what keeps a half-written folder from being read.

@@ -1,13 +1,13 @@
 """Where a data set's files are: named, downloaded, or the user's own."""
 
 import difflib
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import perdure
+from perdure.recipes.caches import cache_folder
 from perdure.recipes.classify import readers
 from perdure.recipes.classify.readers import Arrays
 
@@ -57,11 +57,6 @@ class Source:
     read: Callable[[], Arrays]
     #: The local files or folders whose change makes a cached copy out of date.
     paths: tuple[Path, ...] = ()
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perdure"
-    return Path(os.environ.get("PERDURE_CACHE") or default) / "classify"
 
 
 def find_source(data: str, data_dir: str | None, image_size: int | None) -> Source:
@@ -122,7 +117,7 @@ def _published_files(data: str, folder: Path) -> list[Path] | None:
 def _download(data: str) -> list[Path]:
     import pooch
 
-    published, folder = PUBLISHED[data], cache_folder() / "downloads" / data
+    published, folder = PUBLISHED[data], cache_folder("classify") / "downloads" / data
     try:
         return [
             Path(pooch.retrieve(published.url + name, f"md5:{md5}", name, folder))

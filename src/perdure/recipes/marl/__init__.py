@@ -1,11 +1,8 @@
 """Multi-agent PPO. In a campaign file: "perdure.recipes.marl:train", and "perdure.recipes.marl:evaluate"."""
 
-from importlib.util import find_spec
+from perdure.recipes.extras import require
 
-import perdure
-
-if find_spec("gymnasium") is None:
-    raise perdure.BadInput("This needs gymnasium, from the marl extra. In Perdure's folder: pip install '.[marl]'")
+require("marl", "gymnasium")
 
 from perdure.recipes.marl.config import Config
 from perdure.recipes.marl.evaluation import evaluate

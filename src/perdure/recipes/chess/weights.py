@@ -1,0 +1,37 @@
+"""Exported weights, for a run to start from."""
+
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+
+import perdure
+from perdure.recipes.chess.model import Decoder, Shape
+
+
+def _file(path: Path) -> Path:
+    return path / "model.safetensors" if path.is_dir() else path
+
+
+def check_weights(path: Path, shape: Shape) -> None:
+    """Reads only the file's header. Raises `BadInput`."""
+    try:
+        with safetensors.safe_open(_file(path), "pt") as file:
+            found = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise perdure.BadInput(
+            f'"start_from" must name what perdure export wrote, but {path} is not: {error}'
+        ) from None
+    with torch.device("meta"):
+        wanted = {name: list(tensor.shape) for name, tensor in Decoder(shape).state_dict().items()}
+    for name in wanted | found:
+        if found.get(name) != wanted.get(name):
+            raise perdure.BadInput(
+                f'"start_from" names the weights of another size: {name} is {found.get(name, "missing")} in {path}, '
+                f"and {wanted.get(name, 'missing')} in this model"
+            )
+
+
+def load_weights(model: Decoder, path: Path) -> None:
+    model.load_state_dict(safetensors.torch.load_file(_file(path)))

@@ -1,0 +1,39 @@
+"""What the recipes' command-line tools share."""
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import perdure
+
+Campaign = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="The campaign file, or its folder of runs.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id, or a unique prefix of one.")]
+Dir = Annotated[Path | None, typer.Option(help="The folder of runs, if not runs/<file's stem> beside the file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same games.")]
+
+
+def toolbox(help: str) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def open_run(campaign: Path, run: str, dir: Path | None, config: Any) -> "perdure.RunRecord":
+    """A run whose settings are those of the dataclass `config`."""
+    record = perdure.load(campaign, dir=dir)[run]
+    if 2 * len(record.config.keys() & {field.name for field in dataclasses.fields(config)}) < len(
+        dataclasses.fields(config)
+    ):
+        raise perdure.BadInput(f"{record.name} was not trained by the {config.__module__.split('.')[2]} recipe.")
+    if record.state != "done" and record.checkpoints:
+        print(f"note: the run is {record.state}, so this is as of its newest checkpoint", file=sys.stderr)
+    return record
