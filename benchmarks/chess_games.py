@@ -8,13 +8,12 @@ from collections.abc import Callable
 
 import rust_chess
 import torch
+from turns import seconds
 
 from perdure.recipes.chess.data import Batch
 from perdure.recipes.chess.generator import Generator
 from perdure.recipes.chess.loss import head_loss
 from perdure.recipes.chess.model import SIZES, Decoder
-
-ROUNDS = 7
 
 
 def peer(games: int) -> None:
@@ -25,17 +24,6 @@ def peer(games: int) -> None:
             if not (moves := list(board.generate_legal_moves())):
                 break
             board.make_move(random.choice(moves), False)
-
-
-def seconds(*sides: Callable[[], object]) -> list[float]:
-    """The median for each side, as they take turns."""
-    taken: list[list[float]] = [[] for _ in sides]
-    for _ in range(1 + ROUNDS):
-        for side, times in zip(sides, taken, strict=True):
-            began = time.perf_counter()
-            side()
-            times.append(time.perf_counter() - began)
-    return [statistics.median(times[1:]) for times in taken]
 
 
 def main() -> int:
@@ -55,7 +43,7 @@ def main() -> int:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
     def step() -> None:
-        head_loss(model.vectors(batch.sequences, batch.positions), model.head.weight, batch.targets).backward()
+        head_loss(model.vectors(batch.sequences, batch.positions), model.head.matrix(), batch.targets).backward()
         optimizer.step()
         optimizer.zero_grad()
 

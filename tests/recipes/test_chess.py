@@ -163,7 +163,7 @@ def test_the_compiled_model_is_the_one_that_runs_and_its_weights_keep_their_name
 
 
 def test_it_is_exact_with_accumulation_and_bf16(project):
-    campaign(project, steps=6, accumulate=2, precision="bf16", validate_every=2)
+    campaign(project, steps=6, batch_size=1, factored_head=True, accumulate=2, precision="bf16", validation_games=1)
     assert "is exact" in project.cli("verify", "c.toml").stdout
 
 
@@ -188,7 +188,11 @@ def test_a_run_starts_from_exported_weights_of_its_own_size(project, learnt):
     project.cli("export", learnt.file, learnt.only().id, "-o", "first")
     again = trained(project, start_from="first", lr=0, validation_games=64)
     assert again.results == learnt.only().results
-    for config, message in [({"heads": 2}, "another size"), ({"start_from": "c.toml"}, "what perdure export wrote")]:
+    for config, message in [
+        ({"heads": 2}, "another size"),
+        ({"factored_head": True}, "head.parts.weight is missing"),
+        ({"start_from": "c.toml"}, "what perdure export wrote"),
+    ]:
         with pytest.raises(perdure.BadInput, match=message):
             trained(project, **({"start_from": "first"} | config))
 
@@ -237,7 +241,7 @@ def test_a_sampled_game_is_legal_up_to_its_length(learnt):
 
 
 def test_the_examples_plan(project):
-    for example, runs in [("chess", "1 run,"), ("chess-gpu", "3 runs,")]:
+    for example, runs in [("chess", "1 run to"), ("chess-gpu", "3 runs to")]:
         project.cli("init", example)
         done = project.cli("run", f"{example}.toml", "--dry-run")
         assert runs in done.stdout + done.stderr

@@ -5,6 +5,7 @@ from importlib import import_module
 import typer
 
 TOOLS = {
+    "ataxx": "The Ataxx recipe's tools: perft, duel, play, uai and export.",
     "chess": "The chess recipe's tools: perft, predict and sample.",
 }
 #: So that everything after the recipe's name, --help included, is left for its own parser.

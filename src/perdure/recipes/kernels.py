@@ -5,6 +5,7 @@ overflow is undefined there, so `bits - 1` and `bits >> n` are wrong for the top
 """
 
 import functools
+import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -106,6 +107,12 @@ def below(random: int, n: int) -> int:
 def uniform(random: int) -> float:
     """From a random word, a number strictly between 0 and 1."""
     return (shift_down(random, 12) + 0.5) / (1 << 52)
+
+
+@inlined
+def gumbel(random: int) -> float:
+    """Noise such that the highest of some logits, each with its own, is a draw from their softmax."""
+    return -math.log(-math.log(uniform(random)))
 
 
 def key_of(*numbers: int) -> int:

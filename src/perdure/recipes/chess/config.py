@@ -24,6 +24,8 @@ class Config:
     layers: Annotated[int, Field(ge=1, le=256)] | None = None
     heads: Annotated[int, Field(ge=1, le=256)] | None = None
     feed_forward: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    #: Let the head's moves share vectors of their source, target and promotion. It learns much sooner.
+    factored_head: bool = False
     #: What `perdure export` wrote, to begin with in place of random weights.
     start_from: Path | None = None
 

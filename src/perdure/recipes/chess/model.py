@@ -21,6 +21,7 @@ class Shape:
     layers: int
     heads: int
     feed_forward: int
+    factored_head: bool = False
 
 
 SIZES = {
@@ -34,16 +35,33 @@ SIZES = {
 class Embedding(nn.Module):
     """A move is the sum of its source's, its target's and its promotion's vectors. Other tokens have their own."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, scale: float = 0.5) -> None:
         super().__init__()
         others = [tokens.PADDING, *tokens.OUTCOMES.values()]
         rows = tokens.PARTS + np.array([0, 64, 128])
         rows[others] = 133 + np.arange(len(others))[:, None]  # Each is its own vector three times over.
         self.rows = nn.Buffer(torch.from_numpy(rows), persistent=False)
-        self.weight = nn.Parameter(torch.empty(int(rows.max()) + 1, width))
+        self.weight = nn.Parameter(scale * torch.randn(int(rows.max()) + 1, width))
 
     def forward(self, sequences: Tensor) -> Tensor:
         return F.embedding(self.rows[sequences], self.weight).sum(-2)
+
+
+class Head(nn.Module):
+    """A vector for each token. If `factored`, moves also share vectors of their parts, so each teaches the others."""
+
+    def __init__(self, width: int, factored: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(tokens.VOCABULARY, width) * (0.05 if factored else 0.5) / width**0.5)
+        self.parts = Embedding(width, 0.4 / width**0.5) if factored else None
+
+    def matrix(self) -> Tensor:
+        if self.parts is None:
+            return self.weight
+        return self.weight + F.embedding_bag(self.parts.rows, self.parts.weight, mode="sum")
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.matrix().T
 
 
 class Block(nn.Module):
@@ -66,8 +84,8 @@ class Block(nn.Module):
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
         normed = self.feed_norm(x)
-        fed: Tensor = self.down(F.silu(self.gate(normed)) * self.up(normed))
-        return x + fed
+        fed: Tensor = x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+        return fed
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -82,14 +100,16 @@ class Decoder(nn.Module):
         self.embedding = Embedding(shape.width)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.width, eps=1e-6)
-        self.head = nn.Linear(shape.width, tokens.VOCABULARY, bias=False)
+        self.head = Head(shape.width, shape.factored_head)
         # Saved with the weights, so that those of a model with other heads do not load.
         size = shape.width // shape.heads
         self.frequencies = nn.Buffer(ROTARY_BASE ** -(torch.arange(0, size, 2) / size))
-        for name, parameter in self.named_parameters():
+        for name, parameter in self.blocks.named_parameters():
             if parameter.ndim == 2:
                 residual = name.endswith(("attention_out.weight", "down.weight"))
-                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * shape.layers if residual else 1))
+                nn.init.normal_(
+                    parameter, std=1 / math.sqrt(parameter.shape[1] * (2 * shape.layers if residual else 1))
+                )
 
     def forward(self, sequences: Tensor, memory: Memory | None = None) -> Tensor:
         """[game, ply] to [game, ply, width]. A `memory`, empty at first, lets later calls give only the next ply."""

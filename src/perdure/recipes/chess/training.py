@@ -33,10 +33,10 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
 
     def loss_of(batch: Batch) -> Tensor:
         vectors = model.vectors(batch.sequences, batch.positions)
-        return head_loss(vectors, model.head.weight, batch.targets.to(run.device), hits if logged else None)
+        return head_loss(vectors, model.head.matrix(), batch.targets.to(run.device), hits if logged else None)
 
     def logits_of(batch: Batch) -> Tensor:
-        return model.vectors(batch.sequences, batch.positions) @ model.head.weight.T
+        return model.vectors(batch.sequences, batch.positions) @ model.head.matrix().T
 
     def validated() -> Validation:
         return validate(logits_of, config.generator(), config.validation_seed, config.validation_games)

@@ -1,0 +1,82 @@
+"""Positions and moves as text."""
+
+import re
+
+import numpy as np
+
+import perdure
+from perdure.recipes.ataxx.board import NAMED, NAMES, SIDE, SQUARES
+from perdure.recipes.ataxx.rules import CLOCK_LIMIT
+from perdure.recipes.ataxx.states import CLOCK, GAPS, THEM, TURN, US, Ataxx, state_of
+from perdure.recipes.kernels import Integers, bitboard
+
+START = "x5o/7/7/7/7/7/o5x x 0 1"
+#: Some programs call the sides black and white.
+_SPELLINGS = str.maketrans("XBbOWw", "xxxooo")
+
+
+def parse_fen(fen: str) -> Integers:
+    """The two move counters may be left out, and "startpos" is the start. Raises `BadInput`."""
+    try:
+        return _state((START if fen.strip() == "startpos" else fen).translate(_SPELLINGS).split())
+    except ValueError as error:
+        raise perdure.BadInput(f"The FEN {fen!r:.120} cannot be used: {error}.") from None
+
+
+def _state(fields: list[str]) -> Integers:
+    if not 2 <= len(fields) <= 4:
+        raise ValueError(f'it should have 4 fields, as "{START}" has, not {len(fields)}')
+    placement, mover, *counters = fields
+    if strange := re.search("[^-xo1-7/]", placement):
+        raise ValueError(f"{strange[0]!r} is none of x, o, - for a gap, and 1 to 7 for empty squares")
+    ranks = re.sub("[1-7]", lambda run: "." * int(run[0]), placement).split("/")[::-1]
+    if len(ranks) != SIDE:
+        raise ValueError(f"its board should have {SIDE} ranks, not {len(ranks)}")
+    for number, rank in enumerate(ranks, 1):
+        if len(rank) != SIDE:
+            raise ValueError(f"rank {number} should have {SIDE} squares, not {len(rank)}")
+    if mover not in ("x", "o"):
+        raise ValueError(f"the side to move is {mover!r:.20}, not x or o")
+    if not all(re.fullmatch("[0-9]{1,6}", counter) for counter in counters):
+        raise ValueError("its move counters are not whole numbers below a million")
+    turn, board = "xo".index(mover), "".join(ranks)
+    us, them, gaps = (bitboard(n for n, on in enumerate(board) if on == mark) for mark in (mover, "ox"[turn], "-"))
+    return state_of(us, them, gaps, turn, min(int(counters[0]), CLOCK_LIMIT) if counters else 0)
+
+
+def _ranks(state: Integers) -> list[str]:
+    """From the top."""
+    marks = {"xo"[state[TURN]]: state[US], "ox"[state[TURN]]: state[THEM], "-": state[GAPS]}
+    board = "".join(next((mark for mark, bits in marks.items() if bits >> n & 1), ".") for n in range(len(SQUARES)))
+    return [board[first : first + SIDE] for first in range(0, len(board), SIDE)][::-1]
+
+
+def fen_of(state: Integers) -> str:
+    """Without the number of the move."""
+    placement = re.sub(r"\.+", lambda run: str(len(run[0])), "/".join(_ranks(state)))
+    return f"{placement} {'xo'[state[TURN]]} {state[CLOCK]}"
+
+
+def picture(state: Integers) -> str:
+    lines = [f"{SIDE - n}  {' '.join(rank)}" for n, rank in enumerate(_ranks(state))]
+    return "\n".join([*lines, "   a b c d e f g"])
+
+
+def legal_moves(state: Integers) -> list[str]:
+    moves = Ataxx().moves(state[None])
+    return sorted((NAMES[action] for action in moves.actions[0, : moves.counts[0]]), key=lambda name: (len(name), name))
+
+
+def after_move(state: Integers, move: str) -> Integers:
+    """Raises `BadInput`."""
+    action, legal = NAMED.get(move.lower()), legal_moves(state)
+    if action is None:
+        raise perdure.BadInput(f"{move!r:.20} is not a move. A clone is spelt as b2, a jump as a1c3, a pass as 0000.")
+    if not legal:
+        raise perdure.BadInput(f"{move} comes after the game's end.")
+    if NAMES[action] not in legal or (
+        len(move) > len(NAMES[action]) and not state[US] >> SQUARES.index(move[:2].lower()) & 1
+    ):
+        raise perdure.BadInput(f"{move} is illegal. {'xo'[state[TURN]]} can play: {' '.join(legal)}")
+    reached: Integers = Ataxx().after(state[None], np.array([action]))[0]
+    return reached

@@ -1,0 +1,44 @@
+"""A run's players by name: the ladder, the learner, and the league's members, whose weights are pinned."""
+
+import copy
+import functools
+
+import numpy as np
+
+import perdure
+from perdure.recipes.ataxx.config import Config
+from perdure.recipes.ataxx.ladder import LEVELS, Opponent
+from perdure.recipes.ataxx.matches import Player
+from perdure.recipes.ataxx.network import Network
+from perdure.recipes.selfplay.search import Search
+
+LEARNER = "learner"
+
+
+class Roster:
+    def __init__(self, run: perdure.Run[Config], model: Network) -> None:
+        self._run, self._model, config = run, model, run.config
+        judge = functools.partial(model.judge, precision=config.precision)
+        self.learner = Search(config.game(), judge, config.simulations, config.search)
+        self._member = functools.lru_cache(2 * config.league_top + 2)(self._load)
+
+    def __call__(self, name: str) -> Player:
+        return self.learner if name == LEARNER else Opponent(name) if name in LEVELS else self._member(name)
+
+    def _load(self, name: str) -> Search:
+        config = self._run.config
+        network = copy.deepcopy(self._model)  # A new one would draw from torch's generator, again after each resume.
+        network.load_state_dict(self._run.pinned(name).weights)
+        judge = functools.partial(network.judge, precision=config.precision)
+        return Search(config.game(), judge, config.evaluation_simulations)
+
+
+def seat_teachers(config: Config, random: np.random.Generator) -> list[str]:
+    return [str(level) for level in random.choice(config.teachers, 2)]
+
+
+def seat_learner(config: Config, progress: float, members: list[str], random: np.random.Generator) -> list[str]:
+    opponent = LEARNER
+    if random.random() >= np.interp(progress, (0, 1), config.self_play):
+        opponent = str(random.choice(members if members and random.random() < 0.5 else config.teachers))
+    return [LEARNER, opponent] if random.random() < 0.5 else [opponent, LEARNER]

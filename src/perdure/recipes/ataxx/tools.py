@@ -1,0 +1,149 @@
+"""`perdure ataxx`. Torch is imported only by the commands that need a network."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+import perdure
+from perdure.recipes import tools
+from perdure.recipes.ataxx import rules, terminal
+from perdure.recipes.ataxx.ladder import LEVELS, Opponent
+from perdure.recipes.ataxx.matches import Match, Player, varied_openings
+from perdure.recipes.ataxx.notation import legal_moves, parse_fen
+from perdure.recipes.ataxx.states import Ataxx, ways_from
+from perdure.recipes.ataxx.uai import MAX_SIMULATIONS, Engine
+from perdure.recipes.kernels import key_of
+from perdure.recipes.selfplay.search import Search
+
+if TYPE_CHECKING:
+    from perdure.recipes.ataxx.network import Network
+
+app = tools.toolbox("The Ataxx recipe's tools. A clone is spelt as b2, a jump as a1c3, and a pass as 0000.")
+
+_SNAPSHOTS = "RUN@SNAPSHOT is champion, best, warm-up, untrained or iteration-N, in place of the last weights."
+Run = Annotated[str, typer.Argument(metavar="RUN", help=f"A run's name or id. {_SNAPSHOTS}")]
+Simulations = Annotated[int, typer.Option(min=1, max=MAX_SIMULATIONS, help="A network's search for each move.")]
+Fen = Annotated[str, typer.Option(help="The position to start from.")]
+Threads = Annotated[int, typer.Option(min=1, max=1024, help="For the network.")]
+
+
+def _network(campaign: Path, run: str, dir: Path | None, threads: int = 1) -> "Network":
+    import torch
+
+    from perdure.recipes.ataxx.trained import load_network
+
+    torch.set_num_threads(threads)
+    return load_network(campaign, run, dir)
+
+
+@app.command()
+def perft(
+    fen: Annotated[str, typer.Argument(metavar="FEN", help='A position, in quotes, or "startpos".')],
+    depth: Annotated[int, typer.Argument(metavar="DEPTH", min=0, max=rules.MAX_DEPTH)],
+) -> None:
+    """Count the ways to play DEPTH plies."""
+    print(ways_from(parse_fen(fen), depth))
+
+
+@app.command()
+def duel(
+    player: Annotated[
+        str, typer.Argument(metavar="PLAYER", help=f"One of {', '.join(LEVELS)}, or a run. {_SNAPSHOTS}")
+    ],
+    opponents: Annotated[list[str], typer.Argument(metavar="OPPONENT...", help="The same.")],
+    campaign: Annotated[
+        list[Path] | None,
+        typer.Option("--campaign", "-c", help="The runs' campaign. Give it twice if the opponents have another."),
+    ] = None,
+    games: Annotated[int, typer.Option(min=2, max=100_000, help="Against each. An even number.")] = 100,
+    simulations: Simulations = 64,
+    opening_plies: Annotated[int, typer.Option(min=0, max=100, help="Random plies before each pair.")] = 4,
+    fen: Fen = "startpos",
+    seed: tools.Seed = 0,
+    threads: Threads = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each opponent.")] = False,
+    dir: tools.Dir = None,
+) -> None:
+    """Play each opening with both colours, and print PLAYER's score with its 95% interval."""
+    game, campaigns = Ataxx(), campaign or []
+    if games % 2:
+        raise perdure.BadInput("--games must be even, since each opening is played with both colours.")
+    if len(campaigns) > 2:
+        raise perdure.BadInput("--campaign may be given twice: for the player, and for the opponents.")
+    if not legal_moves(parse_fen(fen)):
+        raise perdure.BadInput(f"The game {fen} is over.")
+
+    def found(name: str, side: int) -> Player:
+        if name in LEVELS:
+            return Opponent(name)
+        if not campaigns:
+            raise perdure.BadInput(f"{name!r:.80} is none of {', '.join(LEVELS)}. For a run, give its --campaign.")
+        return Search(game, _network(campaigns[side], name, dir, threads).judge, simulations)
+
+    first, others = found(player, 0), [found(name, -1) for name in opponents]
+    starts, match = varied_openings(game, [fen], opening_plies, key_of(seed), games // 2), Match(game)
+    for name, other in zip(opponents, others, strict=True):
+        match.begin("first", ["other"], starts, key_of(seed, 1))
+        while match.advance({"first": first, "other": other}.__getitem__, 10):
+            pass
+        tally, repeats = match.tally("other"), games // 2 - len({tuple(pair.games) for pair in match.pairs("other")})
+        low, high = tally.interval
+        if repeats:
+            print(
+                f"warning: {repeats} pairs repeat others, so the interval is too narrow. Raise --opening-plies.",
+                file=sys.stderr,
+            )
+        if as_json:
+            figures = {**tally._asdict(), "score": tally.score, "low": low, "high": high, "repeats": repeats}
+            print(json.dumps({"player": player, "opponent": name, **figures}), flush=True)
+        else:
+            results = f"{tally.wins} wins, {tally.draws} draws, {tally.losses} losses"
+            print(f"{player} against {name}: {tally.score:.3f} ({low:.3f} to {high:.3f}), {results}", flush=True)
+
+
+@app.command()
+def play(
+    campaign: tools.Campaign,
+    run: Run,
+    side: Annotated[Literal["x", "o"], typer.Option(help="Yours. At the start, x is to move.")] = "x",
+    simulations: Simulations = 400,
+    fen: Fen = "startpos",
+    seed: tools.Seed = 0,
+    dir: tools.Dir = None,
+) -> None:
+    """Play against a trained run."""
+    terminal.play(parse_fen(fen), side, Search(Ataxx(), _network(campaign, run, dir).judge, simulations), seed)
+
+
+@app.command()
+def uai(
+    campaign: tools.Campaign, run: Run, simulations: Simulations = 400, seed: tools.Seed = 0, dir: tools.Dir = None
+) -> None:
+    """Be an engine that speaks the Universal Ataxx Interface. --simulations is for a go with no limit."""
+    engine = Engine(_network(campaign, run, dir).judge, " ".join(["Perdure", *run.split()]), simulations, seed)
+    engine.serve(line.decode(errors="replace") for line in sys.stdin.buffer)
+
+
+@app.command()
+def export(
+    campaign: tools.Campaign,
+    run: Run,
+    output: Annotated[Path, typer.Option("--output", "-o")] = Path("ataxx.onnx"),
+    force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
+    dir: tools.Dir = None,
+) -> None:
+    """Write a network as ONNX, once onnxruntime has given what torch gives."""
+    from perdure.recipes.ataxx import export
+
+    if output.is_dir() or not output.parent.is_dir():
+        raise perdure.BadInput(f"--output must name a file in a folder that exists, unlike {output}.")
+    if output.exists() and not force:
+        raise perdure.BadInput(f"{output} exists. Name another --output, or pass --force.")
+    try:
+        difference = export.export(_network(campaign, run, dir), output)
+    except export.Mismatch as error:
+        sys.exit(f"error: {error}")
+    print(f"Wrote {output}. In onnxruntime it is within {difference:.1g} of torch.")

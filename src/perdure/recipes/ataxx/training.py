@@ -1,0 +1,101 @@
+"""The training loop: a warm-up, and then iterations of self-play, with a trial after every few."""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import perdure
+from perdure.recipes.ataxx.config import Config
+from perdure.recipes.ataxx.export import export
+from perdure.recipes.ataxx.network import Network
+from perdure.recipes.ataxx.plan import Plan
+from perdure.recipes.ataxx.practice import Practice
+from perdure.recipes.ataxx.replay import Batch, Positions
+from perdure.recipes.ataxx.roster import LEARNER, Roster, seat_learner, seat_teachers
+from perdure.recipes.ataxx.trials import CHAMPION, UNTRAINED, Trials
+from perdure.recipes.kernels import key_of
+
+VALUE_WEIGHT = 0.5
+#: The ladder's moves cost so little that a warm-up step plays several in each game.
+WARMUP_PLIES = 4
+
+
+def train(run: perdure.Run[Config]) -> dict[str, Any]:
+    config = run.config
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
+    model = Network(config.shape()).to(run.device)
+    # Only for the updates: the search's batches change size at every call.
+    forward: Callable[[Tensor], tuple[Tensor, Tensor]] = (
+        torch.compile(model, dynamic=False) if config.compile else model
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    update = perdure.Updater(optimizer, precision=config.precision)
+    plan, practice, players = Plan(config), Practice(config, run.seed), Roster(run, model)
+    trials = Trials(run, plan, players, model, optimizer)
+    run.log(parameters=sum(parameter.numel() for parameter in model.parameters()))
+
+    def loss_of(batch: Batch) -> Tensor:
+        policy, value = batch.losses(*forward(batch.planes))
+        return policy + VALUE_WEIGHT * value
+
+    state = {"model": model, "optimizer": optimizer, "update": update, "practice": practice, **trials.state}
+    for step in run.steps(plan.steps, snapshot=("optimizer",), **state):
+        config, span, began, nodes = run.config, plan.at(step), time.perf_counter(), players.learner.nodes
+        if step == 1:
+            run.pin(UNTRAINED)
+            run.pin(CHAMPION)
+        if span.stage in ("ladder", "gate"):
+            trials.advance(step, span)
+            continue
+
+        warming = span.stage == "warm-up"
+        seating = (
+            functools.partial(seat_teachers, config)
+            if warming
+            else functools.partial(seat_learner, config, span.iteration / config.iterations, trials.standing.top)
+        )
+        if step == span.first and span.iteration <= 1:
+            practice.restart(seating)
+        for _ in range(WARMUP_PLIES if warming else 1):
+            practice.advance(players, seating, config.teachers if warming else [LEARNER])
+        speed = (players.learner.nodes - nodes) / (time.perf_counter() - began)
+
+        learnt = plan.learnt(step)
+        if practice.training.added >= config.batch_size:
+            rate = config.lr * perdure.schedules.cosine(learnt, plan.learning_steps, floor=0.02)
+            optimizer.param_groups[0].update(lr=rate, weight_decay=config.weight_decay)
+            update.clip = config.clip
+            for n in range(config.updates):
+                done = update(
+                    loss_of, practice.training.sample(config.batch_size, key_of(run.seed, 3, step, n), run.device)
+                )
+            if learnt % config.log_every == 0:
+                run.log(loss=done.loss, grad_norm=done.grad_norm, lr=rate)
+                run.log_system({} if warming else {"nodes_per_second": speed})
+
+        if step == span.last:
+            run.log(practice.take_figures(), iteration=span.iteration, positions=practice.training.added)
+            run.log(_validated(model, practice.validation.positions, run.device))
+
+    if not practice.training.added >= config.batch_size:
+        raise perdure.BadInput("Too few games ended to fill one batch. Raise warmup_steps, iteration_steps or games.")
+    if config.onnx:
+        export(model, run.folder / "model.onnx")
+    standing = trials.standing
+    ratings = {name: rating._asdict() for name, rating in trials.league.ratings().items()}
+    return {"score": standing.score, "best": standing.best, "champion": standing.champion, "league": ratings}
+
+
+@torch.no_grad()
+def _validated(model: Network, positions: Positions, device: torch.device) -> dict[str, float]:
+    means = torch.zeros(2)
+    for first in range(0, len(positions), 1024):
+        some = positions[first : first + 1024]
+        batch = Batch.of(some, np.zeros(len(some), np.int64), device)
+        means += torch.stack(batch.losses(*model(batch.planes))).cpu() * len(some) / len(positions)
+    return dict(zip(("val/policy_loss", "val/value_loss"), means.tolist(), strict=True)) if len(positions) else {}

@@ -1,0 +1,104 @@
+"""Tree search in many games at once. Each call of the network has one new leaf from each game. It needs Numba."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+import perdure
+from perdure.recipes.kernels import Integers
+from perdure.recipes.selfplay.trees import Floats, Trees, conclude, descend, expand, gumbel_draws
+
+#: PUCT's exploration: Dirichlet noise and its weight at the root, and the temperature of the choice from the visits.
+NOISE, NOISE_WEIGHT, TEMPERATURE = 0.3, 0.25, 0.25
+#: More games than this many nodes allow are searched in turns.
+MAX_NODES = 1 << 18
+
+Exploration = Literal["puct", "gumbel"]
+#: From states, [state, action] logits and [state] values from -1 to 1, for whoever is to move.
+Network = Callable[[Integers], tuple[Floats, Floats]]
+
+
+class Moves(NamedTuple):
+    #: [state, most moves]: the first `counts` are legal.
+    actions: NDArray[np.int16]
+    #: 0 where the game is over.
+    counts: Integers
+    #: There, 1, 0 or -1 for whoever would have moved.
+    results: Integers
+
+
+class Game(Protocol):
+    """Two players move in turn, so a pass is a move. A state is a row of whole numbers that only the game reads."""
+
+    def moves(self, states: Integers) -> Moves: ...
+
+    def after(self, states: Integers, actions: Integers) -> Integers: ...
+
+
+class Choice(NamedTuple):
+    actions: Integers
+    #: [state, most moves]: legal actions in any order, and a policy over them to learn from. It is 0 past the last.
+    moves: NDArray[np.int16]
+    policy: Floats
+    #: What each state is worth to its mover, or NaN from a player that cannot say.
+    values: Floats
+
+
+class Search:
+    """Without `exploration`, it plays its best by PUCT. Proven wins and losses are passed up the tree.
+
+    Nothing is kept from one call to the next but the arrays' memory.
+    """
+
+    def __init__(self, game: Game, network: Network, simulations: int, exploration: Exploration | None = None) -> None:
+        if not 1 <= simulations < MAX_NODES:
+            raise perdure.BadInput(f"A search may have from 1 to {MAX_NODES - 1:,} simulations, not {simulations:,}.")
+        self._game, self._network, self._simulations, self._exploration = game, network, simulations, exploration
+        self._trees, self._states = Trees.empty(0, 0, 0), np.empty((0, 0, 0), np.int64)
+        #: How many nodes it has made, the roots apart.
+        self.nodes = 0
+
+    def __call__(self, states: Integers, keys: Integers, stop: Callable[[], bool] = lambda: False) -> Choice:
+        """Each state's key decides all that is random in its search. `stop` is asked before each simulation."""
+        most = MAX_NODES // (1 + self._simulations)
+        turns = [self._search(states[at : at + most], keys[at : at + most], stop) for at in range(0, len(keys), most)]
+        return Choice(*map(np.concatenate, zip(*turns, strict=True)))
+
+    def _search(self, roots: Integers, keys: Integers, stop: Callable[[], bool]) -> Choice:
+        games, moves = len(roots), self._game.moves(roots)
+        if not moves.counts.all():
+            raise perdure.BadInput("A game that is over cannot be searched.")
+        if len(self._states) < games:
+            self._trees = Trees.empty(games, 1 + self._simulations, moves.actions.shape[1])
+            self._states = np.empty((games, 1 + self._simulations, roots.shape[1]), np.int64)
+        trees = self._trees
+        trees.size[:games] = 1
+        self._expand(np.array([(tree, 0, -1, 0) for tree in range(games)]), roots, moves, keys)
+        draws = gumbel_draws(trees, keys) if self._exploration == "gumbel" else np.empty((0, 0), np.float32)
+        if self._exploration == "puct":
+            self._add_noise(moves.counts, keys)
+
+        while not stop() and len(leaves := descend(trees, games, self._simulations, draws)):
+            states = self._game.after(self._states[leaves[:, 0], leaves[:, 2]], leaves[:, 3].copy())
+            self._expand(leaves, states, self._game.moves(states), keys)
+            self.nodes += len(leaves)
+
+        actions, policy = np.empty(games, np.int64), np.zeros(moves.actions.shape, np.float32)
+        values = conclude(trees, keys, draws, TEMPERATURE if self._exploration else 0.0, actions, policy)
+        return Choice(actions, np.where(policy > 0, trees.action[:games, 0], 0).astype(np.int16), policy, values)
+
+    def _expand(self, leaves: Integers, states: Integers, moves: Moves, keys: Integers) -> None:
+        self._states[leaves[:, 0], leaves[:, 1]] = states
+        live = states if moves.counts.all() else states[moves.counts > 0]
+        logits, values = self._network(live) if len(live) else (np.empty((0, 0), np.float32), np.empty(0, np.float32))
+        if not np.isfinite(values.sum() + logits[:, :1].sum()):
+            raise perdure.Diverged("the network's output is not finite")
+        expand(self._trees, leaves, keys, *moves, logits, values)
+
+    def _add_noise(self, counts: Integers, keys: Integers) -> None:
+        for tree, count in enumerate(counts):
+            prior = self._trees.prior[tree, 0, :count]
+            noise = np.random.default_rng(keys[tree].view(np.uint64)).dirichlet(np.full(count, NOISE))
+            prior += NOISE_WEIGHT * (noise - prior)

@@ -1,0 +1,304 @@
+import io
+import json
+import sys
+
+import ataxx
+import ataxx.uai
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import perdure
+from harness import Project, bits
+from perdure.recipes.ataxx import export, terminal
+from perdure.recipes.ataxx.board import ACTIONS
+from perdure.recipes.ataxx.config import Config
+from perdure.recipes.ataxx.inputs import planes_of
+from perdure.recipes.ataxx.ladder import Opponent
+from perdure.recipes.ataxx.network import Network, Shape
+from perdure.recipes.ataxx.notation import START, legal_moves, parse_fen
+from perdure.recipes.ataxx.plan import Plan
+from perdure.recipes.ataxx.practice import Practice
+from perdure.recipes.ataxx.replay import Batch
+from perdure.recipes.ataxx.roster import seat_learner
+from perdure.recipes.ataxx.trained import load_network
+from perdure.recipes.ataxx.uai import Engine
+from perdure.recipes.selfplay import League
+
+SMALL = "-------/-------/x3o--/5--/5--/5--/o3x-- x"
+# With no tolerance, the first candidate to score below the best is rolled back.
+TINY = {"starts": [SMALL], "max_plies": 80, "width": 8, "layers": 1, "games": 16, "batch_size": 32, "updates": 2}
+TINY |= {"warmup_steps": 40, "iterations": 4, "iteration_steps": 6, "simulations": 2, "lr": 0.02, "buffer": 500}
+TINY |= {"evaluate_every": 1, "evaluation_simulations": 1, "levels": ["easy", "normal"], "pairs": 12, "gate_rounds": 2}
+TINY |= {"patience": 1, "delta": 0, "held_out": 0.2, "self_play": [0.3, 0.6], "log_every": 1}
+BRIEF = {"warmup_steps": 12, "iterations": 1, "iteration_steps": 1, "pairs": 1, "gate_rounds": 1, "max_plies": 40}
+
+
+def campaign(project, **config):
+    lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in (TINY | config).items())
+    project.write("c.toml", f'train = "perdure.recipes.ataxx:train"\ngoal = "max score"\n[config]\n{lines}')
+    return project
+
+
+def trained(project, **config):
+    (run,) = campaign(project, **config).inline()
+    assert run.state == "done", run.error
+    return run
+
+
+def logged(run, name):
+    return {row["step"]: row[name] for row in run.metrics() if name in row}
+
+
+def first_step_with(run, name):
+    return min(step for step, total in logged(run, name).items() if total)
+
+
+@pytest.fixture(scope="module")
+def learnt(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("learnt"))
+    trained(project)
+    return project
+
+
+def test_it_is_exact_across_the_warm_up_a_promotion_and_a_rollback(learnt):
+    assert 40 < first_step_with(learnt.only(), "promotions") < first_step_with(learnt.only(), "rollbacks")
+    assert "is exact" in learnt.cli("verify", "c.toml").stdout
+
+
+def test_kills_in_a_gate_and_in_a_promotion_change_nothing(project, learnt):
+    straight = learnt.only()
+    campaign(project).write("die.py", DIE)
+    project.edit("c.toml", "perdure.recipes.ataxx:train", "die.py:train")
+    project.edit("c.toml", "[config]", "retries = 2\n[checkpoints]\nevery = 3\n[config]")
+    project.run()
+    assert sorted(path.name for path in project.root.glob("died-*")) == ["died-gate", "died-promotion"]
+    assert bits(project.only()) == bits(straight)
+    for pin in ["champion", "best", "untrained", "warm-up", "iteration-1", "iteration-4"]:
+        torch.testing.assert_close(project.only().weights(pin=pin), straight.weights(pin=pin), atol=0, rtol=0)
+
+
+DIE = """
+import os, pathlib, perdure
+from perdure.recipes import ataxx, selfplay
+
+def dying(owner, method, place):
+    original = getattr(owner, method)
+    def wrapped(*arguments):
+        result = original(*arguments)
+        if not (mark := pathlib.Path(f"died-{place}")).exists():
+            mark.touch()
+            os.kill(os.getpid(), 9)
+        return result
+    setattr(owner, method, wrapped)
+
+def train(run: perdure.Run[ataxx.Config]):
+    dying(selfplay.Gate, "add", "gate")
+    dying(selfplay.League, "ratings", "promotion")  # The champion is pinned, and the league not yet rated.
+    return ataxx.train(run)
+"""
+
+
+def test_adam_and_the_cosine_go_on_through_iterations_and_a_rollback_restores_weights_and_adam(project, monkeypatch):
+    seen, update = [], perdure.Updater.__call__
+
+    def watched(self, *arguments):
+        first = self.optimizer.param_groups[0]["params"][0]
+        seen.append((int(self.optimizer.state[first].get("step", 0)), first.detach().clone()))
+        return update(self, *arguments)
+
+    monkeypatch.setattr(perdure.Updater, "__call__", watched)
+    run = trained(project, updates=1, iterations=6, patience=2, lr=0.05)
+    rates, scores = list(logged(run, "lr").values()), list(logged(run, "score").values())
+    assert rates == sorted(set(rates), reverse=True)
+    assert rates[-1] < 0.03 * rates[0]
+
+    # The first update of each iteration shows what the trial before it left.
+    warm = len(seen) - 36
+    steps, streak, rollbacks, best = warm, 0, 0, None
+    for iteration, score in enumerate(scores[:-1]):
+        if score >= max(scores[: iteration + 1]):
+            best, streak = (steps, f"iteration-{iteration}" if iteration else "warm-up"), 0
+        elif (streak := streak + 1) == 2:
+            steps, streak, rollbacks = best[0], 0, rollbacks + 1
+            assert torch.equal(seen[warm + 6 * iteration][1], run.weights(pin=best[1])["body.first.weight"])
+        assert seen[warm + 6 * iteration][0] == steps
+        steps += 6
+    assert rollbacks
+
+
+def test_a_failed_league_update_or_export_fails_the_run(project, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(League, "ratings", lambda self: 1 / 0)
+        (run,) = campaign(project, **BRIEF).inline()
+    assert (run.state, "ZeroDivisionError" in run.error) == ("failed", True)
+    monkeypatch.setattr(export, "TOLERANCE", -1)
+    (run,) = campaign(project, **BRIEF, onnx=True).inline()
+    assert (run.state, "onnxruntime differs" in run.error) == ("failed", True)
+    assert not list(run.folder.glob("*onnx*"))
+
+
+def test_the_transformer_trains_compiled_in_bf16_with_puct(project):
+    ran = []
+
+    def backend(graph, inputs):
+        return lambda *arguments: (ran.append(1), graph(*arguments))[1]
+
+    options = {"network": "transformer", "heads": 2, "feed_forward": 8, "precision": "bf16", "search": "puct"}
+    with torch.compiler.set_stance(force_backend=backend):
+        run = trained(project, **BRIEF, **options, compile=True)
+    assert len(ran) == 2 * len(logged(run, "loss")) > 0
+
+
+def test_games_that_stall_are_draws_and_are_counted(project):
+    assert logged(trained(project, **BRIEF | {"max_plies": 6, "starts": [START]}), "stalled")[12] > 0.9
+
+
+def test_repeated_games_are_flagged_and_promote_nobody(project, capfd):
+    run = trained(project, iterations=1, opening_plies=0, starts=["7/7/7/7/-------/-------/x1o---- x"])
+    assert min(logged(run, "gate/repeats").values()) > 20
+    assert run.results["champion"] == "untrained"
+
+
+def test_the_report_has_the_ratings_and_the_table(learnt):
+    run = learnt.only()
+    assert set(run.results["league"]) == {
+        "easy",
+        "normal",
+        "untrained",
+        "warm-up",
+        *(f"iteration-{n}" for n in (1, 2, 3, 4)),
+    }
+    assert run.results["league"]["easy"] == {"elo": 0, "low": 0, "high": 0}
+    assert {"easy/wins", "easy/draws", "easy/losses", "easy/low", "val/value_loss"} <= set().union(*run.metrics())
+    learnt.cli("report", "c.toml")
+    (page,) = learnt.root.rglob("*.html")
+    assert "Rating over time" in page.read_text()
+    assert "Scores between members" in page.read_text()
+
+
+def test_whole_games_are_held_out_and_illegal_moves_are_masked_from_the_board():
+    practice = Practice(Config(games=40, held_out=0.3, td_lambda=1, validation_positions=10_000, opening_plies=8), 0)
+    practice.restart(lambda random: ["easy", "normal"])
+    for _ in range(150):
+        practice.advance(Opponent, lambda random: ["random", "random"], ["easy", "normal"])
+    kept = [{row.tobytes() for row in part.positions["state"]} for part in (practice.training, practice.validation)]
+    assert (min(map(len, kept)) > 300, kept[0] & kept[1]) == (True, set())
+
+    positions = practice.training.positions
+    ahead = np.bitwise_count(positions["state"][:, 0]) > np.bitwise_count(positions["state"][:, 1]) + 15
+    assert positions["value"][ahead].mean() > 0.8
+    batch = Batch.of(positions, np.arange(len(positions)) % 8, "cpu")
+    assert batch.legal.gather(1, batch.moves)[batch.policy > 0].all()
+    assert batch.legal.sum() > (batch.policy > 0).sum()
+    policy_loss, _ = batch.losses(100.0 * ~batch.legal, batch.values)
+    assert policy_loss.item() == pytest.approx(batch.legal.sum(1).log().mean().item())
+
+
+def test_the_mix_moves_towards_self_play():
+    config, random = Config(self_play=(0.2, 0.8), teachers=("apex",)), np.random.default_rng(0)
+    for progress, shares in [(0, [0.6, 0.2, 0.2]), (1, [0.9, 0.05, 0.05])]:
+        seats = np.array([seat_learner(config, progress, ["warm-up"], random) for _ in range(2000)])
+        for colour in seats.T:
+            assert [np.mean(colour == name) for name in ("learner", "apex", "warm-up")] == pytest.approx(
+                shares, abs=0.03
+            )
+
+
+def test_without_a_warm_up_the_last_iteration_still_has_its_trial():
+    plan = Plan(Config(warmup_steps=0, iterations=3, iteration_steps=2, evaluate_every=2, gate_rounds=1, max_plies=8))
+    stages = [(plan.at(step).stage, plan.learnt(step)) for step in range(1, plan.steps + 1)]
+    playing = [("self-play", n) for n in range(1, 7)]
+    assert stages == [*playing[:4], ("ladder", 4), ("gate", 4), *playing[4:], ("ladder", 6), ("gate", 6)]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [({"starts": ["7/7 x"]}, "7 ranks"), ({"starts": ["7/7/7/7/7/7/x6 x"]}, "is over"), ({"levels": ["hrad"]}, "hard")],
+)
+def test_settings_that_cannot_train_are_refused_beforehand(project, config, message):
+    with pytest.raises(perdure.BadInput, match=message):
+        trained(project, **config)
+
+
+def test_duel_plays_snapshots_and_levels(learnt):
+    flags = "-c", "c.toml", "--fen", SMALL, "--games", 40, "--simulations", 2, "--json"
+    lines = learnt.cli("ataxx", "duel", "apex", "random", "default@untrained", *flags).stdout.splitlines()
+    for duel, opponent in zip(map(json.loads, lines), ["random", "default@untrained"], strict=True):
+        assert (duel["opponent"], duel["wins"] + duel["draws"] + duel["losses"]) == (opponent, 40)
+        assert 0.5 < duel["low"] < duel["score"] <= duel["high"]
+    assert "--campaign" in learnt.cli("ataxx", "duel", "apex", "default", status=2).stderr
+
+
+def test_python_ataxx_plays_a_whole_game_against_the_engine(learnt):
+    engine = ataxx.uai.Engine([sys.executable, "-m", "perdure", "ataxx", "uai", str(learnt.file), "default@champion"])
+    try:
+        engine.uai()
+        engine.uainewgame()
+        board, limits = ataxx.Board(), [{"nodes": 8}, {"movetime": 15}, {"times": (500, 500, 0, 0)}]
+        while not board.gameover():
+            if board.turn == ataxx.BLACK:
+                engine.position(START, " ".join(map(str, board.history)))
+                move = ataxx.Move.from_san(engine.go(**limits[board.fullmove_clock % 3], maxwait=60)[0])
+                assert board.is_legal(move)
+            else:
+                move = board.legal_moves()[0]
+            board.makemove(move)
+    finally:
+        engine.quit()
+    assert (engine.name, board.result() != "*") == ("Perdure default@champion", True)
+
+
+def test_the_engine_answers_bad_lines_and_keeps_its_position(capsys):
+    def flat(states):
+        return np.zeros((len(states), ACTIONS), np.float32), np.zeros(len(states), np.float32)
+
+    bad = [
+        "hello",
+        "position fen 7/7 x",
+        "position startpos moves b6 b6",
+        "position",
+        "setoption name Hash value 1",
+        "perft x",
+    ]
+    Engine(flat, "flat", 4, 0).serve(
+        [f"position fen {SMALL}", *bad, "", "perft 1", "go nodes many", "go infinite", "isready", "stop",
+         "position fen 7/7/7/7/7/7/x6 o", "go"]
+    )  # fmt: skip
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.startswith("info string error: ") for line in lines[:8]] == [True] * 6 + [False, True]
+    assert lines[6] == "info depth 1 nodes 16"
+    first, second, over = (line.split()[1] for line in lines if line.startswith("bestmove"))
+    assert ({first, second} <= set(legal_moves(parse_fen(SMALL))), over) == (True, "0000")
+    assert lines.index("readyok") < lines.index(f"bestmove {second}", 10)
+
+
+def test_a_game_in_the_terminal_outlasts_bad_moves(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("what\ng7\nundo\nmoves\nA2 - A4\nundo\nb1\n"))
+    terminal.play(parse_fen("7/7/7/7/7/x6/2o4 x"), "x", Opponent("easy"), 0)
+    said = capsys.readouterr().out
+    for words in [
+        "'what' is not a move",
+        "g7 is illegal",
+        "no move to undo",
+        "a1 a3 b1 b2 b3 a2a4",
+        "o plays",
+        "You win.",
+    ]:
+        assert words in said
+
+
+@pytest.mark.parametrize("kind", ["conv", "transformer"])
+def test_the_exported_network_runs_in_onnxruntime(tmp_path, learnt, kind):
+    network = load_network(learnt.file, "default", None) if kind == "conv" else Network(Shape(kind, 8, 1, 2, 8))
+    export.export(network, tmp_path / "a.onnx")
+    states = parse_fen(START)[None]
+    outputs = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(["logits", "value"], {"planes": planes_of(states)})
+    torch.testing.assert_close(outputs, list(network.judge(states)), atol=1e-4, rtol=1e-4)
+
+
+def test_the_examples_plan(project):
+    for example in ("ataxx", "ataxx-gpu"):
+        project.cli("init", example)
+        assert "1 run to train" in project.cli("run", f"{example}.toml", "--dry-run").stdout
