@@ -37,7 +37,9 @@ def search(shape: Shape, simulations: int, exploration: Exploration) -> float:
     planes, searcher = torch.from_numpy(planes_of(states)), Search(game, network.judge, simulations, exploration)
     searcher(states, keys)
     nodes = GAMES + searcher.nodes
-    alone, searching = seconds(lambda: [network(planes) for _ in range(simulations)], lambda: searcher(states, keys))
+    alone, searching = seconds(
+        lambda: [len(network(planes)) for _ in range(simulations)], lambda: searcher(states, keys)
+    )
     alone, searching = GAMES * simulations / alone, nodes / searching
     print(
         f"{shape.kind}, {exploration} with {simulations} simulations: {searching:,.0f} nodes a second, "

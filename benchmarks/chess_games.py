@@ -1,10 +1,7 @@
 """The chess generator beside rust-chess on one core, and beside a step of the toy model. It needs rust-chess."""
 
 import random
-import statistics
 import sys
-import time
-from collections.abc import Callable
 
 import rust_chess
 import torch

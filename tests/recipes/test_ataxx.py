@@ -152,7 +152,7 @@ def test_the_transformer_trains_compiled_in_bf16_with_puct(project):
 
 
 def test_games_that_stall_are_draws_and_are_counted(project):
-    assert logged(trained(project, **BRIEF | {"max_plies": 6, "starts": [START]}), "stalled")[12] > 0.9
+    assert logged(trained(project, **BRIEF | {"max_plies": 8, "starts": [START]}), "stalled")[12] > 0.9
 
 
 def test_repeated_games_are_flagged_and_promote_nobody(project, capfd):

@@ -68,7 +68,7 @@ def test_the_third_repetition_and_the_cap_are_draws_only_if_asked_for():
 
 
 def test_playing_and_turning_the_board_commute():
-    states = openings(Ataxx(), ["x5o/7/2-4/7/7/1-5/o5x x"], 30, numbered_keys(0, 0, 20))
+    states = openings(Ataxx(), ["x5o/7/2-4/7/7/1-5/o5x x"], 30, numbered_keys(0, 0, 20), jumps=True)
     actions, images = ladder.Opponent("random")(states, np.arange(20)).actions, set()
     for symmetry, image_of in enumerate(TURNED_ACTION):
         same = np.full(20, symmetry)
@@ -163,7 +163,7 @@ def described(level, board, move):
 
 @pytest.mark.parametrize("level", ["easy", "hard", "gambit", "sentinel", "apex"])
 def test_each_level_scores_moves_as_described(level):
-    states = [openings(Ataxx(), [GAPPED], plies, numbered_keys(plies, 0, 2)) for plies in (9, 60)]
+    states = [openings(Ataxx(), [GAPPED], plies, numbered_keys(plies, 0, 2), jumps=True) for plies in (9, 60)]
     states = np.concatenate([*states, [parse_fen("7/7/7/7/7/x6/2o4 x")]])
     moves, counts, _ = Ataxx().moves(states)
     scores = ladder.scored(ladder.LEVELS.index(level), states, np.arange(len(states)), moves, counts)
@@ -183,6 +183,7 @@ def test_the_lower_levels_draw_from_their_softmax(level, temperature):
 
 
 def test_openings_differ_and_leave_a_game_to_play():
-    states = varied_openings(Ataxx(), [START], 4, 0, 500)
+    states = varied_openings(Ataxx(), [START], 6, 0, 500)
     assert len({fen_of(state) for state in states}) == 500
-    assert Ataxx().moves(openings(Ataxx(), ["7/7/7/7/7/x6/2o4 x"], 30, np.arange(200))).counts.all()
+    assert set(np.bitwise_count(states[:, US] | states[:, THEM])) == {10}
+    assert Ataxx().moves(openings(Ataxx(), ["7/7/7/7/7/x6/2o4 x"], 30, np.arange(200), jumps=True)).counts.all()

@@ -33,7 +33,7 @@ def test_600_simulations_are_600_new_nodes_in_full_batches(exploration):
         return network.judge(states)
 
     search = Search(GAME, judge, 600, exploration)
-    search(openings(GAME, [START], 80, numbered_keys(0, 0, 8)), np.arange(8))
+    search(openings(GAME, [START], 80, numbered_keys(0, 0, 8), jumps=True), np.arange(8))
     leaves = [leaf for batch in batches[1:] for leaf in batch]
     assert len(batches) == 601
     assert 8 * 600 >= search.nodes >= len(leaves) == len(set(leaves)) > 8 * 590  # A few leaves end their game.
@@ -54,7 +54,9 @@ def winning_moves(state, plies):
 
 
 def test_a_random_network_finds_forced_wins():
-    endings = np.concatenate([openings(GAME, [SMALL], plies, numbered_keys(plies, 0, 40)) for plies in (16, 22, 28)])
+    endings = np.concatenate(
+        [openings(GAME, [SMALL], plies, numbered_keys(plies, 0, 40), jumps=True) for plies in (16, 22, 28)]
+    )
     deep = np.array([state for state in endings if not winning_moves(state, 1) and winning_moves(state, 3)])
     assert len(deep) >= 5
     choice = Search(GAME, untrained().judge, 1000)(deep, np.arange(len(deep)))
@@ -115,7 +117,7 @@ def test_a_model_is_seldom_promoted_over_its_own_copy():
     game, network, pairs = Ataxx(max_plies=60), untrained(), 20
     players = {name: Search(game, network.judge, 1, "gumbel") for name in ("model", "copy")}
     match = Match(game)
-    match.begin("model", ["copy"], varied_openings(game, [SMALL], 4, 0, 200 * pairs), 0)
+    match.begin("model", ["copy"], varied_openings(game, [SMALL], 5, 0, 200 * pairs), 0)
     assert match.advance(players.get, 60) == 0
     played, gates = match.pairs("copy"), [Gate() for _ in range(200)]
     for n, pair in enumerate(played):

@@ -30,14 +30,14 @@ class Config:
     heads: Annotated[int, Field(ge=1, le=128)] = 8
     feed_forward: Annotated[int, Field(ge=1, le=16_384)] = 512
 
-    #: Every game begins at one of these, and then has `opening_plies` random ones.
+    #: Every game begins at one of these, and then has `opening_plies` random clones.
     starts: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] = (START,)
-    opening_plies: Annotated[int, Field(ge=0, le=100)] = 4
+    opening_plies: Annotated[int, Field(ge=0, le=100)] = 6
     max_plies: Annotated[int, Field(ge=1, le=LONGEST)] = 400
     threefold: bool = True
 
     #: A step plays in each of `games` games, and then makes `updates` updates.
-    warmup_steps: Annotated[int, Field(ge=0)] = 500
+    warmup_steps: Annotated[int, Field(ge=0)] = 300
     iterations: Annotated[int, Field(ge=1, le=100_000)] = 20
     iteration_steps: Count = 100
     games: Games = 256

@@ -30,7 +30,8 @@ def export(model: Network, path: Path) -> float:
     import onnxruntime
 
     model = copy.deepcopy(model).cpu().eval()
-    states = np.concatenate([openings(Ataxx(), [START], plies, numbered_keys(plies, 0, 16)) for plies in (2, 40, 150)])
+    keys = numbered_keys(0, 0, 16)
+    states = np.concatenate([openings(Ataxx(), [START], plies, keys, jumps=True) for plies in (2, 40, 150)])
     planes = planes_of(states)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from perdure.recipes.ataxx.ladder import Opponent
+from perdure.recipes.ataxx.board import KINDS
 from perdure.recipes.ataxx.notation import parse_fen
 from perdure.recipes.ataxx.states import GAPS, PLY, THEM, TRACE, TURN, US, Ataxx
 from perdure.recipes.kernels import Integers, kernel, keyed
@@ -27,11 +27,18 @@ def numbered_keys(key: int, first: int, count: int) -> Integers:
     return keys_of(np.full(count, key), np.arange(first, first + count))
 
 
-def openings(game: Ataxx, starts: Sequence[str], plies: int, keys: Integers) -> Integers:
-    """For each key, one of the starts after that many random plies, less any that would end the game."""
+def openings(game: Ataxx, starts: Sequence[str], plies: int, keys: Integers, *, jumps: bool = False) -> Integers:
+    """For each key, one of the starts after that many random plies, less any that would end the game.
+
+    Without `jumps` they are clones wherever there is one: random jumps so early often lose the game outright.
+    """
     states: Integers = np.stack([parse_fen(fen) for fen in starts])[keys % len(starts)]
+    rows = np.arange(len(keys))
     for ply in range(plies):
-        reached = game.after(states, Opponent("random")(states, keys_of(keys, np.full(len(keys), -1 - ply))).actions)
+        moves, counts, _ = game.moves(states)
+        clones = np.count_nonzero((moves % KINDS == 0) & (np.arange(moves.shape[1]) < counts[:, None]), axis=1)
+        among = counts if jumps else np.where(clones, clones, counts)  # Clones come first.
+        reached = game.after(states, moves[rows, keys_of(keys, np.full(len(keys), -1 - ply)) % among].astype(np.int64))
         states = np.where(game.moves(reached).counts[:, None] > 0, reached, states)
     return states
 

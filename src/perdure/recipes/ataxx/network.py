@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -78,6 +79,9 @@ class Network(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it would hand back each
+        # batch's memory, and the page faults would cost the search a third of its speed.
+        np.empty(30 << 20, np.uint8)
         self.body = Convolutions(shape) if shape.kind == "conv" else Transformer(shape)
         # A jump's logit is its own plus two that it shares, of its target and of its source, which learn much sooner.
         self.policy = nn.Linear(shape.width, KINDS)

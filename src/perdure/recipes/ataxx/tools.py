@@ -60,7 +60,7 @@ def duel(
     ] = None,
     games: Annotated[int, typer.Option(min=2, max=100_000, help="Against each. An even number.")] = 100,
     simulations: Simulations = 64,
-    opening_plies: Annotated[int, typer.Option(min=0, max=100, help="Random plies before each pair.")] = 4,
+    opening_plies: Annotated[int, typer.Option(min=0, max=100, help="Random clones before each pair.")] = 6,
     fen: Fen = "startpos",
     seed: tools.Seed = 0,
     threads: Threads = 1,
