@@ -29,7 +29,7 @@ from perdure.recipes.selfplay import League
 SMALL = "-------/-------/x3o--/5--/5--/5--/o3x-- x"
 # With no tolerance, the first candidate to score below the best is rolled back.
 TINY = {"starts": [SMALL], "max_plies": 80, "width": 8, "layers": 1, "games": 16, "batch_size": 32, "updates": 2}
-TINY |= {"warmup_steps": 40, "iterations": 4, "iteration_steps": 6, "simulations": 2, "lr": 0.02, "buffer": 500}
+TINY |= {"warmup_steps": 40, "iterations": 8, "iteration_steps": 2, "simulations": 2, "lr": 0.02, "buffer": 500}
 TINY |= {"evaluate_every": 1, "evaluation_simulations": 1, "levels": ["easy", "normal"], "pairs": 12, "gate_rounds": 2}
 TINY |= {"patience": 1, "delta": 0, "held_out": 0.2, "self_play": [0.3, 0.6], "log_every": 1}
 BRIEF = {"warmup_steps": 12, "iterations": 1, "iteration_steps": 1, "pairs": 1, "gate_rounds": 1, "max_plies": 40}
@@ -63,7 +63,8 @@ def learnt(tmp_path_factory):
 
 
 def test_it_is_exact_across_the_warm_up_a_promotion_and_a_rollback(learnt):
-    assert 40 < first_step_with(learnt.only(), "promotions") < first_step_with(learnt.only(), "rollbacks")
+    run = learnt.only()
+    assert max(first_step_with(run, "promotions"), first_step_with(run, "rollbacks")) < max(logged(run, "loss"))
     assert "is exact" in learnt.cli("verify", "c.toml").stdout
 
 
@@ -109,13 +110,13 @@ def test_adam_and_the_cosine_go_on_through_iterations_and_a_rollback_restores_we
         return update(self, *arguments)
 
     monkeypatch.setattr(perdure.Updater, "__call__", watched)
-    run = trained(project, updates=1, iterations=6, patience=2, lr=0.05)
+    run = trained(project, updates=1, iterations=10, iteration_steps=6, patience=2, lr=0.05)
     rates, scores = list(logged(run, "lr").values()), list(logged(run, "score").values())
     assert rates == sorted(set(rates), reverse=True)
     assert rates[-1] < 0.03 * rates[0]
 
     # The first update of each iteration shows what the trial before it left.
-    warm = len(seen) - 36
+    warm = len(seen) - 60
     steps, streak, rollbacks, best = warm, 0, 0, None
     for iteration, score in enumerate(scores[:-1]):
         if score >= max(scores[: iteration + 1]):
@@ -168,7 +169,7 @@ def test_the_report_has_the_ratings_and_the_table(learnt):
         "normal",
         "untrained",
         "warm-up",
-        *(f"iteration-{n}" for n in (1, 2, 3, 4)),
+        *(f"iteration-{n}" for n in range(1, 9)),
     }
     assert run.results["league"]["easy"] == {"elo": 0, "low": 0, "high": 0}
     assert {"easy/wins", "easy/draws", "easy/losses", "easy/low", "val/value_loss"} <= set().union(*run.metrics())

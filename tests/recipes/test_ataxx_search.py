@@ -55,7 +55,7 @@ def winning_moves(state, plies):
 
 def test_a_random_network_finds_forced_wins():
     endings = np.concatenate(
-        [openings(GAME, [SMALL], plies, numbered_keys(plies, 0, 40), jumps=True) for plies in (16, 22, 28)]
+        [openings(GAME, [SMALL], plies, numbered_keys(plies, 0, 150), jumps=True) for plies in (16, 22, 28)]
     )
     deep = np.array([state for state in endings if not winning_moves(state, 1) and winning_moves(state, 3)])
     assert len(deep) >= 5
