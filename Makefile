@@ -1,11 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-services lint
+.PHONY: demo test test-services test-yolo lint
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# For Ultralytics. It takes 6 GB.
+.venv-yolo/installed: pyproject.toml tests/yolo/requirements.txt
+	$(PYTHON) -m venv .venv-yolo
+	.venv-yolo/bin/pip install --quiet --requirement tests/yolo/requirements.txt --editable '.[yolo]'
 	touch $@
 
 demo: .venv/installed
@@ -14,11 +20,15 @@ demo: .venv/installed
 	@cd demo && ../$(BIN)/perdure report digits.toml
 
 test: .venv/installed
-	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m "not services"
+	$(BIN)/python -m compileall -q src
+	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m "not services and not yolo"
 
 test-services: .venv/installed
 	command -v chromium >/dev/null || (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium)
 	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m services
+
+test-yolo: .venv-yolo/installed
+	tests/loopback-only .venv-yolo/bin/pytest --numprocesses 2 tests/yolo
 
 lint: .venv/installed
 	$(BIN)/ruff check .

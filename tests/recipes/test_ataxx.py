@@ -152,6 +152,11 @@ def test_the_transformer_trains_compiled_in_bf16_with_puct(project):
     assert len(ran) == 2 * len(logged(run, "loss")) > 0
 
 
+def test_a_run_with_nothing_to_learn_from_fails_at_its_first_trial(project):
+    (run,) = campaign(project, warmup_steps=1, starts=[START]).inline()
+    assert (run.state, "Too few games" in run.error, logged(run, "score")) == ("failed", True, {})
+
+
 def test_games_that_stall_are_draws_and_are_counted(project):
     assert logged(trained(project, **BRIEF | {"max_plies": 8, "starts": [START]}), "stalled")[12] > 0.9
 
@@ -265,11 +270,12 @@ def test_the_engine_answers_bad_lines_and_keeps_its_position(capsys):
     ]
     Engine(flat, "flat", 4, 0).serve(
         [f"position fen {SMALL}", *bad, "", "perft 1", "go nodes many", "go infinite", "isready", "stop",
-         "position fen 7/7/7/7/7/7/x6 o", "go"]
+         "position fen 7/7/7/7/7/7/x6 o", "go", "position startpos", "perft 12", "stop"]
     )  # fmt: skip
     lines = capsys.readouterr().out.splitlines()
-    assert [line.startswith("info string error: ") for line in lines[:8]] == [True] * 6 + [False, True]
-    assert lines[6] == "info depth 1 nodes 16"
+    assert [line.startswith("info string error: ") for line in lines[:6]] == [True] * 6
+    assert {"info depth 1 nodes 16", "info string error: nodes takes a whole number, not 'many'."} <= set(lines)
+    assert lines[-1] == "info string perft was stopped"
     first, second, over = (line.split()[1] for line in lines if line.startswith("bestmove"))
     assert ({first, second} <= set(legal_moves(parse_fen(SMALL))), over) == (True, "0000")
     assert lines.index("readyok") < lines.index(f"bestmove {second}", 10)

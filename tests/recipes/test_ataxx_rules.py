@@ -32,7 +32,7 @@ def test_perft(fen, counts):
 
 
 def test_the_perft_command_prints_the_count_alone(project):
-    assert project.cli("ataxx", "perft", GAPPED, 4).stdout == "86528\n"
+    assert project.cli("ataxx", "perft", START, 6).stdout == "141865520\n"
     assert "should have 7 ranks" in project.cli("ataxx", "perft", "7/7 x", 4, status=2).stderr
 
 
@@ -85,8 +85,8 @@ def test_playing_and_turning_the_board_commute():
 @pytest.mark.parametrize(
     ("fen", "message"),
     [
-        ("", "4 fields"),
-        ("x5o/7/7/7/7/7/o5x", "4 fields"),
+        ("", "needs the board"),
+        ("x5o/7/7/7/7/7/o5x", "needs the board"),
         ("x5o/7/7/7/7/7/o6x x 0 1", "rank 1 should have 7 squares, not 8"),
         ("x5o/7/7/3q3/7/7/o5x x 0 1", "'q' is none of"),
         ("x5o/7/7/7/7/7/o5x y 0 1", "side to move"),

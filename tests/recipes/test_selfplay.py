@@ -39,7 +39,7 @@ def test_draws_promote_nobody():
 def test_forty_games_that_are_two_games_repeated_count_once():
     gate = Gate()
     for _ in range(20):
-        gate.add(Pair((1, 1), ("one game", "another")))
+        gate.add(Pair((1, 1), ("one game", np.arange(9))))
     assert (gate.verdict, len(gate.scores), gate.repeats) == ("undecided", 1, 19)
     assert gated([(1, 1)] * 20).verdict == "promoted"
 
@@ -93,7 +93,8 @@ def test_ratings_are_the_same_in_any_order_and_their_intervals_hold_the_truth():
 
 def test_perfect_scores_have_finite_ratings_and_strangers_none():
     chain = [(f"p{n + 1}", f"p{n}" if n else "a", Tally(1000)) for n in range(30)]
-    ratings = league_of([*chain, ("y", "z", Tally(1, 2, 3))]).ratings()
+    with pytest.warns(UserWarning, match="no rating for y, z"):
+        ratings = league_of([*chain, ("y", "z", Tally(1, 2, 3))]).ratings()
     assert (len(ratings), next(iter(ratings))) == (31, "p30")
     assert ratings["p30"].elo == pytest.approx(30 * 400 * math.log10(1000.5 / 0.5))
 

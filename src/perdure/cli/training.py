@@ -11,7 +11,7 @@ from perdure.cli import options
 from perdure.errors import BadInput, listing, printable, suggest
 from perdure.spec.values import from_dotted, parse_assignments
 
-EXAMPLES = "digits, fashion, own, marl, chess, chess-gpu, ataxx or ataxx-gpu."
+EXAMPLES = "digits, fashion, own, marl, chess, chess-gpu, ataxx, ataxx-gpu, phantoms or luna16."
 
 
 def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES)]) -> None:

@@ -13,6 +13,7 @@ Campaign = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="The campaign
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id, or a unique prefix of one.")]
 Dir = Annotated[Path | None, typer.Option(help="The folder of runs, if not runs/<file's stem> beside the file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace a file that is there.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same games.")]
 
 
@@ -25,6 +26,12 @@ def toolbox(help: str) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+
+def check_unused(force: bool, *paths: Path) -> None:
+    for path in paths:
+        if path.exists() and not force:
+            raise perdure.BadInput(f"{path} exists. Name another --output, or pass --force.")
 
 
 def open_run(campaign: Path, run: str, dir: Path | None, config: Any) -> "perdure.RunRecord":

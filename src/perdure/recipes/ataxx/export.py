@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import warnings
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from perdure.recipes.ataxx.network import Network
 from perdure.recipes.ataxx.notation import START
 from perdure.recipes.ataxx.states import Ataxx
 from perdure.recipes.extras import require
+from perdure.recipes.files import write_whole
 
 #: Relative to the size of an output, or to 1 if that is larger.
 TOLERANCE = 1e-3
@@ -54,10 +54,5 @@ def export(model: Network, path: Path) -> float:
     difference = float(np.max([np.max(abs(theirs - ours) / np.maximum(abs(ours), 1)) for theirs, ours in outputs]))
     if not difference <= TOLERANCE:
         raise Mismatch(f"onnxruntime differs from torch by {difference:.3g}, so {path} was not written.")
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, content)
     return difference

@@ -25,7 +25,7 @@ def parse_fen(fen: str) -> Integers:
 
 def _state(fields: list[str]) -> Integers:
     if not 2 <= len(fields) <= 4:
-        raise ValueError(f'it should have 4 fields, as "{START}" has, not {len(fields)}')
+        raise ValueError(f'it needs the board, the side to move and at most two counters, as in "{START}"')
     placement, mover, *counters = fields
     if strange := re.search("[^-xo1-7/]", placement):
         raise ValueError(f"{strange[0]!r} is none of x, o, - for a gap, and 1 to 7 for empty squares")

@@ -1,5 +1,6 @@
 """Games as rows of whole numbers. A row has all that the rest of its game depends on, its repetitions included."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,8 +40,13 @@ def state_of(us: int, them: int, gaps: int, turn: int, clock: int) -> Integers:
     return state
 
 
-def ways_from(state: Integers, depth: int) -> int:
-    return perft(state[US], state[THEM], state[GAPS], state[CLOCK], depth)
+def ways_from(state: Integers, depth: int, stop: Callable[[], bool] = lambda: False) -> int:
+    """Perft, cut short if `stop` says so. A deep count is made in parts, since compiled code does not hear Ctrl-C."""
+    if depth <= 5:
+        return perft(state[US], state[THEM], state[GAPS], state[CLOCK], depth)
+    actions, (moves,), _ = Ataxx().moves(state[None])
+    reached = _after(np.tile(state, (moves, 1)), actions[0, :moves].astype(np.int64))
+    return sum(ways_from(after, depth - 1, stop) for after in reached if not stop())
 
 
 @inlined

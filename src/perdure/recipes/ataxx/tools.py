@@ -12,7 +12,7 @@ from perdure.recipes import tools
 from perdure.recipes.ataxx import rules, terminal
 from perdure.recipes.ataxx.ladder import LEVELS, Opponent
 from perdure.recipes.ataxx.matches import Match, Player, varied_openings
-from perdure.recipes.ataxx.notation import legal_moves, parse_fen
+from perdure.recipes.ataxx.notation import fen_of, legal_moves, parse_fen
 from perdure.recipes.ataxx.states import Ataxx, ways_from
 from perdure.recipes.ataxx.uai import MAX_SIMULATIONS, Engine
 from perdure.recipes.kernels import key_of
@@ -85,17 +85,17 @@ def duel(
 
     first, others = found(player, 0), [found(name, -1) for name in opponents]
     starts, match = varied_openings(game, [fen], opening_plies, key_of(seed), games // 2), Match(game)
+    if repeats := len(starts) - len({fen_of(start) for start in starts}):
+        print(
+            f"warning: {repeats} openings repeat others, so intervals are too narrow. Raise --opening-plies.",
+            file=sys.stderr,
+        )
     for name, other in zip(opponents, others, strict=True):
         match.begin("first", ["other"], starts, key_of(seed, 1))
         while match.advance({"first": first, "other": other}.__getitem__, 10):
             pass
-        tally, repeats = match.tally("other"), games // 2 - len({tuple(pair.games) for pair in match.pairs("other")})
+        tally = match.tally("other")
         low, high = tally.interval
-        if repeats:
-            print(
-                f"warning: {repeats} pairs repeat others, so the interval is too narrow. Raise --opening-plies.",
-                file=sys.stderr,
-            )
         if as_json:
             figures = {**tally._asdict(), "score": tally.score, "low": low, "high": high, "repeats": repeats}
             print(json.dumps({"player": player, "opponent": name, **figures}), flush=True)
@@ -132,7 +132,7 @@ def export(
     campaign: tools.Campaign,
     run: Run,
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("ataxx.onnx"),
-    force: Annotated[bool, typer.Option("--force", help="Replace a file that is there.")] = False,
+    force: tools.Force = False,
     dir: tools.Dir = None,
 ) -> None:
     """Write a network as ONNX, once onnxruntime has given what torch gives."""
@@ -140,8 +140,7 @@ def export(
 
     if output.is_dir() or not output.parent.is_dir():
         raise perdure.BadInput(f"--output must name a file in a folder that exists, unlike {output}.")
-    if output.exists() and not force:
-        raise perdure.BadInput(f"{output} exists. Name another --output, or pass --force.")
+    tools.check_unused(force, output)
     try:
         difference = export.export(_network(campaign, run, dir), output)
     except export.Mismatch as error:

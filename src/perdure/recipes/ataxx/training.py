@@ -50,6 +50,10 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
             run.pin(UNTRAINED)
             run.pin(CHAMPION)
         if span.stage in ("ladder", "gate"):
+            if practice.training.added < config.batch_size:
+                raise perdure.BadInput(
+                    "Too few games ended to fill a batch. Raise warmup_steps, iteration_steps or games."
+                )
             trials.advance(step, span)
             continue
 
@@ -82,13 +86,9 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
             run.log(practice.take_figures(), iteration=span.iteration, positions=practice.training.added)
             run.log(_validated(model, practice.validation.positions, run.device))
 
-    if not practice.training.added >= config.batch_size:
-        raise perdure.BadInput("Too few games ended to fill one batch. Raise warmup_steps, iteration_steps or games.")
     if config.onnx:
         export(model, run.folder / "model.onnx")
-    standing = trials.standing
-    ratings = {name: rating._asdict() for name, rating in trials.league.ratings().items()}
-    return {"score": standing.score, "best": standing.best, "champion": standing.champion, "league": ratings}
+    return trials.results()
 
 
 @torch.no_grad()

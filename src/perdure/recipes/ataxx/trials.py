@@ -58,6 +58,13 @@ class Trials:
         """For `run.steps`."""
         return {"standing": self.standing, "league": self.league, "match": self.match, "gate": self.gate}
 
+    def results(self) -> dict[str, Any]:
+        standing = self.standing
+        if standing.best_score < 0:  # It was stopped before any trial.
+            return {}
+        ratings = {name: rating._asdict() for name, rating in self.league.ratings().items()}
+        return {"score": standing.score, "best": standing.best, "champion": standing.champion, "league": ratings}
+
     def advance(self, step: int, span: Span) -> None:
         candidate = f"iteration-{span.iteration}" if span.iteration else WARM_UP
         if step == span.first:

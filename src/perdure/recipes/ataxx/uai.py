@@ -1,10 +1,11 @@
 """An engine that speaks the Universal Ataxx Interface. A line that it cannot use gets an answer and changes nothing."""
 
+import functools
 import math
 import re
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -59,6 +60,16 @@ class Engine:
         if thought:
             thought.result()
 
+    def _begin(self, work: Callable[[], None], endless: bool = False) -> None:
+        self._finish()
+        self._stop.clear()
+        self._endless = endless
+        self._thought = self._thinker.submit(work)
+
+    def _count(self, state: Integers, depth: int) -> None:
+        ways = ways_from(state, depth, stopped := self._stop.is_set)
+        self._say("info string perft was stopped" if stopped() else f"info depth {depth} nodes {ways}")
+
     def _obey(self, command: str, words: list[str]) -> None:
         match command:
             case "uai":
@@ -79,7 +90,7 @@ class Engine:
                 self._simulations = _number("Simulations", words[-1:], 1, MAX_SIMULATIONS)
             case "perft":
                 depth = _number("perft", words, 0, MAX_DEPTH)
-                self._say(f"info depth {depth} nodes {ways_from(self._state, depth)}")
+                self._begin(functools.partial(self._count, self._state, depth))
             case "go":
                 self._go(words)
             case _:
@@ -96,14 +107,12 @@ class Engine:
                     raise perdure.BadInput(f"go has no limit {word!r:.40}.")
             except perdure.BadInput as error:
                 self._say(f"info string error: {error}")
-        self._finish()
-        seconds, self._endless = _seconds(limits, "bw"[self._state[TURN]]), "infinite" in words
-        unlimited = MAX_SIMULATIONS if self._endless or seconds < math.inf else self._simulations
+        seconds, endless = _seconds(limits, "bw"[self._state[TURN]]), "infinite" in words
+        unlimited = MAX_SIMULATIONS if endless or seconds < math.inf else self._simulations
         simulations = min(max(limits.get("nodes", limits.get("simulations", unlimited)), 1), MAX_SIMULATIONS)
         self._searches += 1
-        self._stop.clear()
-        self._thought = self._thinker.submit(
-            self._think, self._state, simulations, began, began + seconds, self._searches
+        self._begin(
+            functools.partial(self._think, self._state, simulations, began, began + seconds, self._searches), endless
         )
 
     def _think(self, state: Integers, simulations: int, began: float, deadline: float, number: int) -> None:

@@ -1,5 +1,6 @@
 """A trained model's choices, with no mask for legality."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +43,8 @@ class Player:
         game = Game(self._max_ply)
         for move in moves:
             game.play(move)
+        if game.outcome:
+            warnings.warn(f"The game is over {tokens.NAMES[game.outcome]}, so only (end) is legal.", stacklevel=2)
         logits = self._model.head(self._model(torch.tensor([[self._first, *game.moves]]))[0, -1])
         chances, likeliest = (values.tolist() for values in logits.softmax(-1).topk(top))
         return [

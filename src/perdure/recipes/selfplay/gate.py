@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import xxhash
 
 import perdure
 
@@ -23,8 +24,8 @@ class Pair(NamedTuple):
 
     #: The candidate's: 1 for a win, 0.5 for a draw and 0 for a loss.
     scores: Sequence[float]
-    #: What tells each game from others, such as its moves as text, or a hash of them.
-    games: Sequence[int | str]
+    #: What tells each game from others, such as its moves in a list or as text, or a hash of them.
+    games: Sequence[Any]
 
 
 class Gate:
@@ -47,13 +48,14 @@ class Gate:
         self.scores: list[float] = []
         #: Pairs that were left out, because a game that is played again is no new evidence.
         self.repeats = 0
-        self._seen: set[int | str] = set()
+        self._seen: set[str] = set()
 
     def add(self, pair: Pair) -> Verdict:
         """Once there is a verdict, further pairs do not change it."""
         if len(pair.scores) != 2 or len(pair.games) != 2 or not all(0 <= score <= 1 for score in pair.scores):
             raise perdure.BadInput(f"A pair has two games, each with a score from 0 to 1, unlike {pair!s:.200}.")
-        if self._seen.intersection(pair.games):
+        games = [_digest(game) for game in pair.games]
+        if self._seen.intersection(games):
             self.repeats += 1
         elif self.verdict == "undecided":
             self.scores.append(float(sum(pair.scores)) / 2)
@@ -62,16 +64,20 @@ class Gate:
                 self.verdict = "promoted"
             elif _wealth(1 - scores, 0.5 - self.margin) >= 1 / self.beta:
                 self.verdict = "rejected"
-        self._seen.update(pair.games)
+        self._seen.update(games)
         return self.verdict
 
     def state_dict(self) -> dict[str, Any]:
-        seen = sorted(self._seen, key=repr)
+        seen = sorted(self._seen)
         return {"verdict": self.verdict, "scores": list(self.scores), "repeats": self.repeats, "seen": seen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.verdict, self.scores, self.repeats = state["verdict"], list(state["scores"]), state["repeats"]
         self._seen = set(state["seen"])
+
+
+def _digest(game: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(game.tolist() if hasattr(game, "tolist") else game).encode())
 
 
 def _wealth(scores: np.ndarray[Any, Any], fair: float) -> float:

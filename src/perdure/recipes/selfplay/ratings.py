@@ -1,6 +1,7 @@
 """Results between named players, and Elo ratings fitted to all of them at once."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,6 +75,11 @@ class League:
         Each two who have met are given one more draw, so that a perfect score has a finite rating.
         """
         names = self._linked()
+        if strangers := sorted(self._tallies.keys() - names):
+            warnings.warn(
+                f"There is no rating for {', '.join(strangers):.200}: no games link them to {self.anchor}.",
+                stacklevel=2,
+            )
         index = {name: n for n, name in enumerate(names)}
         points = np.zeros((len(names), len(names)))
         for name in names:

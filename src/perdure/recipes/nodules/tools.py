@@ -1,0 +1,137 @@
+"""`perdure nodules`. Only `detect` needs an extra."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import perdure
+from perdure.recipes import tools
+from perdure.recipes.files import write_whole
+from perdure.recipes.nodules import tables
+from perdure.recipes.nodules.froc import FOLDS, Froc, Reference, save_curves
+from perdure.recipes.nodules.study import WEIGHTS, Pool, is_synthetic, pools_of
+
+app = tools.toolbox("The lung-nodule recipe's tools. They are for research, and not for clinical use.")
+
+
+def _cpm(froc: Froc) -> str:
+    return f"CPM {froc.cpm:.3f} ({froc.low:.3f} to {froc.high:.3f})"
+
+
+@app.command()
+def froc(
+    marks: Annotated[Path, typer.Argument(metavar="MARKS", help="A detector's, in LUNA16's columns.")],
+    annotations: Annotated[Path, typer.Option(help="The nodules.")],
+    excluded: Annotated[Path, typer.Option(help="The irrelevant findings.")],
+    scans: Annotated[Path, typer.Option(help="The ids of all scans that were searched.")],
+    as_json: tools.Json = False,
+) -> None:
+    """Score marks by LUNA16's official rules."""
+    scored = Froc(tables.read_points(marks, tables.PROBABILITY), Reference.read(scans, annotations, excluded))
+    if as_json:
+        print(json.dumps(scored.figures()))
+        return
+    print(f"{_cpm(scored)}, on {len(scored.scans):,} scans with {scored.nodules:,} nodules")
+    print("false positives a scan", *(f"{rate:>5}" for rate in ("1/8", "1/4", "1/2", 1, 2, 4, 8)), sep="  ")
+    print("sensitivity           ", *(f"{sensitivity:.3f}" for sensitivity in scored.sensitivities), sep="  ")
+
+
+@app.command()
+def score(
+    campaign: tools.Campaign,
+    baseline: Annotated[
+        str | None, typer.Option(help="What the others are compared with. By default, the first.")
+    ] = None,
+    allow_missing: Annotated[bool, typer.Option("--allow-missing", help="Exit 0 although folds are missing.")] = False,
+    as_json: tools.Json = False,
+    dir: tools.Dir = None,
+) -> None:
+    """Pool each experiment's folds, compare the complete ones, and add their FROC curves to the report."""
+    loaded = perdure.load(campaign, dir=dir)
+    pools = pools_of(loaded)
+    complete = {name: pool.froc for name, pool in pools.items() if pool.froc and not pool.missing}
+    if baseline is not None and baseline not in complete:
+        raise perdure.BadInput(f"--baseline must be a complete experiment: {', '.join(complete) or 'there is none'}.")
+    baseline, synthetic = baseline or next(iter(complete), ""), any(pool.synthetic for pool in pools.values())
+    differences = {
+        name: scored.difference(complete[baseline])
+        for name, scored in complete.items()
+        if name != baseline and scored.pairs_with(complete[baseline])
+    }
+    if complete:
+        save_curves(loaded.folder, "FROC over all folds", complete, synthetic)
+    if loaded.changed or any(run.stale or run.steered for run in loaded):
+        print("note: the campaign's file or code has changed since these runs were trained", file=sys.stderr)
+    if as_json:
+        entries = {name: _entry(pool, differences.get(name)) for name, pool in pools.items()}
+        print(json.dumps({"baseline": baseline or None, "experiments": entries}))
+    else:
+        for name, pool in pools.items():
+            print(name.ljust(max(map(len, pools))), _line(pool, baseline, differences.get(name)), sep="  ")
+        if synthetic:
+            print("These scans are synthetic.")
+    if len(complete) < len(pools) and not allow_missing:
+        sys.exit(
+            f"{len(pools) - len(complete)} of {len(pools)} are incomplete, so they have no score under the protocol."
+        )
+
+
+def _entry(pool: Pool, difference: tuple[float, float, float] | None) -> dict[str, Any]:
+    entry = {"complete": not pool.missing, "missing_folds": pool.missing, "synthetic": pool.synthetic}
+    if pool.missing or not pool.froc:
+        return entry | {"cpm": None, "partial": pool.froc and pool.froc.figures()}
+    return (
+        entry
+        | pool.froc.figures()
+        | {"difference": difference and dict(zip(("cpm", "low", "high"), difference, strict=True))}
+    )
+
+
+def _line(pool: Pool, baseline: str, difference: tuple[float, float, float] | None) -> str:
+    if pool.missing or not pool.froc:
+        so_far = f"; so far {_cpm(pool.froc)}" if pool.froc else ""
+        return f"incomplete, with {FOLDS - len(pool.missing)} of {FOLDS} folds{so_far}"
+    return _cpm(pool.froc) + (
+        "  {:+.3f} ({:+.3f} to {:+.3f}) against ".format(*difference) + baseline if difference else ""
+    )
+
+
+@app.command()
+def detect(
+    campaign: tools.Campaign,
+    run: tools.Run,
+    scan: Annotated[
+        Path, typer.Argument(metavar="SCAN", help="A MetaImage or NIfTI file, or a folder of DICOM files.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for SCAN.csv and SCAN.png.")] = Path(
+        "candidates"
+    ),
+    top: Annotated[int, typer.Option(min=1, max=150, help="How many to list and to picture.")] = 8,
+    force: tools.Force = False,
+    dir: tools.Dir = None,
+) -> None:
+    """Write a scan's candidates in world millimetres, and a picture of the likeliest."""
+    import torch
+
+    from perdure.recipes.nodules import detection, picture, volumes, yolo
+    from perdure.recipes.nodules.config import Config
+
+    record = tools.open_run(campaign, run, dir, Config)
+    if record.state != "done" or record.folder is None:
+        raise perdure.BadInput(f"{record.name} is {record.state}, so it has no detector yet.")
+    volume, name = volumes.read_volume(scan), tables.usable_id(volumes.name_of(scan) or "")
+    table, sheet = output / f"{name}.csv", output / f"{name}.png"
+    tools.check_unused(force, table, sheet)
+    output.mkdir(parents=True, exist_ok=True)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    detector = yolo.load_detector(record.folder / WEIGHTS, record.config["image_size"], device)
+    candidates = detection.detect(detector, volume, record.config["mode"])
+    tables.write_points(table, {name: candidates}, tables.PROBABILITY)
+    write_whole(sheet, picture.picture_of(volume, candidates[:top]))
+    for x, y, z, probability in candidates[:top]:
+        print(f"{probability:.3f} at ({x:.1f}, {y:.1f}, {z:.1f}) mm")
+    trained = " This detector has seen only synthetic scans." if is_synthetic(record) else ""
+    print(f"Wrote {len(candidates)} candidates to {table}, and {sheet}.{trained}", file=sys.stderr)
