@@ -8,6 +8,7 @@ import SimpleITK as sitk
 
 from perdure.recipes.nodules.tables import DIAMETER
 
+#: It has the detector's marks and reference from github.com/wentaozhu/DeepLung in luna16/deeplung, and the scan below.
 DATA = Path(os.environ.get("PERDURE_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 #: 16 slices of LIDC-IDRI-0001, from The Cancer Imaging Archive (CC BY 3.0), and their one LUNA16 nodule.
 DICOM, CENTRE, WIDTH = DATA / "ct" / "LIDC-IDRI-0001", (56.208, 86.343, -115.868), 23.35

@@ -95,7 +95,7 @@ class Progress:
         if resumed:
             self.event("resumed", name, f"from {unit} {resumed}")
         elif attempt > 1 and unit == "step":
-            self.event("restarted", name, f"attempt {attempt}, with no checkpoint to go on from")
+            self.event("restarted", name, f"attempt {attempt}; Perdure has no checkpoint of it")
         elif not self._bars:
             self.event("started", name)
 

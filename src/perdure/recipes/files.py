@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,10 +25,24 @@ def made_once(folder: Path, fill: Callable[[Path], object]) -> Path:
     """Of the processes that find it missing, one fills it and the others wait."""
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
+        # The lock only saves work: the rename is what keeps a half-written folder from being read.
         with FileLock(folder.with_name(f".{folder.name}.lock")):
             if not folder.exists():
-                shutil.rmtree(partial := folder.with_name(f".{folder.name}.partial"), ignore_errors=True)
-                partial.mkdir()
-                fill(partial)
-                partial.rename(folder)
+                _make(folder, fill)
     return folder
+
+
+def _make(folder: Path, fill: Callable[[Path], object]) -> None:
+    partial = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".tmp-"))
+    try:
+        fill(partial)
+        for path in filter(Path.is_file, partial.rglob("*")):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        partial.chmod(0o755)
+        partial.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

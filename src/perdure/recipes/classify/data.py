@@ -2,20 +2,18 @@
 
 import hashlib
 import os
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 import perdure
 from perdure.recipes.caches import cache_folder
 from perdure.recipes.classify import readers, splits
 from perdure.recipes.classify.config import Config
 from perdure.recipes.classify.sources import Source, find_source
+from perdure.recipes.files import made_once
 
 #: Part of each cached folder's name. Raise it when a reader's output changes.
 CACHE_VERSION = 1
@@ -64,13 +62,11 @@ def load_data(config: Config, fold: int | None, folds: int | None) -> Data:
 
 
 def cached(source: Source) -> readers.Arrays:
-    folder = cache_folder("classify") / f"{source.name}-v{CACHE_VERSION}-{_stamp(source)}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # The lock only saves work: the rename is what keeps a half-written folder from being read.
-        with FileLock(f"{folder}.lock"):
-            if not folder.is_dir():
-                _store(source.read(), folder)
+    def store(folder: Path) -> None:
+        for name, array in source.read().items():
+            np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
+
+    folder = made_once(cache_folder("classify") / f"{source.name}-v{CACHE_VERSION}-{_stamp(source)}", store)
     return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.glob("*.npy")}
 
 
@@ -81,20 +77,3 @@ def _stamp(source: Source) -> str:
             status = file.stat()
             digest.update(repr((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
     return digest.hexdigest()[:16]
-
-
-def _store(arrays: readers.Arrays, folder: Path) -> None:
-    prepared = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".tmp-"))
-    try:
-        for name, array in arrays.items():
-            with open(prepared / f"{name}.npy", "wb") as file:
-                np.save(file, np.ascontiguousarray(array))
-                file.flush()
-                os.fsync(file.fileno())
-        prepared.chmod(0o755)
-        prepared.rename(folder)
-    except OSError:
-        if not folder.is_dir():
-            raise
-    finally:
-        shutil.rmtree(prepared, ignore_errors=True)

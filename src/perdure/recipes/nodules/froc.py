@@ -102,7 +102,8 @@ class Froc:
         """With each scan counted as often as its weight."""
         counted = weights[self._scan].astype(float)
         found, passed = (np.append(0, part.cumsum()[self._thresholds]) for part in (counted * self._true, counted))
-        return np.interp(_FINE_RATES, (passed - found) / len(self.scans), found / np.dot(weights, self._nodules))
+        nodules = float(np.dot(weights, self._nodules))
+        return np.asarray(np.interp(_FINE_RATES, (passed - found) / len(self.scans), found / nodules))
 
     def pairs_with(self, other: "Froc") -> bool:
         return self.scans == other.scans and np.array_equal(self._nodules, other._nodules)
