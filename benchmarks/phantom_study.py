@@ -11,8 +11,8 @@ from perdure.recipes.nodules.study import pools_of
 from perdure.recipes.nodules.tables import read_scans
 
 PERDURE = [sys.executable, "-m", "perdure"]
-#: Seconds into each of the first two commands.
-KILLS = 100, 170
+#: Seconds into each of the first two commands, so that on 2 cores one falls in each experiment.
+KILLS = 100, 600
 
 
 def main(folder: Path) -> int:

@@ -1,6 +1,8 @@
 """`run` trains what is missing, and no old result answers for new settings."""
 
 import json
+import sys
+from importlib.machinery import FileFinder, SourceFileLoader
 
 import pytest
 
@@ -178,6 +180,20 @@ def test_a_comment_changes_nothing_and_logic_marks_finished_runs_stale(project):
     assert project.only().stale
     (again,) = project.inline(stale="rerun").runs
     assert (again.id, again.stale, again.results["score"]) == (first.id, False, 0.5)
+
+
+def test_a_module_that_a_librarys_import_hook_loads_counts_too(project, monkeypatch):
+    class Rewriting(SourceFileLoader):
+        def get_code(self, name):
+            return compile(self.get_source(name) + " + 10", self.path, "exec")
+
+    project.write("lib/late.py", "VALUE = 1")
+    folder = str(project.root / "lib")
+    monkeypatch.setitem(sys.path_importer_cache, folder, FileFinder(folder, (Rewriting, [".py"])))
+    project.function("def train(run):\n    from lib import late\n    return {'value': late.VALUE}").inline()
+    assert (project.only().results, project.only().stale) == ({"value": 11}, False)
+    project.write("lib/late.py", "VALUE = 2")
+    assert project.only().stale
 
 
 def test_a_module_that_the_function_imports_late_counts_as_its_code(project):

@@ -227,7 +227,8 @@ def test_a_move_that_cannot_be_played_is_named(learnt, moves, message):
 
 
 def test_a_sampled_game_is_legal_up_to_its_length(learnt):
-    lines = learnt.cli("chess", "sample", "c.toml", learnt.only().id, "--games", 40, "--json").stdout.splitlines()
+    flags = "--games", 100, "--temperature", 0.5, "--json"
+    lines = learnt.cli("chess", "sample", "c.toml", learnt.only().id, *flags).stdout.splitlines()
     games = [json.loads(line) for line in lines]
     for game in games:
         board = chess.Board()
@@ -236,8 +237,10 @@ def test_a_sampled_game_is_legal_up_to_its_length(learnt):
         assert game["length"] == len(board.move_stack)
         assert game["illegal"] not in {move.uci() for move in board.legal_moves}
         assert (game["end"] == "ply-limit") == (game["length"] == 6)
-    assert (len(games), {game["end"] for game in games}) == (40, {"illegal", "ply-limit"})
-    assert [game.moves for game in Player(learnt.only(), "last", None).sample(40, 1, 0)] == [g["moves"] for g in games]
+    assert (len(games), {game["end"] for game in games}) == (100, {"illegal", "ply-limit"})
+    assert [game.moves for game in Player(learnt.only(), "last", None).sample(100, 0.5, 0)] == [
+        g["moves"] for g in games
+    ]
 
 
 def test_the_examples_plan(project):

@@ -114,7 +114,7 @@ MARKS = "seriesuid,coordX,coordY,coordZ,probability\n007,-1.5,2,3.25,0.5\n12,0,0
         MARKS.replace("\n", ",\r").replace(",", " , ").encode(),
         ("Marks by seriesuid, März\n\n" + MARKS).encode("cp1252"),
         ("sep=;\n" + MARKS.replace(",", ";")).encode(),
-        MARKS.replace("007", "7").replace("12,", "00012,").encode(),
+        MARKS.replace("007", "7.0").replace("12,", "00012,").encode(),
         b',"probability","seriesuid",coordZ,coordY,coordX\n0,"0,5","7",3.25,2,-1.5\n1,0.00001,12,0,0,0',
     ],
 )
@@ -134,6 +134,7 @@ def test_marks_read_the_same_however_they_were_saved(tmp_path, content):
         (MARKS[:-9], "line 3, has 3 values"),
         (MARKS.replace("0.5", "nan"), "line 2, has 'nan' for probability"),
         (MARKS.replace("0.5", "50%"), "not a number"),
+        (MARKS.replace("007", "#N/A"), "not a scan's id"),
         (MARKS.replace("007", "=1+1"), "not a scan's id"),
         (MARKS.replace("007", '"007'), "is not CSV"),
         ("PK\3\4\0\0", "not text"),

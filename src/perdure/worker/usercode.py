@@ -77,8 +77,11 @@ class UserCode(importlib.abc.MetaPathFinder):
         for finder in sys.meta_path:
             spec = finder.find_spec(name, path, target) if finder is not self and hasattr(finder, "find_spec") else None
             if spec is not None:
-                if type(spec.loader) is SourceFileLoader and self._owns(name, spec.origin):
-                    spec.loader = _RecordingLoader(name, spec.loader.path, self._record)
+                if isinstance(spec.loader, SourceFileLoader) and self._owns(name, spec.origin):
+                    if type(spec.loader) is SourceFileLoader:
+                        spec.loader = _RecordingLoader(name, spec.loader.path, self._record)
+                    else:  # A library's, such as beartype's, may rewrite the code, so it stays.
+                        self._record(name, spec.loader.path, spec.loader.get_data(spec.loader.path))
                 return spec
         return None
 

@@ -10,12 +10,13 @@ import PIL.Image
 
 from perdure.recipes.caches import cache_folder
 from perdure.recipes.files import made_once
-from perdure.recipes.nodules import BEHAVIOUR
 from perdure.recipes.nodules.collection import Collection
 from perdure.recipes.nodules.slices import Mode, Nodules, image_of
 from perdure.recipes.nodules.tables import NO_POINTS
 from perdure.recipes.nodules.volumes import read_volume
 
+#: Part of each cached folder's name. Raise it when what is prepared changes.
+CACHE_VERSION = 1
 _ABOUT = "scan.json"
 
 
@@ -31,7 +32,9 @@ def prepare(collection: Collection, scan: str, mode: Mode, negatives: int) -> Pa
         about = {"slices": chosen, "size": grid.size[:2].tolist(), "nodules": [part.tolist() for part in nodules]}
         (folder / _ABOUT).write_text(json.dumps(about))
 
-    return made_once(cache_folder("nodules") / f"{collection.fingerprint}-{BEHAVIOUR}-{mode}-{negatives}" / scan, fill)
+    return made_once(
+        cache_folder("nodules") / f"{collection.fingerprint}-v{CACHE_VERSION}-{mode}-{negatives}" / scan, fill
+    )
 
 
 def link_dataset(folder: Path, part: str, scans: Iterable[Path], r_sample: float, w_min_px: float) -> dict[str, float]:

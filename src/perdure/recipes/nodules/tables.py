@@ -30,8 +30,9 @@ NO_POINTS: Points = np.empty((0, 4))
 
 
 def scan_id(text: str) -> str:
-    """One that is all digits is a number, since spreadsheets drop its leading zeros."""
-    return text.lstrip("0") or "0" if text.isdecimal() else text.lower()
+    """One that is all digits is a number, since spreadsheets drop its leading zeros, and may add ".0"."""
+    digits = text.removesuffix(".0")
+    return digits.lstrip("0") or "0" if digits.isdecimal() else text.lower()
 
 
 def read_points(path: Path, last: str) -> dict[str, Points]:
@@ -126,7 +127,7 @@ def _rows(path: Path, lines: list[str], first: int, delimiter: str) -> Iterator[
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]) and not cells[0].startswith("#"):
+            if any(cells := [cell.strip() for cell in row]) and not cells[0].startswith("# "):
                 yield f"{path}, line {first + reader.line_num},", cells
     except csv.Error as error:
         raise perdure.BadInput(f"{path}, line {first + reader.line_num}, is not CSV: {error}.") from None

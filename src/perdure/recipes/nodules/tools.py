@@ -30,7 +30,14 @@ def froc(
     as_json: tools.Json = False,
 ) -> None:
     """Score marks by LUNA16's official rules."""
-    scored = Froc(tables.read_points(marks, tables.PROBABILITY), Reference.read(scans, annotations, excluded))
+    reference = Reference.read(scans, annotations, excluded)
+    scored = Froc(tables.read_points(marks, tables.PROBABILITY), reference)
+    for path, findings in [(annotations, reference.nodules), (excluded, reference.irrelevant)]:
+        if unlisted := findings.keys() - reference.scans:
+            print(
+                f"note: {len(unlisted):,} of the {len(findings):,} scans in {path} are not listed, so they do not count",
+                file=sys.stderr,
+            )
     if as_json:
         print(json.dumps(scored.figures()))
         return
