@@ -21,6 +21,8 @@ def test_a_published_detector_gets_its_published_score(project):
     assert scored["sensitivities"] == pytest.approx([0.692, 0.769, 0.824, 0.865, 0.893, 0.917, 0.933], abs=5e-4)
     assert (scored["cpm"], scored["nodules"], scored["scans"]) == (pytest.approx(0.84197, abs=5e-6), 1186, 888)
     assert 0.8 < scored["low"] < scored["cpm"] < scored["high"] < 0.88
+    other_ids = f"--excluded={DEEPLUNG.parent / 'annotations_excluded.csv'}"
+    assert "No id in" in project.cli("nodules", "froc", DEEPLUNG / "dpn26bs32.csv", *flags, other_ids, status=2).stderr
 
 
 def froc(marks, nodules=((0, 8),), irrelevant=(), scans="a"):

@@ -18,7 +18,7 @@ from perdure.recipes.nodules.prepared import link_dataset, prepare
 from perdure.recipes.nodules.slices import Nodules, image_of
 from perdure.recipes.nodules.tables import read_scans
 from perdure.recipes.nodules.volumes import Grid, Volume, inspect, read_volume
-from scans import CENTRE, DICOM, WIDTH, needs, real_scan
+from scans import CENTRE, DICOM, HEADER, WIDTH, needs, real_scan
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +124,7 @@ def add_line(path, line):
         (lambda data: add_line(data / "annotations.csv", "stranger,0,0,0,5"), "marks the scan stranger"),
         (lambda data: add_line(data / "annotations.csv", "synthetic-0001,0,0,999,5"), "is outside"),
         (lambda data: add_line(data / "seriesuids.csv", "absent"), "absent, which is in no subset"),
+        (lambda data: (data / "annotations_excluded.csv").write_text(f"{HEADER}1,0,0,0,-1"), "No id in annotations_ex"),
         (lambda data: shutil.rmtree(data / "subset9"), "lacks LUNA16's folders subset9"),
     ],
 )
@@ -192,6 +193,7 @@ def test_the_study_is_pooled_only_when_all_its_folds_are_done(project, phantoms,
     settings = f'folds = 10\ngrid.mode = ["2d", "2.5d"]\nconfig = {{ data = "{phantoms}", epochs = 1 }}'
     project.write("c.toml", f'train = "perdure.recipes.nodules:train"\n{settings}')
 
+    assert "Nothing has been run" in project.cli("nodules", "score", "c.toml", status=1).stderr
     project.inline(folds=range(9))
     partial = json.loads(project.cli("nodules", "score", "c.toml", "--json", status=1).stdout)["experiments"]["mode=2d"]
     assert (partial["cpm"], partial["missing_folds"], partial["partial"]["scans"]) == (None, [9], 18)

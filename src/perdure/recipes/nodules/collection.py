@@ -72,7 +72,10 @@ def _surveyed(folder: Path, csvs: tuple[Path, ...], fingerprint: str) -> Collect
                 faults.append(f"The scan {name} is there twice: as {collection.paths[scan]} and as {path}.")
             collection.paths[scan], collection.subsets[scan] = path, subset
     listed, nodules = set(collection.reference.scans), collection.reference.nodules
-    faults += [f"subset{n} has no scans." for n in range(FOLDS) if n not in collection.subsets.values()]
+    if not faults:
+        faults += [f"subset{n} has no scans." for n in range(FOLDS) if n not in collection.subsets.values()]
+    if collection.reference.irrelevant and listed.isdisjoint(collection.reference.irrelevant):
+        faults.append(f"No id in {FILES[2]} is in {FILES[0]}.")
     faults += [f"{FILES[0]} lists {scan}, which is in no subset." for scan in sorted(listed - collection.paths.keys())]
     faults += [f"{path} is not listed in {FILES[0]}." for scan, path in collection.paths.items() if scan not in listed]
     faults += [
@@ -98,7 +101,5 @@ def _fault(collection: Collection, scan: str) -> str | None:
     nodules = collection.reference.nodules.get(scan, tables.NO_POINTS)
     voxels = grid.to_voxels(nodules[:, :3])
     if len(outside := nodules[np.any((voxels < -0.5) | (voxels > grid.size - 0.5), axis=1)]):
-        return (
-            f"The nodule at {outside[0, :3].tolist()} is outside {collection.paths[scan]}. Is it in world millimetres?"
-        )
+        return f"The nodule at {outside[0, :3].tolist()} is outside {collection.paths[scan]}. Give it in world millimetres."
     return None

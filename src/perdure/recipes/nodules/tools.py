@@ -31,13 +31,13 @@ def froc(
 ) -> None:
     """Score marks by LUNA16's official rules."""
     reference = Reference.read(scans, annotations, excluded)
+    if reference.irrelevant and reference.irrelevant.keys().isdisjoint(reference.scans):
+        raise perdure.BadInput(
+            f"No id in {excluded} is in {scans}. If that is right, give a file with only its header."
+        )
     scored = Froc(tables.read_points(marks, tables.PROBABILITY), reference)
-    for path, findings in [(annotations, reference.nodules), (excluded, reference.irrelevant)]:
-        if unlisted := findings.keys() - reference.scans:
-            print(
-                f"note: {len(unlisted):,} of the {len(findings):,} scans in {path} are not listed, so they do not count",
-                file=sys.stderr,
-            )
+    if unlisted := reference.nodules.keys() - reference.scans:
+        print(f"note: {len(unlisted):,} scans in {annotations} are not listed, and do not count", file=sys.stderr)
     if as_json:
         print(json.dumps(scored.figures()))
         return
@@ -58,7 +58,8 @@ def score(
 ) -> None:
     """Pool each experiment's folds, compare the complete ones, and add their FROC curves to the report."""
     loaded = perdure.load(campaign, dir=dir)
-    pools = pools_of(loaded)
+    if not (pools := pools_of(loaded)):
+        sys.exit(f"Nothing has been run yet. First: perdure run {campaign}")
     complete = {name: pool.froc for name, pool in pools.items() if pool.froc and not pool.missing}
     if baseline is not None and baseline not in complete:
         raise perdure.BadInput(f"--baseline must be a complete experiment: {', '.join(complete) or 'there is none'}.")
@@ -131,6 +132,8 @@ def detect(
         raise perdure.BadInput(f"{record.name} is {record.state}, so it has no detector yet.")
     volume, name = volumes.read_volume(scan), tables.usable_id(volumes.name_of(scan) or "")
     table, sheet = output / f"{name}.csv", output / f"{name}.png"
+    if output.is_file():
+        raise perdure.BadInput(f"--output names a folder, but {output} is a file.")
     tools.check_unused(force, table, sheet)
     output.mkdir(parents=True, exist_ok=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

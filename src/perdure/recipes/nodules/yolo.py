@@ -4,12 +4,14 @@ import json
 import logging
 import os
 import shutil
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import perdure
 from perdure.recipes.caches import cache_folder
 from perdure.recipes.extras import require
 from perdure.recipes.files import made_once
@@ -66,10 +68,15 @@ def _start(ultralytics: Any, model: str) -> str:
     """A released model is downloaded once for all runs."""
     if not model.endswith(".pt") or Path(model).is_file():
         return model
-    download = ultralytics.utils.downloads.attempt_download_asset
-    return str(
-        made_once(cache_folder("ultralytics") / model, lambda folder: Path(download(folder / model)).stat()) / model
-    )
+
+    def download(folder: Path) -> None:
+        try:
+            Path(ultralytics.utils.downloads.attempt_download_asset(folder / model)).stat()
+        except OSError as error:
+            remedy = "Put it beside the campaign file, or name a .yaml to begin with random weights."
+            raise ConnectionError(f"{model} could not be downloaded. {remedy}") from error
+
+    return str(made_once(cache_folder("ultralytics") / model, download) / model)
 
 
 def fit(
@@ -109,6 +116,8 @@ def fit(
 
 
 def load_detector(weights: Path, image_size: int, device: torch.device) -> detection.Detector:
+    if not zipfile.is_zipfile(weights):
+        raise perdure.BadInput(f"{weights} is missing or damaged.")
     model = _ultralytics().YOLO(weights)
     limits = {"conf": detection.CONFIDENCE, "iou": detection.SUPPRESSION, "max_det": detection.BOXES}
 
