@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 import perdure
 from perdure.recipes.selfplay import Gate, League, Pair, Tally
@@ -66,8 +67,10 @@ def test_nonsense_is_refused(call):
 
 
 def test_a_scores_interval_is_wilsons():
-    assert Tally(81, 0, 182).interval == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe (1998), table I.
-    assert Tally(0, 0, 20).interval == pytest.approx((0, 0.1611), abs=1e-4)
+    for wins, losses in [(81, 182), (0, 20)]:
+        assert Tally(wins, 0, losses).interval == pytest.approx(
+            binomtest(wins, wins + losses).proportion_ci(method="wilson"), abs=1e-6
+        )
 
 
 def league_of(results):

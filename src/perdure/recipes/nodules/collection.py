@@ -101,5 +101,5 @@ def _fault(collection: Collection, scan: str) -> str | None:
     nodules = collection.reference.nodules.get(scan, tables.NO_POINTS)
     voxels = grid.to_voxels(nodules[:, :3])
     if len(outside := nodules[np.any((voxels < -0.5) | (voxels > grid.size - 0.5), axis=1)]):
-        return f"The nodule at {outside[0, :3].tolist()} is outside {collection.paths[scan]}. Give it in world millimetres."
+        return f"The nodule at {outside[0, :3].tolist()} is outside {collection.paths[scan]}. Give it in world mm."
     return None
