@@ -37,9 +37,8 @@ def check_unused(force: bool, *paths: Path) -> None:
 def open_run(campaign: Path, run: str, dir: Path | None, config: Any) -> "perdure.RunRecord":
     """A run whose settings are those of the dataclass `config`."""
     record = perdure.load(campaign, dir=dir)[run]
-    if 2 * len(record.config.keys() & {field.name for field in dataclasses.fields(config)}) < len(
-        dataclasses.fields(config)
-    ):
+    fields = {field.name for field in dataclasses.fields(config)}
+    if len(fields - record.config.keys()) > len(fields) / 3:  # An older run lacks those that were added since.
         raise perdure.BadInput(f"{record.name} was not trained by the {config.__module__.split('.')[2]} recipe.")
     if record.state != "done" and record.checkpoints:
         print(f"note: the run is {record.state}, so this is as of its newest checkpoint", file=sys.stderr)
