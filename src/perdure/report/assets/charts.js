@@ -104,10 +104,12 @@ function bandTrace(x, low, high, shade) {
 }
 
 function heatFigure(shades, width, { rows, columns, values, labels, hovers, reversed }, x, y) {
+  const brief = (value) => (value === null ? "" : Number.isInteger(value) ? value : Number(value.toPrecision(3)));
   const roomy = columns.length * (labels ? 60 : 30) < width - 100 && rows.length <= 40;
   const trace = {
     type: "heatmap", z: values, colorscale: shades.scale, reversescale: reversed, xgap: 2, ygap: 2,
-    text: labels ?? values, texttemplate: roomy ? "%{text}" : "", showscale: !roomy, hoverongaps: false,
+    text: labels ?? values.map((row) => row.map(brief)),
+    texttemplate: roomy ? "%{text}" : "", showscale: !roomy, hoverongaps: false,
     hovertext: hovers ?? values.map((row, r) => row.map((value, c) => plain(`${rows[r]}, ${columns[c]}: ${value}`))),
     hoverinfo: "text", colorbar: { thickness: 10, outlinewidth: 0 },
   };
@@ -128,7 +130,7 @@ function addedFigure(key, figure) {
       ...(line.low ? [bandTrace(line.x, line.low, line.high, colour(shades, index))] : []),
       lineTrace(name, line, colour(shades, index), { trace: { showlegend: true } }),
     ]);
-    const scale = (log) => ({ type: log ? "log" : "linear" });
+    const scale = (log) => (log ? { type: "log", minorloglabels: "complete" } : { type: "linear" });
     const axes = { xaxis: axis(shades, figure.x, scale(figure.log_x)), yaxis: axis(shades, figure.y, scale(figure.log_y)) };
     return { data, layout: { ...axes, showlegend: true, height: 320 } };
   });
