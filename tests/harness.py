@@ -121,6 +121,12 @@ class Project:
         self.write("c.toml", 'train = "train.py:train"\n' + textwrap.dedent(toml))
         return self
 
+    def configured(self, top, config):
+        """A campaign file with these lines, and then a table of these values."""
+        lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items())
+        self.write("c.toml", f"{top}\n[config]\n{lines}")
+        return self
+
     def _env(self, faults):
         return os.environ | self.environment | {"FAULTS": json.dumps(faults or {})}
 
@@ -154,6 +160,11 @@ class Project:
     def inline(self, **options):
         """In the test's own process, which saves importing torch again."""
         return perdure.run_campaign(self.file, inline=True, **options)
+
+    def done_inline(self):
+        (run,) = self.inline()
+        assert run.state == "done", run.error
+        return run
 
     def runs(self, **options):
         return perdure.load(self.file, **options).runs

@@ -36,15 +36,11 @@ BRIEF = {"warmup_steps": 12, "iterations": 1, "iteration_steps": 1, "pairs": 1, 
 
 
 def campaign(project, **config):
-    lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in (TINY | config).items())
-    project.write("c.toml", f'train = "perdure.recipes.ataxx:train"\ngoal = "max score"\n[config]\n{lines}')
-    return project
+    return project.configured('train = "perdure.recipes.ataxx:train"\ngoal = "max score"', TINY | config)
 
 
 def trained(project, **config):
-    (run,) = campaign(project, **config).inline()
-    assert run.state == "done", run.error
-    return run
+    return campaign(project, **config).done_inline()
 
 
 def logged(run, name):

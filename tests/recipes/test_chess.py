@@ -21,15 +21,11 @@ TINY = {"size": "toy", "max_ply": 6, "batch_size": 8, "steps": 3, "warmup": 2, "
 
 
 def campaign(project, **config):
-    lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in (TINY | config).items())
-    project.write("c.toml", f'train = "perdure.recipes.chess:train"\ngoal = "min val/loss"\n[config]\n{lines}')
-    return project
+    return project.configured('train = "perdure.recipes.chess:train"\ngoal = "min val/loss"', TINY | config)
 
 
 def trained(project, **config):
-    (run,) = campaign(project, **config).inline()
-    assert run.state == "done", run.error
-    return run
+    return campaign(project, **config).done_inline()
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """Real trainings through Ultralytics. `make test-yolo` runs them, in an environment of their own."""
 
-import json
-
 import numpy as np
 import PIL.Image
 import pytest
@@ -29,11 +27,8 @@ def train(run: perdure.Run[nodules.Config]):
 
 
 def campaign(project, **config):
-    lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items())
     project.write("watched.py", WATCHED)
-    project.write(
-        "c.toml", f'train = "watched.py:train"\nfolds = 10\n[experiments.one]\nfolds = [3]\n[config]\n{lines}'
-    )
+    project.configured('train = "watched.py:train"\nfolds = 10\n[experiments.one]\nfolds = [3]', config)
 
 
 def test_after_a_kill_that_tears_its_checkpoints_it_goes_on_from_the_last_whole_epoch(project):
@@ -74,8 +69,7 @@ def test_a_detector_fitted_to_a_real_scan_finds_its_nodule_however_it_is_stored(
     project.write("ct/annotations_excluded.csv", HEADER)
     options = {"image_size": 96, "w_min_px": 64, "negatives": 2, "epochs": 16, "batch_size": 4, "lr": 0.002}
     campaign(project, data="ct", model="yolo11n.yaml", **options)
-    (run,) = project.inline()
-    assert run.state == "done", run.error
+    run = project.done_inline()
 
     tops = [read_points(run.folder / "marks.csv", PROBABILITY)["3"][0]]
     for suffix in (".mhd", ".nii.gz"):

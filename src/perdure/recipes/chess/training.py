@@ -36,7 +36,7 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         return head_loss(vectors, model.head.matrix(), batch.targets.to(run.device), hits if logged else None)
 
     def logits_of(batch: Batch) -> Tensor:
-        return model.vectors(batch.sequences, batch.positions) @ model.head.matrix().T
+        return model.head.forward(model.vectors(batch.sequences, batch.positions))
 
     def validated() -> Validation:
         return validate(logits_of, config.generator(), config.validation_seed, config.validation_games)

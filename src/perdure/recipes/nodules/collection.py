@@ -74,7 +74,7 @@ def _surveyed(folder: Path, csvs: tuple[Path, ...], fingerprint: str) -> Collect
     listed, nodules = set(collection.reference.scans), collection.reference.nodules
     if not faults:
         faults += [f"subset{n} has no scans." for n in range(FOLDS) if n not in collection.subsets.values()]
-    if collection.reference.irrelevant and listed.isdisjoint(collection.reference.irrelevant):
+    if collection.reference.irrelevant_is_foreign:
         faults.append(f"No id in {FILES[2]} is in {FILES[0]}.")
     faults += [f"{FILES[0]} lists {scan}, which is in no subset." for scan in sorted(listed - collection.paths.keys())]
     faults += [f"{path} is not listed in {FILES[0]}." for scan, path in collection.paths.items() if scan not in listed]

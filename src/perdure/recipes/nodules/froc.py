@@ -38,6 +38,11 @@ class Reference(NamedTuple):
     def in_folder(cls, folder: Path) -> "Reference":
         return cls.read(*(folder / name for name in FILES))
 
+    @property
+    def irrelevant_is_foreign(self) -> bool:
+        """None of those findings is in a listed scan, as when their file has other ids. That would lower the score."""
+        return bool(self.irrelevant) and self.irrelevant.keys().isdisjoint(self.scans)
+
     def save(self, folder: Path) -> None:
         """Only what concerns its scans."""
         tables.write_scans(folder / FILES[0], self.scans)

@@ -31,7 +31,7 @@ def froc(
 ) -> None:
     """Score marks by LUNA16's official rules."""
     reference = Reference.read(scans, annotations, excluded)
-    if reference.irrelevant and reference.irrelevant.keys().isdisjoint(reference.scans):
+    if reference.irrelevant_is_foreign:
         raise perdure.BadInput(
             f"No id in {excluded} is in {scans}. If that is right, give a file with only its header."
         )
@@ -71,7 +71,7 @@ def score(
     }
     if complete:
         save_curves(loaded.folder, "FROC over all folds", complete, synthetic)
-    if loaded.changed or any(run.stale or run.steered for run in loaded):
+    if loaded.changed or any(run.stale for run in loaded):
         print("note: the campaign's file or code has changed since these runs were trained", file=sys.stderr)
     if as_json:
         entries = {name: _entry(pool, differences.get(name)) for name, pool in pools.items()}

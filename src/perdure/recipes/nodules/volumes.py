@@ -15,14 +15,13 @@ from numpy.typing import NDArray
 
 import perdure
 from perdure.recipes.extras import require
+from perdure.recipes.nodules.froc import Floats
 
 require("nodules", "SimpleITK")
 sitk: Any = importlib.import_module("SimpleITK")
 
 SUFFIXES = ".mhd", ".mha", ".nii", ".nii.gz"
 MAX_VOXELS = 1 << 31
-
-Floats = NDArray[np.float64]
 
 
 class Grid(NamedTuple):
