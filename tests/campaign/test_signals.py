@@ -138,6 +138,20 @@ def test_a_pool_of_the_users_own_ends_its_processes_as_usual(project):
     assert (run.attempts, (run.folder / "notes").read_text(), (run.folder / "exited").exists()) == (1, "kept", True)
 
 
+def test_a_child_that_is_terminated_as_soon_as_it_is_forked_ends_and_does_not_interrupt_the_run(project):
+    source = """
+        import multiprocessing, time
+        def train(run):
+            for step in run.steps(20):
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[5])
+                child.start()
+                child.terminate()
+                child.join()
+                assert child.exitcode == -15
+    """
+    assert project.function(source, "retries = 0").done_inline().attempts == 1
+
+
 @pytest.mark.parametrize("fork", ["1", "0"])
 def test_no_descendant_is_left_after_the_worker_and_then_the_driver_are_killed(project, fork):
     project.environment["PERDURE_FORK"] = fork

@@ -87,11 +87,24 @@ class LeaveSignals:
         return self.asked
 
 
+_forking = threading.local()
+
+
+def _hold_signals() -> None:
+    # A child that is terminated before it has dropped our handlers would swallow the signal.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, processes.LEAVE_SIGNALS)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
 def _forget_in_child() -> None:
     # Otherwise a pool of the user's could never terminate its processes, and their signals would count as ours.
     if (leave := LeaveSignals.active) is not None:
         leave._uninstall(dict.fromkeys(leave._previous))
+    _release_signals()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+    os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals, after_in_child=_forget_in_child)
