@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from safetensors import safe_open
 
 import perdure
 from harness import Project, bits
@@ -305,3 +306,15 @@ def test_the_examples_plan(project):
     for example in ("ataxx", "ataxx-gpu"):
         project.cli("init", example)
         assert "1 run to train" in project.cli("run", f"{example}.toml", "--dry-run").stdout
+
+
+@pytest.mark.services
+def test_two_processes_share_the_games_and_are_exact(project):
+    campaign(project, iterations=2, warmup_steps=24, pairs=3, onnx=False)
+    project.edit("c.toml", "[config]", "resources.processes = 2\n[config]")
+    project.inline(pause_after=20).resume("default")
+    resumed, (straight,) = project.done_inline(), project.inline(dir=project.root / "straight")
+    assert (resumed.attempts, bits(resumed)) == (2, bits(straight))
+    assert max(logged(resumed, "iteration").values()) == 2
+    with safe_open(resumed.checkpoints[-1], "pt") as file:
+        assert {name.split("/")[2] for name in file.keys() if name.startswith("(ranks)")} == {"(generators)"}  # noqa: SIM118

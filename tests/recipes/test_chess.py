@@ -244,3 +244,11 @@ def test_the_examples_plan(project):
         project.cli("init", example)
         done = project.cli("run", f"{example}.toml", "--dry-run")
         assert runs in done.stdout + done.stderr
+
+
+@pytest.mark.services
+def test_two_processes_learn_what_one_does(project):
+    alone = trained(project, batch_size=7, accumulate=2)
+    project.edit("c.toml", "[config]", "resources.processes = 2\n[config]")
+    (shared,) = project.inline(dir=project.root / "shared")
+    torch.testing.assert_close(shared.metrics(), alone.metrics(), rtol=1e-4, atol=1e-6)

@@ -124,3 +124,18 @@ def test_refusals(data, options, said):
 def test_data_of_another_length_is_refused_on_resume():
     with pytest.raises(perdure.BadInput, match="had 3 samples, and now has 4"):
         perdure.Batches(torch.zeros(4), 1, 0).load_state_dict(perdure.Batches(torch.zeros(3), 1, 0).state_dict())
+
+
+@given(counts, st.integers(1, 4), st.integers(2, 4), seeds, st.booleans())
+def test_the_ranks_shares_make_up_the_batch_that_one_process_gets(count, each, ranks, seed, tensors):
+    data, shares = torch.arange(count) if tensors else Noisy(count), []
+    for rank in range(ranks):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("perdure.training.batches.place", lambda rank=rank: (rank, ranks))
+            shares.append(take(perdure.Batches(data, each * ranks, seed), 8))
+            whole = take(perdure.Batches(data, each * ranks, seed, shard=False), 8)
+            with pytest.raises(perdure.BadInput, match="shared equally"):
+                perdure.Batches(data, each * ranks + 1, seed)
+    for batch, *parts in zip(whole, *shares, strict=True):
+        assert {len(part) for part in parts} == {-(-len(batch) // ranks)}
+        assert list(itertools.chain(*parts))[: len(batch)] == batch

@@ -102,7 +102,7 @@ def planned(
 
 def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:
     try:
-        return local_slots(file.settings.resources.threads, file.settings.resources.gpus, asked)
+        return local_slots(file.settings.resources.cores, file.settings.resources.gpus, asked)
     except BadInput as error:
         raise file.error(str(error)) from None
 
@@ -129,4 +129,6 @@ def train_job(file: CampaignFile, run: RunFolder, number: int, token: str, gpus:
         every=settings.checkpoints.every,
         keep=settings.checkpoints.keep,
         require=settings.require,
+        processes=settings.resources.processes,
+        fallback=settings.resources.fallback,
     )

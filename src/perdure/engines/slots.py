@@ -8,10 +8,10 @@ from perdure.engines.gpus import visible_cards
 from perdure.errors import BadInput, counted
 
 
-def local_slots(threads: int, gpus: float, asked: int | None) -> list[list[str]]:
+def local_slots(cores: int, gpus: float, asked: int | None) -> list[list[str]]:
     """The cards of each slot. `asked` may oversubscribe the cores, but never a card."""
     if not gpus:
-        return [[] for _ in range(asked or max(1, processes.usable_cores() // threads))]
+        return [[] for _ in range(asked or max(1, processes.usable_cores() // cores))]
     cards = visible_cards()
     slots = gpu_slots(cards, gpus)
     if not slots:

@@ -19,6 +19,7 @@ from perdure.spec.values import MAX_DEPTH, canonical, flatten, too_deep
 from perdure.spec.window import MAX_EPISODES, Evaluation
 
 MAX_BYTES = 10_000_000
+MAX_PROCESSES = 256
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,12})?) ?(ms|s|m|h|d) ?")
@@ -117,6 +118,20 @@ class Resources(Table):
     threads: int = Field(default=1, ge=1, le=4096)
     gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
     deterministic: bool = True
+    processes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
+    fallback: bool = False
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.processes > 1 and self.gpus not in (0, self.processes):
+            raise ValueError(
+                f'each of its {self.processes} processes needs a card of its own. Set "gpus" to that, or to 0'
+            )
+        return self
+
+    @property
+    def cores(self) -> int:
+        return self.threads * self.processes
 
 
 class WindowTable(Table):
@@ -183,6 +198,10 @@ class Settings(Table):
             raise ValueError('"patience" needs a goal to judge by, such as goal = "max val/accuracy"')
         if self.patience is not None and self.command is not None:
             raise ValueError('"patience" stops a loop over run.steps, which a command does not have. Remove it')
+        if self.resources.processes > 1 and self.command is not None:
+            raise ValueError(
+                'a command starts its own processes, as with torchrun. Remove "processes" from [resources]'
+            )
         if self.evaluate is not None and self.command is not None:
             raise ValueError(
                 "[evaluate] needs the snapshots of run.steps, which a command does not have. Remove it, and give "

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from perdure.errors import BadInput
 from perdure.training.loading import Collate, KeyedLoader, Request
+from perdure.training.ranks import place
 
 
 @dataclass
@@ -22,6 +23,8 @@ class _Order:
     seed: int
     shuffle: bool
     drop_last: bool
+    rank: int
+    ranks: int
     epoch: int = -1
     indices: torch.Tensor = field(default_factory=lambda: torch.empty(0))
 
@@ -29,20 +32,25 @@ class _Order:
         left = self.count - offset % self.count
         return offset + left if self.drop_last and left < self.size else offset
 
-    def batch(self, offset: int) -> tuple[int, torch.Tensor]:
-        """The next batch's position, and its samples' indices."""
+    def batch(self, offset: int) -> tuple[int, torch.Tensor, int]:
+        """The position and the indices of this rank's share of the next batch, and the offset after that batch."""
         start = self.start(offset)
         epoch, within = divmod(start, self.count)
         if epoch != self.epoch:
             keyed = np.random.Generator(np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(epoch,))))
             self.epoch = epoch
             self.indices = torch.from_numpy(keyed.permutation(self.count) if self.shuffle else np.arange(self.count))
-        return start, self.indices[within : within + self.size]
+        indices = self.indices[within : within + self.size]
+        count = indices.shape[0]
+        if self.ranks == 1:
+            return start, indices, start + count
+        each = -(-count // self.ranks)
+        first = self.rank * each
+        return start + first, indices[torch.arange(first, first + each, device="cpu") % count], start + count
 
     def requests(self, offset: int) -> Iterator[Request]:
         while True:
-            start, indices = self.batch(offset)
-            offset = start + len(indices)
+            start, indices, offset = self.batch(offset)
             yield start, indices.tolist()
 
 
@@ -53,6 +61,9 @@ class Batches:
     set. Each epoch's order depends on `seed` and the epoch alone. A batch never spans two epochs, so an epoch's last
     one may be short, unless `drop_last`. Randomness inside a data set's `__getitem__` is keyed by the sample's
     position, so `workers` changes no batch. `size` may be changed at any time.
+
+    In a run of several processes each rank gets an equal share of every batch, or all of it with `shard=False`. A
+    short batch that cannot be shared equally repeats its first samples.
     """
 
     def __init__(
@@ -65,6 +76,7 @@ class Batches:
         drop_last: bool = False,
         workers: int = 0,
         collate: Collate | None = None,
+        shard: bool = True,
     ) -> None:
         seed = _at_least(0, "seed", seed)
         self._columns = _columns(data)
@@ -78,7 +90,7 @@ class Batches:
             count = _rows(self._columns)
         if count == 0:
             raise BadInput("Batches was given no samples.")
-        self._order = _Order(count, 1, seed, shuffle, drop_last)
+        self._order = _Order(count, 1, seed, shuffle, drop_last, *(place() if shard else (0, 1)))
         self._offset = 0
         self.size = self._first_size = size
 
@@ -91,6 +103,10 @@ class Batches:
         size, count = _at_least(1, "size", size), self._order.count
         if self._order.drop_last and size > count:
             raise BadInput(f"With drop_last, batches of {size} from {count} samples leave nothing. Lower the size.")
+        if size % (ranks := self._order.ranks):
+            raise BadInput(
+                f"Batches of {size} cannot be shared equally by {ranks} processes. Use a multiple of {ranks}."
+            )
         self._order.size = size
 
     @property
@@ -114,7 +130,7 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        start, indices = self._order.batch(self._offset)
+        start, indices, following = self._order.batch(self._offset)
         if self._loader is not None:
             # Workers load ahead from a copy of the order, which may be an epoch further on.
             batch = self._loader.load((start, indices.tolist()), replace(self._order).requests(self._offset))
@@ -124,7 +140,7 @@ class Batches:
             batch = {name: _take(column, indices) for name, column in self._columns.items()}
         else:
             batch = _take(self._columns, indices)
-        self._offset = start + indices.shape[0]
+        self._offset = following
         return batch
 
     def state_dict(self) -> dict[str, int]:

@@ -21,6 +21,8 @@ class Checkpoint:
     state: Packed
     #: Perdure's own part of the state: the best score, the pins, the last logged values.
     about: dict[str, Any]
+    #: Of one that was read.
+    path: Path | None = None
 
 
 def open_newest(history: History, skip: int | None = None) -> tuple[Checkpoint | None, list[str]]:
@@ -38,7 +40,8 @@ def open_newest(history: History, skip: int | None = None) -> tuple[Checkpoint |
         except Damaged as error:
             problems.append(f"the checkpoint at step {file.step} is damaged: {error}")
         else:
-            return Checkpoint(file.step, state, about), [f"{p}; resuming from step {file.step}" for p in problems]
+            warnings = [f"{problem}; resuming from step {file.step}" for problem in problems]
+            return Checkpoint(file.step, state, about, file.path), warnings
     if [stretch.start.token for stretch in history.stretches] == [forks.INHERITED]:
         return None, [f"{problem}; replaying the parent from its beginning" for problem in problems]
     if problems or (history.has_saved() and not found):

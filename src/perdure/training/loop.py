@@ -1,5 +1,6 @@
 """The boundary between steps: the only place where a run is saved, judged, steered or stopped."""
 
+import contextlib
 import enum
 import math
 import time
@@ -16,6 +17,7 @@ from perdure.training.codec import Packed
 from perdure.training.digest import state_digest
 from perdure.training.generators import GlobalGenerators
 from perdure.training.log import Log
+from perdure.training.ranks import Followers, RankLost, parts_of
 from perdure.training.snapshots import MODEL, Snapshots
 from perdure.training.state import TrackedState
 from perdure.training.steering import Steering
@@ -28,6 +30,8 @@ GENERATORS = "(generators)"
 CHORE_SECONDS = 0.25
 #: With this much unsaved work, the step before the last is saved, so that a crash after the loop costs one step.
 WORTH_SAVING_SECONDS = 10.0
+
+CALLED_TWICE = "run.steps can be called once in a run. Put all the phases of training in one loop."
 
 
 class Phase(enum.Enum):
@@ -66,6 +70,7 @@ class Loop:
         resume: Checkpoint | None,
         steering: Steering,
         leave: Leave,
+        followers: Followers,
         before_commit: Callable[[], None],
     ) -> None:
         def make_durable() -> None:
@@ -77,6 +82,8 @@ class Loop:
         self._rules = rules
         self._resume = resume
         self._leave = leave
+        self.followers = followers
+        self._told: dict[str, Any] = {}
         self.steering = steering
         self.log = Log(attempt)
         self.writer = CheckpointWriter(run, attempt, rules.keep, make_durable)
@@ -98,9 +105,20 @@ class Loop:
         #: Whether the steps were put in a list, which uses them up before any is trained.
         self.listed = False
 
+    def start_followers(self) -> None:
+        self.tell("start", step=self.step, checkpoint=self._resume and str(self._resume.path))
+
+    def tell(self, what: str, **details: Any) -> None:
+        """Each message to the other ranks also brings them up to date with the config and the pins."""
+        if self.followers.links:
+            now = {"values": self.steering.values, "pins": dict(self.snapshots.pins)}
+            news = {name: value for name, value in now.items() if self._told.get(name) != value}
+            self._told = now
+            self.followers.tell(what, **details, **news)
+
     def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str]) -> Steps:
         if self.total is not None:
-            raise BadInput("run.steps can be called once in a run. Put all the phases of training in one loop.")
+            raise BadInput(CALLED_TWICE)
         for name in snapshot:
             if name not in objects:
                 raise BadInput(
@@ -112,7 +130,7 @@ class Loop:
                 mend = "Fork it again with more steps, or at an earlier step."
             raise BadInput(f"run.steps was given {total} steps, but the run has already done {self.step}. {mend}")
         self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
-        self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
+        self._capture_own()  # What cannot be saved is refused now, and not at the first checkpoint.
         names = [name for name in objects if name == MODEL or name in snapshot]
         kept = {name: objects[name] for name in names}
         self.snapshots = Snapshots(self._run, self.writer, kept)
@@ -134,6 +152,7 @@ class Loop:
         try:
             self._begin()
             for self.step in range(self.step + 1, total + 1):  # noqa: B020
+                self.tell("next")
                 try:
                     yield self.step
                 except GeneratorExit:
@@ -141,6 +160,7 @@ class Loop:
                     return
                 if self._boundary(total):
                     break
+            self.tell("end")
             self.end()
         except BaseException as error:
             self._abandon(error)
@@ -151,7 +171,7 @@ class Loop:
         if resume is None:
             self.log.close_row(0)
         else:
-            self._state.restore(resume.state)
+            self._state.restore(parts_of(resume.state)[0])
             self.snapshots.restore(resume.about)
             self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
             if self.snapshots.waited >= (self._rules.patience or math.inf):
@@ -215,7 +235,11 @@ class Loop:
         self.completed = self.step
 
     def capture(self) -> Packed:
-        """The state as it is now, in a buffer that the next capture overwrites."""
+        """The state of all ranks at this boundary, in a buffer that the next capture overwrites."""
+        self.tell("gather")
+        return self.followers.gather(self._capture_own())
+
+    def _capture_own(self) -> Packed:
         self.writer.wait()
         self._packed = self._state.capture(self._packed)
         return self._packed
@@ -236,35 +260,47 @@ class Loop:
             self._close_step()
             if self._leave.poll():
                 raise Interrupted  # The function may have left its loop because it saw the signal itself.
+            with contextlib.suppress(RankLost):
+                self.tell("break")
             self.end()
         except BaseException as error:
             self._abandon(error)
 
     def end(self) -> None:
-        self.capture()
+        self._capture_own()
         self.log.flush()
         self.phase = Phase.ENDED
 
     def _abandon(self, error: BaseException) -> None:
         self.phase, self._failure = Phase.ABANDONED, error
 
-    def finish(self) -> str | None:
+    def finish(self, *, alone: bool = False) -> str | None:
         """Once the function has returned: make its rows and its final state durable, and give that state's digest."""
         self._end_early()  # It may still hold the iterator.
+        if alone:
+            self.followers = Followers()
+            if isinstance(self._failure, RankLost):
+                self._failure = None
+                self.end()
         if self._failure is not None:
             raise self._failure
         if self.phase is Phase.SETUP:
             if self.total is not None or self._resume is not None:
                 raise BadInput("The function returned without looping over run.steps, which it had begun to use.")
+            self.tell("finish", step=None)
+            for link in self.followers.links:
+                link.receive()
             self.log.system.close_row(self.log.loose_step)
             self.log.flush()
             self.log.sync()
             return None
         assert self._packed is not None
+        self.tell("finish", step=self.step)
+        state = self.followers.gather(self._packed)
         if self.step == self.steering.replay_until:
             # The parent left its loop here. Only the function's return shows that this was no crash in mid-step.
             self.log.exact.open = {}
-            self.writer.write(self._checkpoint(self._packed))
+            self.writer.write(self._checkpoint(state))
             self.writer.wait()
             raise Handover(Cause.FORK)
         if self.steering.replay_until != math.inf:
@@ -273,9 +309,9 @@ class Loop:
                 "The code has changed since, or is not exact: see perdure verify."
             )
         self.log.close_row(self.step)
-        self.writer.write(self._checkpoint(self._packed), final=True)
+        self.writer.write(self._checkpoint(state), final=True)
         self.writer.wait()
-        return state_digest(self._packed)
+        return state_digest(state)
 
     def bytes_needed(self) -> int:
         """The least that one more checkpoint takes."""

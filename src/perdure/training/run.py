@@ -11,7 +11,8 @@ import torch
 from perdure.errors import BadInput
 from perdure.spec.identity import Identity
 from perdure.training.loop import Loop, Phase
-from perdure.training.snapshots import Snapshot
+from perdure.training.ranks import place
+from perdure.training.snapshots import Snapshot, pinned_key
 from perdure.training.steps import LISTED, Steps
 
 ConfigT = TypeVar("ConfigT")
@@ -21,6 +22,10 @@ class Run(Generic[ConfigT]):
     """One run of a campaign. Annotate the function's argument as `Run[Config]` to name its config's dataclass."""
 
     def __init__(self, identity: Identity, device: torch.device, folder: Path, loop: Loop) -> None:
+        self._describe(identity, device, folder)
+        self._loop = loop
+
+    def _describe(self, identity: Identity, device: torch.device, folder: Path) -> None:
         self.seed = identity.seed
         #: The fold's number, and how many there are. Both are None in a campaign without folds.
         self.fold = identity.fold
@@ -28,7 +33,8 @@ class Run(Generic[ConfigT]):
         self.device = device
         #: For the function's own files. All attempts of the run share it.
         self.folder = folder
-        self._loop = loop
+        #: This process's number, and how many the run has: see `processes` under [resources].
+        self.rank, self.world_size = place()
 
     @property
     def config(self) -> ConfigT:
@@ -76,7 +82,9 @@ class Run(Generic[ConfigT]):
     def best(self) -> Snapshot | None:
         """The weights at the end of the step that logged the best value of the campaign's goal so far, if any."""
         best = self._loop.snapshots.best
-        return self._loop.snapshots.read(best["snapshot"]) if best and best["snapshot"] else None
+        key = best["snapshot"] if best else None
+        self._share("best", key)
+        return None if key is None else self._loop.snapshots.read(key)
 
     def pin(self, name: str) -> None:
         """Keep a snapshot of this moment under a name, in place of any that had the name."""
@@ -84,12 +92,19 @@ class Run(Generic[ConfigT]):
         if not isinstance(name, str):
             raise BadInput(f"run.pin takes a name as text, not {name!r:.80}.")
         self._loop.snapshots.pin(name, self._loop.step)
+        self._share("pin", self._loop.snapshots.pins[name], name=name)
+
+    def _share(self, what: str, key: str | None, **details: str) -> None:
+        """The other ranks read rank 0's snapshots from the disk."""
+        if self._loop.followers.links:
+            self._loop.snapshots.write_now(key)
+            self._loop.tell(what, key=key, **details)
 
     def pinned(self, name: str) -> Snapshot:
-        return self._loop.snapshots.read(self._loop.snapshots.key_of(name))
+        return self._loop.snapshots.read(pinned_key(self._loop.snapshots.pins, name))
 
     def release(self, name: str) -> None:
-        self._loop.snapshots.key_of(name)
+        pinned_key(self._loop.snapshots.pins, name)
         del self._loop.snapshots.pins[name]
 
     @property

@@ -14,6 +14,7 @@ from perdure.store.layout import RunFolder
 from perdure.training import codec
 from perdure.training.checkpoints import CheckpointWriter
 from perdure.training.codec import Packed
+from perdure.training.ranks import parts_of
 from perdure.training.state import has_state_dict
 from perdure.training.statefile import read_about, read_state
 
@@ -53,7 +54,7 @@ def _flat(value: Any, name: str) -> dict[str, Any]:
 
 def read_snapshot(path: Path) -> Snapshot:
     """From a snapshot or a checkpoint."""
-    return _unpack(int(path.name.partition(".")[0].partition("-")[0]), read_state(path)[0])
+    return _unpack(int(path.name.partition(".")[0].partition("-")[0]), parts_of(read_state(path)[0])[0])
 
 
 def stored_snapshot(history: History, name: str, *, best: bool, pin: str | None) -> Snapshot:
@@ -70,6 +71,12 @@ def stored_snapshot(history: History, name: str, *, best: bool, pin: str | None)
     if key is None:
         raise BadInput(f'{name} has no best weights. They need a goal that the loop logs, and a state named "{MODEL}".')
     return read_snapshot(history.snapshot(key))
+
+
+def pinned_key(pins: Mapping[str, str], name: str) -> str:
+    if name not in pins:
+        raise KeyError(f'No snapshot is pinned as "{name}". {suggest(name, pins)}')
+    return pins[name]
 
 
 def pack(objects: Mapping[str, Any]) -> Packed:
@@ -109,10 +116,10 @@ class Snapshots:
         self._taken += 1
         self.pins[name] = self._take(f"{step:09d}-{self._taken}")
 
-    def key_of(self, name: str) -> str:
-        if name not in self.pins:
-            raise KeyError(f'No snapshot is pinned as "{name}". {suggest(name, self.pins)}')
-        return self.pins[name]
+    def write_now(self, key: str | None) -> None:
+        if key in self._unwritten:
+            self._writer.write_snapshot(key, self._unwritten.pop(key))
+        self._writer.wait()
 
     def _take(self, key: str) -> str:
         self._forget_unneeded()

@@ -47,9 +47,9 @@ class Steering:
         self.replay_until: float = math.inf
         self.stop_after: float = min((e.step for e in journal if e.kind is Kind.STOP), default=math.inf)
 
-        self._values, changes = self._own, commands.steered_values(self._journal)
+        self.values, changes = self._own, commands.steered_values(self._journal)
         if (era := next((era for era in identity.lineage or [] if era["until"] > resumed), None)) is not None:
-            self.replay_until, self._values, changes = era["until"], era["config"], era["changes"]
+            self.replay_until, self.values, changes = era["until"], era["config"], era["changes"]
         self._coming = deque((step, values) for step, values in changes)
         #: What the function sees. Set-up code sees the first config, whatever has been steered since.
         self.config: Any = self._build()
@@ -58,7 +58,7 @@ class Steering:
 
     def _build(self) -> Any:
         try:
-            return self._kind.build(self._values)
+            return self._kind.build(self.values)
         except Invalid as problem:
             raise BadInput(f"The run's config does not fit the code as it is now: {problem}") from None
 
@@ -111,7 +111,7 @@ class Steering:
         while self._coming and self._coming[0][0] <= completed + 1:
             changes.append(self._coming.popleft()[1])
         if changes:
-            self._values = steered(self._values, changes)
+            self.values = steered(self.values, changes)
             self.config = self._build()
         if completed == self._pause_after:
             if self._hold is None:

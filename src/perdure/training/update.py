@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from perdure.errors import BadInput, Diverged, suggest
+from perdure.training.averaging import average
+from perdure.training.ranks import place
 
 BatchT = TypeVar("BatchT")
 
@@ -24,7 +26,8 @@ class Update:
 class Updater:
     """Autocast, loss scaling, accumulation, clipping and a check for divergence.
 
-    Pass it to `run.steps` beside its optimizer: with fp16 it has a loss scale to save.
+    Pass it to `run.steps` beside its optimizer: with fp16 it has a loss scale to save. In a run of several processes
+    it averages the loss and the gradients over them.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Updater:
         self._dtype = _PRECISIONS[precision]
         self._device = optimizer.param_groups[0]["params"][0].device.type
         self._scaler = torch.amp.GradScaler(self._device, enabled=precision == "fp16")
+        self._shared = place()[1] > 1
 
     def __call__(
         self, loss_of: Callable[[BatchT], torch.Tensor], *batches: BatchT, weights: Sequence[float] | None = None
@@ -69,7 +73,8 @@ class Updater:
             self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
             losses.append(loss.detach())
         try:
-            update = Update(float(sum(losses[1:], losses[0])), self._clip())
+            mean = float(sum(losses[1:], losses[0]))
+            update = Update(average(self._parameters(), mean, sum(weights)) if self._shared else mean, self._clip())
             self._check(update)
             self._scaler.step(self.optimizer)
             self._scaler.update()
@@ -82,8 +87,10 @@ class Updater:
         if self.clip is None:
             return None
         self._scaler.unscale_(self.optimizer)
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        return float(torch.nn.utils.clip_grad_norm_(parameters, self.clip))
+        return float(torch.nn.utils.clip_grad_norm_(self._parameters(), self.clip))
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def _check(self, update: Update) -> None:
         if not math.isfinite(update.loss) or update.loss > self.max_loss:

@@ -22,13 +22,14 @@ from perdure.worker.output import flush_open_files, note, output_to
 from perdure.worker.program import ProgramWork
 from perdure.worker.pulse import Pulse
 from perdure.worker.usercode import user_traceback
-from perdure.worker.work import Failure, Work
+from perdure.worker.work import Failure, Work, describe_error
 
 
 def run_attempt(job: TrainJob | EvaluateJob, *, inline: bool) -> Reply:
     with LeaveSignals() as leave, _cards(job.gpus, inline or _finds_its_own_card(job)):
         try:
-            _claim_and_work(job, leave, inline)
+            with contextlib.ExitStack() as afterwards:
+                _claim_and_work(job, _work_for(job, leave, afterwards, inline), leave, inline)
         except (OSError, BadInput, Damaged) as error:
             return Reply(error=str(error), out_of_room=out_of_room(error), signal=leave.number)
         leave.poll()
@@ -52,7 +53,7 @@ def _cards(gpus: list[str], leave_visible: bool) -> Iterator[None]:
         os.environ.pop(name, None) if before is None else os.environ.update({name: before})
 
 
-def _work_for(job: TrainJob | EvaluateJob, run: RunFolder, leave: LeaveSignals, inline: bool) -> Work:
+def _work_for(job: TrainJob | EvaluateJob, leave: LeaveSignals, afterwards: contextlib.ExitStack, inline: bool) -> Work:
     """Each is imported when it is needed, since a command's worker has no need of torch."""
     if isinstance(job, EvaluateJob):
         if job.evaluation.command is not None:
@@ -62,17 +63,17 @@ def _work_for(job: TrainJob | EvaluateJob, run: RunFolder, leave: LeaveSignals, 
         from perdure.worker.evaluator import EvaluatorWork
 
         return EvaluatorWork(job, leave)
+    run = RunFolder(Path(job.run))
     spec = run.spec()
     if spec.identity.command is not None:
         return ProgramWork(job, run, spec, leave, inline=inline)
     from perdure.worker.function import FunctionWork
 
-    return FunctionWork(job, run, spec, leave)
+    return FunctionWork(job, run, spec, leave, afterwards, inline=inline)
 
 
-def _claim_and_work(job: TrainJob | EvaluateJob, leave: LeaveSignals, inline: bool) -> None:
+def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals, inline: bool) -> None:
     run = RunFolder(Path(job.run))
-    work = _work_for(job, run, leave, inline)
 
     # The claim fixes the step at which older attempts stop counting, so the checkpoint is opened before it. The journal
     # is read between the two, so that it covers the checkpoint even if the last owner is still at work.
@@ -141,9 +142,7 @@ def _unfinished(error: BaseException, job: AttemptJob, run: RunFolder, work: Wor
     if type(error).__name__ == "BdbQuit" and sys.stdin and sys.stdin.isatty():
         leave.asked, leave.number = True, signal.SIGINT  # Quitting the debugger is like Ctrl-C, and is not retried.
     hung = isinstance(error, Failure) and error.cause is Cause.HUNG
-    message = str(error) if isinstance(error, Failure | BadInput) else f"{type(error).__name__}: {error}"
-    if isinstance(error, SystemExit):
-        message = f"the function called sys.exit({error.code!r}). A run is done only when its function returns"
+    state, (cause, message) = State.FAILED, describe_error(error)
     if not isinstance(error, Failure | Interrupted | KeyboardInterrupt):
         note(user_traceback(error))
 
@@ -153,12 +152,6 @@ def _unfinished(error: BaseException, job: AttemptJob, run: RunFolder, work: Wor
     elif isinstance(error, Interrupted) or (leave.poll() and not hung):
         asked = Cause.PAUSE if leave.pausing else Cause.SIGNAL
         state, cause, message = State.INTERRUPTED, error.cause if isinstance(error, Handover) else asked, ""
-    elif isinstance(error, Failure):
-        state, cause = State.FAILED, error.cause
-    elif isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        state, cause, message = State.FAILED, Cause.MEMORY, f"out of memory ({message.rstrip(': ')})"
-    else:
-        state, cause = State.FAILED, Cause.CONFIG if isinstance(error, BadInput) else Cause.ERROR
     what = {Cause.PAUSE: "paused", Cause.FORK: "replayed its parent"}.get(cause, state)
     unit = "step" if isinstance(job, TrainJob) else "episode"
     note(f"perdure: {what} at {unit} {report.step}" + (f": {message}" if message else ""))

@@ -28,10 +28,13 @@ def load_function(code: UserCode, preload: list[str], name: str, *, evaluator: b
 
 
 class Computing:
-    def __init__(self, job: AttemptJob) -> None:
+    def __init__(self, job: AttemptJob, rank: int | None = None) -> None:
+        """Each rank of a run with several has the card of its own number."""
         self._job = job
-        self.device = torch.device("cuda" if job.gpus else "cpu")
+        self.device = torch.device("cpu" if not job.gpus else "cuda" if rank is None else f"cuda:{rank}")
         self.cuda = bool(job.gpus) and torch.cuda.is_available()
+        if self.cuda and rank is not None:
+            torch.cuda.set_device(rank)
 
     def environment(self) -> dict[str, str]:
         cpu = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from perdure.errors import Diverged, Interrupted, listing
 from perdure.spec.configs import ConfigType
@@ -22,10 +23,12 @@ from perdure.store.replays import Replay
 from perdure.training.checkpoints import Checkpoint, open_newest
 from perdure.training.generators import imports_draw_nothing, seed_globals
 from perdure.training.loop import Loop, LoopRules, Phase
+from perdure.training.ranks import Followers, parts_of
 from perdure.training.run import Run
 from perdure.training.steering import Steering
 from perdure.training.window import prune_window
 from perdure.worker.computing import Computing, load_function
+from perdure.worker.group import GRACE_SECONDS, Group
 from perdure.worker.jobs import TrainJob
 from perdure.worker.leave import LeaveSignals
 from perdure.worker.probe import Probe
@@ -34,19 +37,34 @@ from perdure.worker.work import Failure, last_reported, plain_results
 
 
 class FunctionWork:
-    def __init__(self, job: TrainJob, run: RunFolder, spec: Spec, leave: LeaveSignals) -> None:
+    def __init__(
+        self,
+        job: TrainJob,
+        run: RunFolder,
+        spec: Spec,
+        leave: LeaveSignals,
+        afterwards: contextlib.ExitStack,
+        *,
+        inline: bool,
+    ) -> None:
         self._job = job
         self._run = run
         self._spec = spec
         self._leave = leave
-        self._computing = Computing(job)
+        self._afterwards = afterwards
+        self._inline = inline
+        self._computing = Computing(job, 0 if job.processes > 1 else None)
+        self._group: Group | None = None
+        self._followers = Followers()
+        #: Found before the claim, and recorded after it.
+        self._refusal: Failure | None = None
         self._replay = Replay.read(run.replay_file)
         self._resume: Checkpoint | None = None
         self._loop: Loop | None = None
         self._recorded: Sources | None = None
 
     def environment(self) -> dict[str, str]:
-        return self._computing.environment()
+        return self._computing.environment() | {"processes": str(1 + len(self._followers.links))}
 
     def open(self, history: History) -> tuple[int, list[str]]:
         self._resume, warnings = open_newest(history, skip=self._step_to_redo(history))
@@ -56,7 +74,55 @@ class FunctionWork:
             warnings.append(
                 "the replay of its parent logged other rows than the parent did: the code has changed, or is not exact"
             )
+        try:
+            warnings += self._form_group()
+        except Failure as refusal:
+            self._refusal = refusal
+            return resumed, warnings
         return resumed, warnings + (_differences(history, resumed, self.environment()) if resumed else [])
+
+    def _form_group(self) -> list[str]:
+        """Returns a warning if it has fallen back to one process. From then on the run stays with one."""
+        wanted, fallback = self._job.processes, self._job.fallback
+        saved_by = len(parts_of(self._resume.state)) if self._resume else wanted
+        if saved_by != wanted and not (fallback and 1 in (saved_by, wanted)):
+            raise Failure(
+                f'its checkpoint is of "processes" = {saved_by}, and [resources] now has {wanted}. '
+                "Set it back, or start anew with --force.",
+                Cause.CONFIG,
+            )
+        if 1 in (saved_by, wanted):
+            return [f"it runs in one process, not in {wanted}, as it did before"] if wanted > 1 else []
+        group = Group(self._job, self._computing.device)
+        self._afterwards.callback(group.close)
+        try:
+            self._group, self._followers = group, group.form(self._leave.poll)
+        except Failure as error:
+            group.close()
+            if not fallback:
+                raise Failure(f"its {wanted} processes could not form a group: {error}") from None
+            return [f"it fell back to one process, since {wanted} could not form a group: {error}"[:1000]]
+        return []
+
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        if self._group is None:
+            return contextlib.nullcontext()
+        return self._group.watched(None if self._inline else self._abort)
+
+    def _abort(self, why: BaseException) -> NoReturn:
+        """From another thread, while this rank is stuck or busy and another has ended."""
+        if isinstance(why, Interrupted):
+            outcome = Outcome(state=State.INTERRUPTED, cause=Cause.SIGNAL)
+        elif isinstance(why, Failure):
+            outcome = Outcome(state=State.FAILED, cause=why.cause, error=str(why))
+        else:
+            outcome = Outcome(state=State.DIVERGED, error=str(why))
+        beat = self._attempt.heartbeat() or Heartbeat()
+        try:
+            outcome = dataclasses.replace(outcome, step=beat.step, steps=beat.steps, seconds=beat.seconds)
+            files.write_json(self._attempt / layout.OUTCOME, outcome)
+        finally:
+            os._exit(1)
 
     def _step_to_redo(self, history: History) -> int | None:
         """A run that was stopped at its checkpoint does that step again, so that the loop's variables exist.
@@ -75,8 +141,11 @@ class FunctionWork:
         job, identity = self._job, self._spec.identity
         assert identity.function is not None
         self._attempt = attempt
+        if self._refusal is not None:
+            raise self._refusal
         with UserCode.of(Path(job.root), identity.function) as self._code, self._computing.settings():
-            with self._interruptible():
+            with self._interruptible(), self._together():
+                self._followers.tell("claimed")
                 function = load_function(self._code, job.preload, identity.function)
             self._loop = loop = self._make_loop(attempt, journal, ConfigType(config_class(function)))
             try:
@@ -84,11 +153,13 @@ class FunctionWork:
                     results, divergence = self._call(function, loop)
                 if loop.total is None and self._leave.poll():
                     raise Interrupted  # It saw the signal and returned, which is not the same as being done.
-                digest = loop.finish()
+                digest, divergence = self._finish(loop, divergence)
             finally:
                 with contextlib.suppress(OSError):
                     loop.log.flush()
                 loop.close()
+                if self._group is not None:
+                    self._group.close(GRACE_SECONDS)
             self._record_sources()
         if self._replay is not None and (digest != self._replay.digest or divergence is not None):
             raise Failure(
@@ -117,7 +188,7 @@ class FunctionWork:
         steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
         goal = Goal.parse(self._spec.goal) if self._spec.goal else None
         rules = LoopRules(job.every, job.keep, goal, identity.patience, self._computing.cuda, self._window)
-        loop = Loop(self._run, attempt, rules, resume, steering, self._leave, self._record_sources)
+        loop = Loop(self._run, attempt, rules, resume, steering, self._leave, self._followers, self._record_sources)
         loop.observer = None if job.probe is None else Probe(attempt, **job.probe)
         self._resume = None  # So that its mapped file is let go once it has been restored.
         return loop
@@ -128,10 +199,21 @@ class FunctionWork:
         run: Run[Any] = Run(self._spec.identity, self._computing.device, self._run.output, loop)
         seed_globals(run.seed)
         try:
-            with imports_draw_nothing():
+            with imports_draw_nothing(), self._together():
+                loop.start_followers()
                 return plain_results(function(run)), None
         except Diverged as error:
             return None if error.results is None else plain_results(error.results), str(error)
+
+    def _finish(self, loop: Loop, divergence: str | None) -> tuple[str | None, str | None]:
+        """The digest, and why it diverged. The other ranks may be anywhere then, so only rank 0's state is kept."""
+        if divergence is None:
+            try:
+                with self._together():
+                    return loop.finish(), None
+            except Diverged as error:
+                divergence = str(error)
+        return loop.finish(alone=True), divergence
 
     def _interruptible(self) -> contextlib.AbstractContextManager[None]:
         # Before the loop there is nothing to save, and a function without one has no boundary to wait for.

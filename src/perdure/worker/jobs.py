@@ -47,6 +47,9 @@ class TrainJob(AttemptJob):
     every: int | float
     keep: int
     require: list[str]
+    processes: int = 1
+    #: Whether one process will do, if the group cannot form.
+    fallback: bool = False
     #: Its window's snapshots are saved.
     evaluation: Evaluation | None = None
     pause_after: int | None = None

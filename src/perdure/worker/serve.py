@@ -34,14 +34,14 @@ def serve_and_exit(job: Job, lifeline: int, reply_to: int) -> NoReturn:
         processes.adopt_orphans()
         files.write_all(reply_to, json.dumps(vars(do_job(job))).encode())
         status = 0
-        _shut_down()
+        shut_down()
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
 
 
-def _shut_down() -> None:
+def shut_down() -> None:
     """The parts of Python's own exit that users' libraries rely on, without the slow teardown of every module."""
     processes.block_leave_signals(True)
     watchdog = threading.Timer(EXIT_SECONDS, os._exit, [0])

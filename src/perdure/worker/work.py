@@ -45,6 +45,22 @@ class Failure(Exception):
         self.cause = cause
 
 
+def describe_error(error: BaseException) -> tuple[Cause, str]:
+    if isinstance(error, Failure):
+        return error.cause, str(error)
+    if isinstance(error, BadInput):
+        return Cause.CONFIG, str(error)
+    if isinstance(error, SystemExit):
+        return (
+            Cause.ERROR,
+            f"the function called sys.exit({error.code!r}). A run is done only when its function returns",
+        )
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return Cause.MEMORY, f"out of memory ({message.rstrip(': ')})"
+    return Cause.ERROR, message
+
+
 def plain_results(returned: Any) -> dict[str, Any]:
     results = _plain({} if returned is None else returned, "", 0)
     if isinstance(results, int | float):

@@ -63,10 +63,11 @@ class Replay:
         self._ring[places[-len(self._ring) :]] = positions[-len(self._ring) :]
         self.added += len(positions)
 
-    def sample(self, size: int, key: int, device: torch.device) -> Batch:
+    def sample(self, size: int, key: int, device: torch.device, share: slice = slice(None)) -> Batch:
         """Each position under one of the board's 8 symmetries."""
         random = np.random.default_rng(key)
-        return Batch.of(random.choice(self.positions, size), random.integers(len(TURNED_ACTION), size=size), device)
+        positions, symmetries = random.choice(self.positions, size), random.integers(len(TURNED_ACTION), size=size)
+        return Batch.of(positions[share], symmetries[share], device)
 
     def state_dict(self) -> dict[str, Any]:
         return {"positions": self.positions.view(np.uint8), "added": self.added}

@@ -4,13 +4,15 @@ import copy
 import functools
 
 import numpy as np
+import torch
 
 import perdure
 from perdure.recipes.ataxx.config import Config
 from perdure.recipes.ataxx.ladder import LEVELS, Opponent
 from perdure.recipes.ataxx.matches import Player
 from perdure.recipes.ataxx.network import Network
-from perdure.recipes.selfplay.search import Search
+from perdure.recipes.kernels import Integers
+from perdure.recipes.selfplay.search import Choice, Search
 
 LEARNER = "learner"
 
@@ -23,7 +25,17 @@ class Roster:
         self._member = functools.lru_cache(2 * config.league_top + 2)(self._load)
 
     def __call__(self, name: str) -> Player:
-        return self.learner if name == LEARNER else Opponent(name) if name in LEVELS else self._member(name)
+        if name in LEVELS:
+            return Opponent(name)
+        search = self.learner if name == LEARNER else self._member(name)
+        return search if self._run.world_size == 1 else functools.partial(self._shared, search)
+
+    def _shared(self, search: Search, states: Integers, keys: Integers) -> Choice:
+        """Each rank searches some of the games, and all get every move. So all ranks hold the same games throughout."""
+        rows = np.array_split(np.arange(len(keys)), self._run.world_size)[self._run.rank]
+        choices: list[Choice | None] = [None] * self._run.world_size
+        torch.distributed.all_gather_object(choices, search(states[rows], keys[rows]) if len(rows) else None)
+        return Choice(*map(np.concatenate, zip(*filter(None, choices), strict=True)))
 
     def _load(self, name: str) -> Search:
         config = self._run.config

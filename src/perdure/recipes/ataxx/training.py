@@ -26,7 +26,9 @@ WARMUP_PLIES = 4
 
 
 def train(run: perdure.Run[Config]) -> dict[str, Any]:
-    config = run.config
+    config, share = run.config, slice(run.rank, None, run.world_size)
+    if config.batch_size < run.world_size:
+        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process has a position.")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     model = Network(config.shape()).to(run.device)
     # Only for the updates: the search's batches change size at every call.
@@ -67,7 +69,7 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
             practice.restart(seating)
         for _ in range(WARMUP_PLIES if warming else 1):
             practice.advance(players, seating, config.teachers if warming else [LEARNER])
-        speed = (players.learner.nodes - nodes) / (time.perf_counter() - began)
+        speed = (players.learner.nodes - nodes) * run.world_size / (time.perf_counter() - began)
 
         learnt = plan.learnt(step)
         if practice.training.added >= config.batch_size:
@@ -75,9 +77,8 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
             optimizer.param_groups[0].update(lr=rate, weight_decay=config.weight_decay)
             update.clip = config.clip
             for n in range(config.updates):
-                done = update(
-                    loss_of, practice.training.sample(config.batch_size, key_of(run.seed, 3, step, n), run.device)
-                )
+                batch = practice.training.sample(config.batch_size, key_of(run.seed, 3, step, n), run.device, share)
+                done = update(loss_of, batch, weights=[len(batch.values)])
             if learnt % config.log_every == 0:
                 run.log(loss=done.loss, grad_norm=done.grad_norm, lr=rate)
                 run.log_system({} if warming else {"nodes_per_second": speed})
@@ -86,7 +87,7 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
             run.log(practice.take_figures(), iteration=span.iteration, positions=practice.training.added)
             run.log(_validated(model, practice.validation.positions, run.device))
 
-    if config.onnx:
+    if config.onnx and run.rank == 0:
         export(model, run.folder / "model.onnx")
     return trials.results()
 

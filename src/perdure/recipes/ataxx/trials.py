@@ -118,9 +118,9 @@ class Trials:
     def _judge(self, candidate: str) -> None:
         gate, standing = self.gate, self.standing
         verdict = f"{gate.verdict} after {len(gate.scores)} pairs"
-        print(f"{candidate} scores {standing.score:.3f}. Against {standing.champion}: {verdict}.")
+        self._say(f"{candidate} scores {standing.score:.3f}. Against {standing.champion}: {verdict}.")
         if gate.repeats:
-            print(f"warning: {gate.repeats} pairs repeated earlier games, and did not count. Raise opening_plies.")
+            self._say(f"warning: {gate.repeats} pairs repeated earlier games, and did not count. Raise opening_plies.")
         if gate.verdict == "promoted":
             standing.champion = candidate
             standing.promotions += 1
@@ -133,7 +133,7 @@ class Trials:
     def _roll_back(self) -> None:
         standing = self.standing
         if standing.streak >= self._run.config.patience:
-            print(f"Going back to {standing.best}, which scored {standing.best_score:.3f}.")
+            self._say(f"Going back to {standing.best}, which scored {standing.best_score:.3f}.")
             best = self._run.pinned(BEST)
             self._model.load_state_dict(best.weights)
             self._optimizer.load_state_dict(best.state["optimizer"])
@@ -145,4 +145,9 @@ class Trials:
         ratings, members = self.league.ratings(), self.standing.members
         self.standing.top = [name for name in ratings if name in members][: self._run.config.league_top]
         self._run.log(elo=ratings[candidate].elo)
-        self.league.save_figures(self._run.folder, members, "iteration")
+        if self._run.rank == 0:
+            self.league.save_figures(self._run.folder, members, "iteration")
+
+    def _say(self, text: str) -> None:
+        if self._run.rank == 0:
+            print(text)

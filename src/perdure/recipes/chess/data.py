@@ -26,9 +26,12 @@ class Batch(NamedTuple):
 
 
 class Feed:
-    """Each `next` gives one step's batches. Its state is the number of games that it has given out."""
+    """Each `next` gives a rank's share of one step's batches. Its state is the number of games given to all ranks."""
 
-    def __init__(self, generator: Generator, seed: int, size: int, batches: int, threads: int) -> None:
+    def __init__(
+        self, generator: Generator, seed: int, size: int, batches: int, threads: int, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self._share = range(size * rank // ranks, size * (rank + 1) // ranks)
         self._generator, self._seed, self._size, self._batches, self._threads = generator, seed, size, batches, threads
         self._pool = ThreadPoolExecutor(1)
         self._begin(0)
@@ -38,8 +41,11 @@ class Feed:
         self._coming = self._pool.submit(self._make, games)
 
     def _make(self, first: int) -> list[Batch]:
-        starts = range(first, first + self._size * self._batches, self._size)
-        return [Batch.of(self._generator.games(self._seed, at, self._size, threads=self._threads)) for at in starts]
+        starts, count = (
+            range(first + self._share.start, first + self._size * self._batches, self._size),
+            len(self._share),
+        )
+        return [Batch.of(self._generator.games(self._seed, at, count, threads=self._threads)) for at in starts]
 
     def __next__(self) -> list[Batch]:
         ready = self._coming.result()

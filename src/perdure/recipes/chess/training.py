@@ -18,6 +18,8 @@ from perdure.recipes.chess.weights import load_weights
 
 def train(run: perdure.Run[Config]) -> dict[str, float]:
     config = run.config
+    if config.batch_size < run.world_size:
+        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process has a game.")
     model = Decoder(config.shape())
     if config.start_from is not None:
         load_weights(model, config.start_from)
@@ -28,7 +30,8 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         model.compile(dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     update = perdure.Updater(optimizer, precision=config.precision)
-    feed = Feed(config.generator(), run.seed, config.batch_size, config.accumulate, config.generator_threads)
+    shape = config.batch_size, config.accumulate, config.generator_threads
+    feed = Feed(config.generator(), run.seed, *shape, run.rank, run.world_size)
     run.log(parameters=sum(parameter.numel() for parameter in model.parameters()))
 
     def loss_of(batch: Batch) -> Tensor:
@@ -55,13 +58,18 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
             done = update(loss_of, *batches, weights=sizes)
 
             if logged:
-                run.log(loss=done.loss, accuracy=sum(hits) / sum(sizes), lr=rate, grad_norm=done.grad_norm)
+                counts = torch.stack([sum(hits[1:], hits[0]), hits[0].new_tensor(sum(sizes))])
+                if run.world_size > 1:
+                    torch.distributed.all_reduce(counts)
+                run.log(loss=done.loss, accuracy=counts[0] / counts[1], lr=rate, grad_norm=done.grad_norm)
                 run.log(games=feed.games)
                 speed = config.batch_size * config.accumulate / (time.perf_counter() - began)
                 run.log_system(games_per_second=speed, memory_mb=_memory(run.device) / 1e6)
-            if step % config.validate_every == 0 or step == config.steps:
+            if run.rank == 0 and (step % config.validate_every == 0 or step == config.steps):
                 run.log(validated().metrics)
 
+    if run.rank > 0:
+        return {}
     metrics, shares = validated()
     line = {"top prediction": {"x": range(len(shares)), "y": shares}}
     perdure.save_figure(run.folder, "Legal predictions through a game", lines=line, x="moves so far", y="legal share")
