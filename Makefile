@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SERVICES := chromium iproute2 munge slurm-client slurmctld slurmd
 
 .PHONY: demo test test-services test-yolo lint
 
@@ -24,8 +25,8 @@ test: .venv/installed
 	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m "not services and not yolo"
 
 test-services: .venv/installed
-	command -v chromium >/dev/null || (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium)
-	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m services
+	dpkg -s $(SERVICES) >/dev/null 2>&1 || (apt-get update -qq && apt-get install -y -qq --no-install-recommends $(SERVICES))
+	tests/loopback-only tests/own-host $(BIN)/pytest --numprocesses 3 --dist loadgroup -m services
 
 test-yolo: .venv-yolo/installed
 	tests/loopback-only .venv-yolo/bin/pytest --numprocesses 2 tests/yolo

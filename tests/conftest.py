@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("harness")
 
+import clusters  # noqa: E402
 from harness import Project, bits  # noqa: E402
 
 settings.register_profile(
@@ -42,3 +43,28 @@ def straight(tmp_path_factory):
         return known[key]
 
     return bits_of
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster():
+    with clusters.Slurm() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    with clusters.Ray() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(slurm_cluster, project):
+    project.environment |= slurm_cluster.environment
+    yield slurm_cluster
+    slurm_cluster.clear()
+
+
+@pytest.fixture
+def ray(ray_cluster, project):
+    project.environment |= ray_cluster.environment
+    return ray_cluster

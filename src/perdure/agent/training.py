@@ -11,7 +11,8 @@ from typing import Any
 
 from perdure.agent.tasks import TASKS, Task, task_named
 from perdure.campaign.launch import drive, prepare
-from perdure.campaign.preparation import Planned, planned, slots_for
+from perdure.campaign.placing import Here
+from perdure.campaign.preparation import Planned, planned
 from perdure.campaign.progress import Progress
 from perdure.campaign.record import RunRecord
 from perdure.errors import BadInput, Damaged, suggest
@@ -108,7 +109,7 @@ class Training:
 
     def _drive(self, pause_after: int | None) -> RunRecord:
         plans, file = self._started(), self._campaign_file
-        drive(file, self._folder, plans, slots_for(file, 1), self._progress, pause_after=pause_after)
+        drive(file, self._folder, plans, Here(file, 1), self._progress, pause_after=pause_after)
         if (run := self.record()).state not in (State.PAUSED, State.DONE, State.DIVERGED):
             raise Damaged(f"The training {run.state}: {run.error}")
         return run

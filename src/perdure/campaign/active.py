@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from perdure import processes
 from perdure.campaign.tasks import Task
-from perdure.engines.engine import Stop
+from perdure.engines.engine import Ended, Stop
 from perdure.store import claims, files, layout
 from perdure.store.layout import AttemptFolder
 from perdure.store.records import Cause, Heartbeat, Outcome, Start, State
@@ -70,11 +70,13 @@ class Active:
         self.dumped_at = now
         return Stop.DUMP
 
-    def verdict(self, status: int, timeout: float | None) -> Outcome:
+    def verdict(self, ended: Ended, timeout: float | None) -> Outcome:
+        status = ended.status
+        starved = processes.memory_kills() > self.memory_kills if ended.starved is None else ended.starved
         state, cause, error = State.FAILED, Cause.ERROR, f"its process {processes.describe_exit(status)}"
         if self.dumped_at is not None:
             cause, error = Cause.HUNG, f"it made no progress for {timeout:g}s; its stacks are in its log"
-        elif -status == processes.KILL_SIGNAL and processes.memory_kills() > self.memory_kills:
+        elif -status == processes.KILL_SIGNAL and starved:
             cause, error = Cause.MEMORY, "killed for memory; use fewer slots or a smaller batch"
         elif -status in (processes.KILL_SIGNAL, *processes.LEAVE_SIGNALS):
             state, cause = State.INTERRUPTED, Cause.SIGNAL

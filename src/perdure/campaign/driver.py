@@ -244,15 +244,15 @@ class Driver:
             and reply is None
             and not (active.start and claims.superseded(active.task.folder, active.attempt))
         ):
-            outcome = self._judge_death(active, ended.status)
+            outcome = self._judge_death(active, ended)
             if outcome.state is State.FAILED and active.start is None:
                 return self._place(task, Settled(outcome))
         if outcome is not None and outcome.state is State.INTERRUPTED and outcome.cause not in BY_DESIGN:
             return self._after_interruption(active, outcome)
         return self._place(task, task.next(self._rules))
 
-    def _judge_death(self, active: Active, status: int) -> Outcome:
-        outcome = active.verdict(status, self._rules.timeout)
+    def _judge_death(self, active: Active, ended: Ended) -> Outcome:
+        outcome = active.verdict(ended, self._rules.timeout)
         try:
             if active.start is not None:
                 active.record(outcome)

@@ -8,7 +8,8 @@ from typing import Any
 from perdure.campaign import planning
 from perdure.campaign.closing import report
 from perdure.campaign.launch import drive, prepare
-from perdure.campaign.preparation import Planned, planned, slots_for
+from perdure.campaign.placing import Here
+from perdure.campaign.preparation import Planned, planned
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign
 from perdure.campaign.record import RunRecord
@@ -37,7 +38,7 @@ def fork(
     if function is None or function != file.settings.train:
         raise BadInput(f"{parent.name} does not use the campaign's training function, so it cannot be forked.")
     step, overrides = _checked_step(parent, history, at, values), from_dotted(values)
-    slots = slots_for(file, 1) if train else []
+    here = Here(file, 1) if train else None
     with Progress(bars=True) as progress, planned(file, folder, Selection(), {}, progress, inline=False) as plans:
         spec = _fork_spec(file, plans, parent, history, step, overrides)
         plans = dataclasses.replace(plans, chosen=dataclasses.replace(plans.chosen, variants=[]), forks=[spec])
@@ -45,8 +46,8 @@ def fork(
         prepare(folder, plans, view(), view().runs if force else [], "keep", progress)
         if spec.id not in folder.runs():
             folder.create(spec, functools.partial(forks.inherit, history, step))
-        if train:
-            drive(file, folder, plans, slots, progress)
+        if here is not None:
+            drive(file, folder, plans, here, progress)
     if train:
         report(plans, view(), str(campaign._file), progress)
     return view().runs[0]

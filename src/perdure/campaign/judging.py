@@ -6,8 +6,9 @@ from typing import Any
 
 from perdure.campaign import accounts
 from perdure.campaign.closing import window_advice
-from perdure.campaign.launch import check_slots, drive, folder_for, prepare, unfinished_forks
-from perdure.campaign.preparation import planned, slots_for
+from perdure.campaign.launch import drive, folder_for, prepare, unfinished_forks
+from perdure.campaign.placing import Here, check_slots
+from perdure.campaign.preparation import planned
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign, load
 from perdure.campaign.record import RunRecord
@@ -43,7 +44,7 @@ def evaluate_campaign(
         raise file.error("a command has no snapshots. Give perdure eval a pattern of its checkpoints.")
     given = {key: value for key, value in overrides.items() if value is not None}
     evaluation = from_flags(Evaluate, (vars(table) if table else {}) | given, FLAGS).evaluation()
-    places = slots_for(file, 1 if inline else slots)
+    places = Here(file, 1 if inline else slots)
     with (
         Progress(bars=not inline) as progress,
         planned(file, folder, selection, {}, progress, inline=inline, evaluation=evaluation) as plans,

@@ -3,22 +3,23 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from perdure.campaign import planning
 from perdure.campaign.chores import Orders, Training, judging
 from perdure.campaign.closing import report
-from perdure.campaign.driver import Driver
-from perdure.campaign.heat import limits_of, watching
-from perdure.campaign.preparation import Planned, planned, slots_for
+from perdure.campaign.placing import Placement, Where, rules_of
+from perdure.campaign.preparation import Planned, planned
 from perdure.campaign.progress import Progress
 from perdure.campaign.reading import Campaign
 from perdure.campaign.record import RunRecord
 from perdure.campaign.staleness import OnStale, accept, refresh_evaluation
-from perdure.campaign.tasks import Rules, Task
+from perdure.campaign.submitting import draft
+from perdure.campaign.tasks import Task
 from perdure.campaign.wording import table
 from perdure.engines.gpus import visible_cards
 from perdure.errors import BadInput, Damaged, counted, listing, out_of_room, suggest
@@ -32,9 +33,6 @@ from perdure.store.records import Spec, State
 from perdure.store.status import read_status
 from perdure.store.windows import read_window
 from perdure.worker.usercode import UserCode
-
-ENGINES = ("local",)
-MAX_SLOTS = 400
 
 
 def run_campaign(
@@ -54,6 +52,7 @@ def run_campaign(
     dry_run: bool = False,
     inline: bool = False,
     engine: str = "local",
+    detach: bool = False,
     dir: str | os.PathLike[str] | None = None,
 ) -> Campaign:
     """Train whatever is still missing, as `perdure run` does, and return the selected runs.
@@ -65,16 +64,15 @@ def run_campaign(
         raise BadInput(
             'run_campaign was called while its own function was imported. Put it under if __name__ == "__main__".'
         )
-    for name, value, options in (("engine", engine, ENGINES), ("stale", stale, ("keep", "rerun", "accept"))):
-        if value not in options:
-            raise BadInput(f'--{name} cannot be "{value}". {suggest(value, options)}')
-    check_slots(slots)
+    if stale not in (options := get_args(OnStale)):
+        raise BadInput(f'--stale cannot be "{stale}". {suggest(stale, options)}')
+    where = Where(engine, slots, inline, detach)
     campaign_file = read_campaign(Path(file))
     if pause_after is not None and (pause_after < 1 or campaign_file.settings.train is None):
         raise BadInput("--pause-after takes a step from 1, and needs a function that loops over run.steps.")
     folder = folder_for(campaign_file, dir)
     selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
-    places = [] if dry_run else slots_for(campaign_file, 1 if inline else slots)[:MAX_SLOTS]
+    placement = None if dry_run else where.placement(campaign_file, folder)
     with (
         Progress(bars=not inline) as progress,
         planned(campaign_file, folder, selection, from_dotted(set or {}), progress, inline=inline) as plans,
@@ -83,17 +81,22 @@ def run_campaign(
             plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection))
         before = plans.campaign(folder)
         redo = [run for run in before if run._run and not run.parent and (force or (stale == "rerun" and run.stale))]
-        if dry_run:
+        if placement is None:
             print(_intentions(before, redo))
+            if engine == "slurm":
+                count = sum(run in redo or not (run._accounted_for or run.job) for run in before)
+                print(
+                    f"\n{draft(campaign_file, folder, count, slots or campaign_file.settings.slurm.max_jobs)}", end=""
+                )
             return before
         prepare(folder, plans, before, redo, stale, progress, fill_missing=fill_missing)
         now = plans.campaign(folder) if redo or stale != "keep" else before
-        _announce(campaign_file, now, len(places), progress)
+        _announce(campaign_file, now, placement, progress)
         drive(
             campaign_file,
             folder,
             plans,
-            places,
+            placement,
             progress,
             now=now,
             take_over=take_over,
@@ -101,13 +104,12 @@ def run_campaign(
             fill_missing=fill_missing,
         )
     after = plans.campaign(folder)
-    report(plans, after, campaign_file.shown if dir is None else str(dir), progress)
+    shown = campaign_file.shown if dir is None else str(dir)
+    if detach and not after.complete:
+        progress.say(f"{after._states}. Use perdure status {shlex.quote(shown)}, or run without --detach to watch.")
+    else:
+        report(plans, after, shown, progress)
     return after
-
-
-def check_slots(slots: int | None, flag: str = "--slots") -> None:
-    if slots is not None and not (isinstance(slots, int) and 1 <= slots <= MAX_SLOTS):
-        raise BadInput(f"{flag} must be from 1 to {MAX_SLOTS}, not {slots!r}.")
 
 
 def check_writable(folder: Path, flag: str) -> None:
@@ -161,8 +163,8 @@ def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
     def verb(run: RunRecord) -> str:
         if run.id in again:
             return "set aside and start anew"
-        if run.state in (State.RUNNING, State.PAUSED):
-            return "wait for" if run.state == State.RUNNING else "leave paused"
+        if run.state in (State.RUNNING, State.QUEUED, State.PAUSED):
+            return "leave paused" if run.state == State.PAUSED else "wait for"
         return "start" if run.state == State.PENDING else "resume" if run.checkpoints else "start again"
 
     listed = table(["would", "run", "id"], [[verb(run), run.name, run.id] for run in todo]) + "\n" if todo else ""
@@ -215,9 +217,9 @@ def prepare(
             refresh_evaluation(folder, run._window, before._code, stale, force=force)
 
 
-def _announce(file: CampaignFile, campaign: Campaign, slots: int, progress: Progress) -> None:
+def _announce(file: CampaignFile, campaign: Campaign, placement: Placement, progress: Progress) -> None:
     settings, todo = file.settings, [run for run in campaign if not run._finished]
-    at_once = f", {min(slots, len(todo))} at a time" if todo else ""
+    at_once = f", {min(placement.at_once, len(todo))} at a time" if todo and placement.at_once else ""
     counts = f"{counted(len(campaign), 'run')}, {len(campaign) - len(todo):,} finished, {len(todo):,} to train"
     progress.say(f"{file.shown}: {counts}{at_once}")
     if todo and "gpus" not in settings.resources.model_fields_set:
@@ -230,7 +232,7 @@ def drive(
     file: CampaignFile,
     folder: CampaignFolder,
     plans: Planned,
-    slots: list[list[str]],
+    placement: Placement,
     progress: Progress,
     *,
     now: Campaign | None = None,
@@ -251,9 +253,7 @@ def drive(
         elif run._run and run._finished and not run._complete and (task := judging(orders, run.id, run.name, run._run)):
             tasks.append(task)
     progress.begin(len(specs), len(specs) - len(tasks))
-    rules = Rules(settings.retries, settings.takeover, take_over, settings.timeout, settings.cooldown)
-    with watching(limits_of(file) if tasks else None, slots, progress) as cooling:
-        Driver(folder.path, plans.engine, slots, rules, progress, plans.signals, cooling).drive(tasks)
+    placement.do(orders, plans, tasks, rules_of(settings, take_over=take_over), progress)
     if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
         progress.say(f"{after._states}. Run the same command to go on.")
         plans.signals.check()

@@ -71,11 +71,8 @@ def planned(
     trial = expand(file, overrides) if overrides else variants
     selection.check(file, trial)
     inputs = planning.input_digests(file, folder)
-    setup = ServerSetup(str(file.root), settings.train, settings.preload)
     with DriverSignals() as signals:
-        engine = (
-            InlineEngine() if inline else local_engine(setup, settings.resources.threads, progress.say, signals.check)
-        )
+        engine = InlineEngine() if inline else start_engine(file, progress, signals)
         with contextlib.closing(engine):
             resolved = planning.resolve(
                 file, variants, engine, signals.check, evaluation.function if evaluation else None
@@ -98,6 +95,14 @@ def planned(
             )
             signals.check()
             yield Planned(engine, signals, whole, chosen, assumptions, resolved.fields)
+
+
+def server_setup(file: CampaignFile) -> ServerSetup:
+    return ServerSetup(str(file.root), file.settings.train, file.settings.preload)
+
+
+def start_engine(file: CampaignFile, progress: Progress, signals: DriverSignals) -> Engine:
+    return local_engine(server_setup(file), file.settings.resources.threads, progress.say, signals.check)
 
 
 def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """A campaign as it stands on disk. Nothing here imports the user's code."""
 
+import dataclasses
 import functools
 import os
 from collections import Counter
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from perdure.campaign.control import Control
+from perdure.campaign.queued import REFUSED, Queue
 from perdure.campaign.record import Entry, RunRecord, read_record
 from perdure.errors import BadInput, Damaged, listing, suggest
 from perdure.spec.identity import text_digest
@@ -15,7 +17,7 @@ from perdure.spec.sources import CurrentCode
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
-from perdure.store.records import Spec
+from perdure.store.records import Spec, State
 from perdure.store.windows import Window
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Campaign:
         self._code = CurrentCode(self._file.parent.resolve() if self._file else None, plan.sources if plan else {})
         self._folders = folder.runs()
         self._all = all
+        self._queue = Queue(folder)
         self._planned: dict[str, Entry] = {}
         self._names: dict[str, str] = {}
         for variant in plan.variants if plan else []:
@@ -128,7 +131,9 @@ class Campaign:
 
     def pause(self, run: str, *, by: str | None = None, wait: float | None = None) -> int | None:
         """Save a run, free its slot, and hold it until `resume`. Returns the step at which it is held."""
-        return self._control(run, by, wait).pause()
+        step = self._control(run, by, wait).pause()
+        self._queue.free(self[run].id)
+        return step
 
     def resume(self, run: str, *, by: str | None = None) -> int:
         """Lift a pause, so that a driver trains it again. Returns the step that it goes on from."""
@@ -192,6 +197,16 @@ class Campaign:
         return dict(sorted(others.items(), key=lambda item: item[1].name))
 
     def _read(self, entry: Entry) -> RunRecord:
+        record = self._on_disk(entry.id)
+        if record._complete or (job := self._queue.look_up(entry.id)) is None:
+            return record
+        if job.state == REFUSED:
+            return dataclasses.replace(record, error=job.reason)
+        waits = record.state in (State.PENDING, State.INTERRUPTED) or (record.state, job.state) == ("failed", "PENDING")
+        return dataclasses.replace(record, state=State.QUEUED.value if waits else record.state, job=job._asdict())
+
+    def _on_disk(self, id: str) -> RunRecord:
+        entry = self._planned.get(id) or self._others[id]
         run = self._folders.get(entry.id)
         if run is None and (begun := self._store.named(entry.name, entry.id)).path.is_dir():
             run = begun  # Since the folder was listed.

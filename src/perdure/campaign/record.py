@@ -61,6 +61,8 @@ class RunRecord:
     window: dict[str, list[int]] = field(repr=False)
     #: Its `state`, `error`, `stale`, `episodes`, `metrics` and `sparse`. None if the run has no window.
     evaluation: dict[str, Any] | None = field(repr=False)
+    #: Its Slurm job's `id`, `state` and `reason`, while it has one.
+    job: dict[str, str] | None = field(default=None, repr=False)
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
     _run: RunFolder | None = field(repr=False, compare=False)

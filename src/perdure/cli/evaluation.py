@@ -162,7 +162,8 @@ def _refuse(given: dict[str, Any], names: tuple[str, ...], mode: str) -> None:
 def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
     from perdure.campaign.judging import FLAGS
     from perdure.foreign import patterns, queue, stages
-    from perdure.spec.file import Evaluate, Thermal, WindowTable, from_flags, parse_duration
+    from perdure.spec.file import Evaluate, Thermal, WindowTable, from_flags
+    from perdure.spec.tables import parse_duration
 
     command = _words("--command", given["command"])
     if (command is None) == (settings["function"] is None):

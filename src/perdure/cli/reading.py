@@ -58,17 +58,24 @@ def _change_row(run: RunRecord, change: dict[str, Any]) -> list[str]:
 
 
 def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
-    begun = run.state != State.PENDING
+    begun = run.attempts > 0 and run.state != State.PENDING
     step = f"{run.step}/{run.steps}" if run.steps is not None else str(run.step or "")
     values = ["" if (value := run.value(metric)) is None else number(value) for metric in metrics]
     marks = ["stale"] * run.stale + ["steered"] * run.steered
+    marks += [_job_remark(run.state, **run.job)] if run.job else []
     errors = [run.error, *run.warnings]
     if run.evaluation and run.state == State.DONE:
         episodes, errors = run.evaluation["episodes"], [*errors, run.evaluation["error"]]
         marks += [f"{episodes['completed']:,}/{episodes['planned']:,} episodes"]
         marks += ["evaluated by older code"] * (run.evaluation["stale"] and not run.stale)
-    remarks = "; ".join([*marks, *(text.partition("\n")[0][:160] for text in errors if text)])
+    remarks = "; ".join([*marks, *(text.partition("\n")[0][:240] for text in errors if text)])
     return [run.name, run.id[:8], run.state, step, duration(run.seconds) if begun else "", *values, remarks]
+
+
+def _job_remark(run_state: str, id: str, state: str, reason: str) -> str:
+    if state == "PENDING":
+        return f"job {id} waits" + ("" if reason == "None" else f": {reason}")
+    return f"job {id}" + (" has not begun it yet" if run_state == State.QUEUED else "")
 
 
 def logs(

@@ -69,7 +69,7 @@ def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir
     # All are held before any is waited for, and those that wait in the queue first, or they would take the freed slots.
     for record in sorted(runs, key=lambda record: record.state == State.RUNNING) if run is None else ():
         with contextlib.suppress(BadInput):  # It has finished meanwhile, which is reported below.
-            found.pause(record.id, by=by, wait=0)
+            found._control(record.id, by, 0).pause()
     _tell(runs, lambda id: found.pause(id, by=by), "paused at step {step}")
 
 

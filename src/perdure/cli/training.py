@@ -50,7 +50,8 @@ def run(
     allow_missing: options.AllowMissing = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be trained, and change nothing.")] = False,
     inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
-    engine: Annotated[str, typer.Option(help="Where to train: local.")] = "local",
+    engine: Annotated[str, typer.Option(help="Where to train: local, slurm or ray.")] = "local",
+    detach: Annotated[bool, typer.Option("--detach", help="With slurm: submit the jobs, and return.")] = False,
     dir: options.Dir = None,
 ) -> None:
     """Train and evaluate whatever is still missing. After any interruption, run the same command again."""
@@ -72,10 +73,12 @@ def run(
         dry_run=dry_run,
         inline=inline,
         engine=engine,
+        detach=detach,
         dir=dir,
     )
     forgiven = allow_missing and all(run._accounted_for for run in campaign)
-    raise typer.Exit(0 if dry_run or campaign.complete or forgiven else 1)
+    submitted = detach and all(run._complete or run.job for run in campaign)
+    raise typer.Exit(0 if dry_run or submitted or campaign.complete or forgiven else 1)
 
 
 def verify(

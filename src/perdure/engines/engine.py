@@ -27,6 +27,8 @@ class Ended:
     status: int
     #: None if the worker died before it could answer.
     reply: Reply | None
+    #: Whether it was killed for memory. None if it ran on this machine, which can then tell.
+    starved: bool | None = None
 
     @classmethod
     def parse(cls, key: str, status: int, reply: str | bytes) -> "Ended":

@@ -12,7 +12,8 @@ from perdure.campaign.chores import Evaluating
 from perdure.campaign.closing import MAX_NAMED
 from perdure.campaign.driver import Driver
 from perdure.campaign.heat import watching
-from perdure.campaign.launch import check_slots, check_writable
+from perdure.campaign.launch import check_writable
+from perdure.campaign.placing import check_slots
 from perdure.campaign.progress import Progress
 from perdure.campaign.signals import DriverSignals
 from perdure.campaign.staleness import OnStale, evaluation_is_stale, refresh_evaluation

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator, TypeAdapter, model_validator
 
 from perdure.errors import BadInput, suggest
+from perdure.spec.clusters import Ray, Slurm
 from perdure.spec.goal import Goal
 from perdure.spec.identity import text_digest
+from perdure.spec.tables import Duration, PositiveDuration, Text, parse_duration, positive
 from perdure.spec.validation import Invalid, validate
 from perdure.spec.values import MAX_DEPTH, canonical, flatten, too_deep
 from perdure.spec.window import MAX_EPISODES, Evaluation
@@ -21,28 +23,13 @@ from perdure.spec.window import MAX_EPISODES, Evaluation
 MAX_BYTES = 10_000_000
 MAX_PROCESSES = 256
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,12})?) ?(ms|s|m|h|d) ?")
 # The TOML parser takes quadratic time over the parts of one dotted key, so such a key is refused beforehand.
 _ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,64}+"|'[^'\n]{0,64}+')[ \t]*+){200}""")
 
 
-def parse_duration(text: Any) -> float:
-    """Seconds, from text such as "90s", "5m" or "1h30m"."""
-    if not isinstance(text, str) or not text or _DURATION_PART.sub("", text):
-        raise ValueError('it should be a duration such as "30s", "5m" or "2h"')
-    return sum(float(number) * _UNITS[unit] for number, unit in _DURATION_PART.findall(text))
-
-
-def _positive(seconds: float) -> float:
-    if seconds <= 0:
-        raise ValueError("it should be longer than nothing")
-    return seconds
-
-
 def _interval(value: Any) -> int | float:
     if isinstance(value, str):
-        return _positive(parse_duration(value))
+        return positive(parse_duration(value))
     if type(value) not in (int, float) or not 1 <= value < math.inf or value % 1:
         raise ValueError('it should be a number of steps, or a duration such as "5m"')
     return int(value)
@@ -84,23 +71,16 @@ def _function(text: str) -> str:
     return f"{Path(place).as_posix() if place.endswith('.py') else place}:{name}"
 
 
-Duration = Annotated[float, PlainValidator(parse_duration)]
-PositiveDuration = Annotated[Duration, AfterValidator(_positive)]
 # Torch's CPU generator ignores the bits above 32, so larger seeds would silently repeat smaller ones.
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Seeds = Annotated[list[Seed], AfterValidator(_distinct)]
-Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 FunctionName = Annotated[Text, AfterValidator(_function)]
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(frozen=True)
+TableT = TypeVar("TableT", bound=BaseModel)
 
 
-TableT = TypeVar("TableT", bound=Table)
-
-
-class Experiment(Table):
+class Experiment(BaseModel, frozen=True):
     groups: list[str] = []
     config: dict[str, Any] = {}
     grid: dict[str, Any] = {}
@@ -108,13 +88,13 @@ class Experiment(Table):
     folds: Annotated[int | list[int] | None, PlainValidator(_experiment_folds)] = None
 
 
-class Checkpoints(Table):
+class Checkpoints(BaseModel, frozen=True):
     #: An integer is a number of steps, and a float is seconds.
     every: Annotated[int | float, PlainValidator(_interval)] = 300.0
     keep: int = Field(default=2, ge=1)
 
 
-class Resources(Table):
+class Resources(BaseModel, frozen=True):
     threads: int = Field(default=1, ge=1, le=4096)
     gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
     deterministic: bool = True
@@ -134,7 +114,7 @@ class Resources(Table):
         return self.threads * self.processes
 
 
-class WindowTable(Table):
+class WindowTable(BaseModel, frozen=True):
     window: Annotated[float, AfterValidator(_window)] = 0.1
     every: int | None = Field(default=None, ge=1)
     episodes: int = Field(default=8, ge=1, le=MAX_EPISODES)
@@ -144,11 +124,11 @@ class WindowTable(Table):
         return Evaluation(**vars(self), command=command)
 
 
-class Evaluate(WindowTable):
+class Evaluate(WindowTable, frozen=True):
     function: FunctionName
 
 
-class Thermal(Table):
+class Thermal(BaseModel, frozen=True):
     #: Degrees Celsius.
     pause_at: float = Field(default=93, gt=0, le=200)
     resume_at: float = Field(default=85, gt=0, le=200)
@@ -166,7 +146,7 @@ class Thermal(Table):
         return self
 
 
-class Settings(Table):
+class Settings(BaseModel, frozen=True):
     train: FunctionName | None = None
     command: Annotated[list[Text], Field(min_length=1)] | None = None
     seeds: Seeds = [0]
@@ -187,6 +167,8 @@ class Settings(Table):
     resources: Resources = Resources()
     evaluate: Evaluate | None = None
     thermal: Thermal | None = None
+    slurm: Slurm = Slurm()
+    ray: Ray = Ray()
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -235,6 +217,7 @@ class CampaignFile:
     path: Path  # Absolute.
     shown: str  # As the user typed it.
     digest: str
+    text: str
     settings: Settings
 
     @property
@@ -247,8 +230,12 @@ class CampaignFile:
 
 
 def read_campaign(path: Path) -> CampaignFile:
-    raw = _read_bytes(path)
-    data = _parse(path, raw)
+    return parse_campaign(path, _read_bytes(path))
+
+
+def parse_campaign(path: Path, raw: bytes) -> CampaignFile:
+    text = _decode(path, raw)
+    data = _parse(path, text)
     try:
         settings = validate(TypeAdapter(Settings), Settings, data, "a campaign file")
     except Invalid as problem:
@@ -261,7 +248,7 @@ def read_campaign(path: Path) -> CampaignFile:
             complaint = ", which belongs above the first [table]. Move it up."
         has = "lacks" if "no default" in complaint else "has"
         raise BadInput(f'{path}: {where} {has} "{key}"{complaint}') from None
-    return CampaignFile(path.parent.resolve() / path.name, str(path), text_digest(raw), settings)
+    return CampaignFile(path.parent.resolve() / path.name, str(path), text_digest(raw), text, settings)
 
 
 def from_flags(table: type[TableT], values: dict[str, Any], names: Mapping[str, str] | None = None) -> TableT:
@@ -296,12 +283,15 @@ def _read_bytes(path: Path) -> bytes:
     return raw
 
 
-def _parse(path: Path, raw: bytes) -> dict[str, Any]:
+def _decode(path: Path, raw: bytes) -> str:
     try:
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
     nested = BadInput(f"{path} is nested more than {MAX_DEPTH} deep, which is the limit.")
     if _ENDLESS_KEY.search(text):
         raise nested

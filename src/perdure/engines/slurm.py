@@ -1,0 +1,113 @@
+"""Slurm's own commands. None needs accounting, which many sites lack."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from perdure.errors import BadInput
+
+COMMAND_SECONDS = 120
+#: Slurm's default.
+MAX_ARRAY = 1001
+#: The states of a job that has ended for good.
+OVER = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+)
+
+
+class SlurmError(OSError):
+    """One of its commands has failed."""
+
+
+class Job(NamedTuple):
+    id: str
+    state: str
+    reason: str
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in OVER
+
+
+#: By a job's name, and then by its index in its array. One that is no array has the index "N/A".
+Jobs = dict[str, dict[str, Job]]
+
+
+def require_commands() -> None:
+    for name in ("sbatch", "squeue", "scontrol", "scancel"):
+        if shutil.which(name) is None:
+            raise BadInput(f"--engine slurm needs {name}, which is not on the PATH. Run this on a login node.")
+
+
+def _call(*command: str, script: str = "") -> str:
+    # Users set these to filter what they see, which would hide our jobs.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(
+            command,
+            input=script,
+            capture_output=True,
+            errors="surrogateescape",
+            env=environment,
+            timeout=COMMAND_SECONDS,
+            start_new_session=True,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"{command[0]} failed: {error}") from None
+    if done.returncode:
+        lines = (line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in done.stderr.splitlines())
+        raise SlurmError(f"{command[0]} says: {'; '.join(filter(None, lines))[:1000]}")
+    return done.stdout
+
+
+def array_limit() -> int:
+    limits = re.findall(r"(?:MaxArraySize\s*= |max_array_tasks=)(\d+)", _call("scontrol", "show", "config"))
+    if (limit := min(map(int, limits), default=MAX_ARRAY)) < 1:
+        raise BadInput("--engine slurm needs job arrays, which this site has turned off.")
+    return limit
+
+
+def time_limits(partitions: str | None) -> dict[str, str]:
+    """Of these partitions, or of the default one. Slurm takes a job that is too long, and lets it wait for ever."""
+    limits = {}
+    for line in _call("scontrol", "--oneliner", "show", "partition").splitlines():
+        about = dict(re.findall(r"(\w+)=(\S+)", line))
+        if about.get("PartitionName") in partitions.split(",") if partitions else about.get("Default") == "YES":
+            limits[about["PartitionName"]] = about.get("MaxTime", "UNLIMITED")
+    return limits
+
+
+def submit(script: str, options: Sequence[str]) -> str:
+    """The job's id. Options on the command line win over the user's SBATCH_ variables; those in a script do not."""
+    return _call("sbatch", "--parsable", *options, script=script).strip().rpartition("\n")[2].partition(";")[0]
+
+
+def jobs(names: Collection[str]) -> Jobs:
+    """Slurm forgets a job some minutes after its end."""
+    found: Jobs = {}
+    flags = ["--noheader", "--all", "--array", "--states=all", "--format=%j|%K|%i|%T|%r"]
+    for line in _call("squeue", *flags, f"--name={','.join(sorted(names))}").splitlines() if names else ():
+        if len(parts := line.split("|", 4)) == 5:
+            found.setdefault(parts[0], {})[parts[1]] = Job(*parts[2:])
+    return found
+
+
+def cancel(ids: Sequence[str]) -> None:
+    """With a filter such as --state, Slurm 22.05 would cancel all of an array that waits, not the jobs named."""
+    for first in range(0, len(ids), 1000):
+        _call("scancel", *ids[first : first + 1000])
+
+
+def requeue(id: str) -> None:
+    _call("scontrol", "requeue", id)
