@@ -213,6 +213,11 @@ def heeded_signals() -> list[int]:
     return [n for n in LEAVE_SIGNALS if n != hangup or signal.getsignal(n) != signal.SIG_IGN]
 
 
+def lower_priority() -> None:
+    if POSIX:
+        os.nice(10)
+
+
 def thread_count() -> int:
     """Native threads included. Linux only."""
     return len(os.listdir("/proc/self/task"))

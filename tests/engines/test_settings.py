@@ -40,5 +40,6 @@ def test_bad_settings_are_refused_and_nothing_is_written(project, monkeypatch, l
 )
 def test_the_script_asks_for_what_its_runs_need(project, resources, options):
     project.function("def train(run): pass", f"seeds = [0, 1, 2, 3]\nslurm.pack = 3\n[resources]\n{resources}")
+    project.environment["PATH"] = ""
     script = project.run("--engine", "slurm", "--dry-run", "--slots", "5").stdout
     assert all(f"\n#SBATCH {option}\n" in script for option in [*options, "--array=0-1%5"])

@@ -11,7 +11,7 @@ from perdure.campaign.queued import BEING_SUBMITTED, REFUSED, Queue
 from perdure.campaign.record import RunRecord
 from perdure.campaign.submitting import Submitter
 from perdure.campaign.tasks import Held, Rules, Settled, Task
-from perdure.campaign.wording import duration
+from perdure.campaign.wording import duration, number
 from perdure.engines.slurm import Job, SlurmError
 from perdure.errors import counted
 from perdure.store.records import State
@@ -160,4 +160,6 @@ class Attendant:
         del self._runs[record.id]
         self._progress.warn_once(record.name, record.warnings)
         error = detail or record.error or (record.evaluation or {}).get("error")
-        self._progress.settled(word or record.state, record.name, error or duration(record.seconds))
+        score = record.value(metric) if (metric := self._orders.metric) else None
+        scored = "" if score is None else f"  {metric} {number(score)}"
+        self._progress.settled(word or record.state, record.name, error or duration(record.seconds) + scored)

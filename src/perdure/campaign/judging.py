@@ -6,17 +6,16 @@ from typing import Any
 
 from perdure.campaign import accounts
 from perdure.campaign.closing import window_advice
-from perdure.campaign.launch import drive, folder_for, prepare, unfinished_forks
+from perdure.campaign.launch import drive, located, prepare, unfinished_forks
 from perdure.campaign.placing import Here, check_slots
 from perdure.campaign.preparation import planned
 from perdure.campaign.progress import Progress
-from perdure.campaign.reading import Campaign, load
+from perdure.campaign.reading import Campaign
 from perdure.campaign.record import RunRecord
 from perdure.campaign.staleness import OnStale
-from perdure.errors import BadInput, counted, listing
-from perdure.spec.file import CampaignFile, Evaluate, from_flags, read_campaign
+from perdure.errors import counted, listing
+from perdure.spec.file import Evaluate, from_flags
 from perdure.spec.matrix import Selection
-from perdure.store.layout import CampaignFolder
 from perdure.store.records import State
 
 FLAGS = {"window": "The window's --fraction", "episodes": "--eval-episodes", "seed": "--eval-seed"}
@@ -36,7 +35,7 @@ def evaluate_campaign(
 ) -> Campaign:
     """`overrides` are keys of [evaluate], for this command alone."""
     check_slots(slots)
-    file, folder = _located(path, dir)
+    file, folder = located(path, dir)
     table = file.settings.evaluate
     if table is None and overrides.get("function") is None:
         raise file.error('it has no [evaluate] table. Add one, with function = "train.py:evaluate".')
@@ -64,16 +63,6 @@ def evaluate_campaign(
     _name_others(after.runs, progress)
     window_advice(after, str(path if dir is None else dir), progress)
     return after
-
-
-def _located(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
-    if path.is_dir():
-        stored = load(path)
-        if stored._file is None:
-            raise BadInput(f"{path} has no campaign file beside it, whose evaluator could be run. Name the file.")
-        path, dir = stored._file, path
-    file = read_campaign(path)
-    return file, folder_for(file, dir)
 
 
 def _name_others(runs: list[RunRecord], progress: Progress) -> None:

@@ -5,20 +5,21 @@ import dataclasses
 import os
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 from perdure.campaign import planning
 from perdure.campaign.chores import Orders, Training, judging
 from perdure.campaign.closing import report
-from perdure.campaign.placing import Placement, Where, rules_of
+from perdure.campaign.mirroring import Mirrors
+from perdure.campaign.placing import Here, OnSlurm, Placement, Where, rules_of
 from perdure.campaign.preparation import Planned, planned
 from perdure.campaign.progress import Progress
-from perdure.campaign.reading import Campaign
+from perdure.campaign.reading import Campaign, load
 from perdure.campaign.record import RunRecord
 from perdure.campaign.staleness import OnStale, accept, refresh_evaluation
-from perdure.campaign.submitting import draft
+from perdure.campaign.submitting import show_draft
 from perdure.campaign.tasks import Task
 from perdure.campaign.wording import table
 from perdure.engines.gpus import visible_cards
@@ -53,6 +54,7 @@ def run_campaign(
     inline: bool = False,
     engine: str = "local",
     detach: bool = False,
+    pull: bool = True,
     dir: str | os.PathLike[str] | None = None,
 ) -> Campaign:
     """Train whatever is still missing, as `perdure run` does, and return the selected runs.
@@ -73,10 +75,14 @@ def run_campaign(
     folder = folder_for(campaign_file, dir)
     selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
     placement = None if dry_run else where.placement(campaign_file, folder)
-    with (
-        Progress(bars=not inline) as progress,
-        planned(campaign_file, folder, selection, from_dotted(set or {}), progress, inline=inline) as plans,
-    ):
+    shown = campaign_file.shown if dir is None else str(dir)
+    with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(Progress(bars=not inline))
+        mirrors = stack.enter_context(Mirrors(campaign_file, folder, progress))
+        if not dry_run:
+            mirrors.open(pull=pull)  # Before planning, which looks for older runs that still count.
+        overrides = from_dotted(set or {})
+        plans = stack.enter_context(planned(campaign_file, folder, selection, overrides, progress, inline=inline))
         if not set:
             plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection))
         before = plans.campaign(folder)
@@ -85,27 +91,21 @@ def run_campaign(
             print(_intentions(before, redo))
             if engine == "slurm":
                 count = sum(run in redo or not (run._accounted_for or run.job) for run in before)
-                print(
-                    f"\n{draft(campaign_file, folder, count, slots or campaign_file.settings.slurm.max_jobs)}", end=""
-                )
+                show_draft(campaign_file, folder, count, slots, progress)
             return before
         prepare(folder, plans, before, redo, stale, progress, fill_missing=fill_missing)
         now = plans.campaign(folder) if redo or stale != "keep" else before
         _announce(campaign_file, now, placement, progress)
-        drive(
-            campaign_file,
-            folder,
-            plans,
-            placement,
-            progress,
-            now=now,
-            take_over=take_over,
-            pause_after=pause_after,
-            fill_missing=fill_missing,
-        )
+        runs = _safe_to_begin(now, progress) if mirrors.in_doubt else now.runs
+        mirrors.begin()
+        try:
+            flags: dict[str, Any] = {"take_over": take_over, "pause_after": pause_after, "fill_missing": fill_missing}
+            drive(campaign_file, folder, plans, placement, progress, now=runs, **flags)
+        finally:
+            mirrors.finish(plans.signals, shlex.quote(shown))
     after = plans.campaign(folder)
-    shown = campaign_file.shown if dir is None else str(dir)
-    if detach and not after.complete:
+    after._unmirrored = mirrors.behind and campaign_file.settings.mirror.strict
+    if detach and any(run.job for run in after):
         progress.say(f"{after._states}. Use perdure status {shlex.quote(shown)}, or run without --detach to watch.")
     else:
         report(plans, after, shown, progress)
@@ -130,6 +130,17 @@ def folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> Campai
     with contextlib.suppress(Damaged):  # It is about to be written again.
         Plan.read(folder.plan_file)  # Refuses a newer format.
     return folder
+
+
+def located(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
+    """From a campaign file, or from its folder of runs."""
+    if path.is_dir():
+        stored = load(path)
+        if stored._file is None:
+            raise BadInput(f"{path} has no campaign file beside it, and this needs one. Name the file, with --dir.")
+        path, dir = stored._file, path
+    file = read_campaign(path)
+    return file, folder_for(file, dir)
 
 
 def unfinished_forks(
@@ -188,7 +199,7 @@ def prepare(
 ) -> None:
     """Store the plan, and set aside or accept what the flags say. `force` is for the evaluations."""
     if running := [run.name for run in redo if run.state == State.RUNNING]:
-        raise BadInput(f"A run cannot be set aside while it is running: {listing(running)}. Stop its driver first.")
+        raise BadInput(f"A run cannot be set aside while it is running: {listing(running)}. Use perdure pause first.")
     again = {run.id for run in redo}
     for run in (run for run in before if run.id not in again and not fill_missing):
         anew = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
@@ -217,12 +228,22 @@ def prepare(
             refresh_evaluation(folder, run._window, before._code, stale, force=force)
 
 
+def _safe_to_begin(campaign: Campaign, progress: Progress) -> list[RunRecord]:
+    """While the Hub cannot be read, it may hold the work of any run that has none here."""
+    safe = [run for run in campaign if run._finished or run.checkpoints or run.step]
+    if held := len(campaign) - len(safe):
+        progress.say(f"{counted(held, 'run')} would start from step 0, and will not. Try again, or pass --no-pull.")
+    return safe
+
+
 def _announce(file: CampaignFile, campaign: Campaign, placement: Placement, progress: Progress) -> None:
     settings, todo = file.settings, [run for run in campaign if not run._finished]
     at_once = f", {min(placement.at_once, len(todo))} at a time" if todo and placement.at_once else ""
     counts = f"{counted(len(campaign), 'run')}, {len(campaign) - len(todo):,} finished, {len(todo):,} to train"
     progress.say(f"{file.shown}: {counts}{at_once}")
-    if todo and "gpus" not in settings.resources.model_fields_set:
+    if (queued := sum(run.state == State.QUEUED for run in todo)) and not isinstance(placement, OnSlurm):
+        progress.say(f"note: {queued:,} of them wait for Slurm. To leave them there, stop this and add --engine slurm.")
+    if todo and isinstance(placement, Here) and "gpus" not in settings.resources.model_fields_set:
         with contextlib.suppress(BadInput):
             if visible_cards():
                 progress.say('note: training on the CPU. To use this machine\'s GPUs, set "gpus" under [resources].')
@@ -235,7 +256,7 @@ def drive(
     placement: Placement,
     progress: Progress,
     *,
-    now: Campaign | None = None,
+    now: Iterable[RunRecord] | None = None,
     take_over: bool = False,
     pause_after: int | None = None,
     train: bool = True,
@@ -245,14 +266,14 @@ def drive(
     settings, specs = file.settings, plans.specs()
     orders = Orders(file, folder, plans.chosen.evaluation, fill_missing, pause_after)
     tasks: list[Task] = []
-    for run in plans.campaign(folder) if now is None else now:
+    for run in (runs := list(plans.campaign(folder) if now is None else now)):
         if train and not run._finished:
             tasks.append(Training(orders, specs[run.id], run._run))
             if run.stale and run.checkpoints:
                 progress.event("warning", run.name, "its code has changed since it began; it goes on with the new code")
         elif run._run and run._finished and not run._complete and (task := judging(orders, run.id, run.name, run._run)):
             tasks.append(task)
-    progress.begin(len(specs), len(specs) - len(tasks))
+    progress.begin(len(runs), len(runs) - len(tasks))
     placement.do(orders, plans, tasks, rules_of(settings, take_over=take_over), progress)
     if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
         progress.say(f"{after._states}. Run the same command to go on.")

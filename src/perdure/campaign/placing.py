@@ -15,7 +15,7 @@ from perdure.campaign.submitting import try_out
 from perdure.campaign.tasks import Rules, Task
 from perdure.engines import ray_cluster, slurm
 from perdure.engines.engine import Engine
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput, listing, suggest
 from perdure.spec.file import CampaignFile, Settings
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import Outcome
@@ -83,6 +83,8 @@ class OnRay:
         variables = {name: os.environ[name] for name in names if name in os.environ}
         if not tasks:
             return
+        if unset := [name for name in names if name not in variables]:
+            progress.say(f'note: [ray] "env" has {listing(unset)}, which this process does not')
         with ray_cluster.connected(self._address):
             from perdure.engines.ray_tasks import RayEngine
 

@@ -62,9 +62,9 @@ class Queue:
         job = self.job(pack)
         return job if job and job.is_live and job.state != REFUSED and not pack.has_ended else None
 
-    def live_arrays(self) -> set[str]:
+    def live_ids(self) -> list[str]:
         named = (jobs for name, jobs in self._jobs.items() if "N/A" not in jobs)
-        return {job.id.partition("_")[0] for jobs in named for job in jobs.values() if job.is_live}
+        return [job.id for jobs in named for job in jobs.values() if job.is_live]
 
     def _failed_check(self, submission: Submission) -> str | None:
         check = self._jobs.get(submission.check, {}).get("N/A")

@@ -16,6 +16,7 @@ from perdure.spec.identity import text_digest
 from perdure.spec.sources import CurrentCode
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
+from perdure.store.ledgers import HUB, Ledger
 from perdure.store.plan import Plan
 from perdure.store.records import Spec, State
 from perdure.store.windows import Window
@@ -40,6 +41,9 @@ class Campaign:
         self._folders = folder.runs()
         self._all = all
         self._queue = Queue(folder)
+        self._hub = Ledger.in_use(folder, HUB)
+        #: Set by a `run` whose strict mirrors were left behind.
+        self._unmirrored = False
         self._planned: dict[str, Entry] = {}
         self._names: dict[str, str] = {}
         for variant in plan.variants if plan else []:
@@ -58,7 +62,7 @@ class Campaign:
     @property
     def complete(self) -> bool:
         """Whether every run has diverged, or is done and has had its whole window evaluated."""
-        return self._plan is not None and all(run._complete for run in self.runs)
+        return self._plan is not None and not self._unmirrored and all(run._complete for run in self.runs)
 
     @property
     def _states(self) -> str:
@@ -198,7 +202,10 @@ class Campaign:
 
     def _read(self, entry: Entry) -> RunRecord:
         record = self._on_disk(entry.id)
-        if record._complete or (job := self._queue.look_up(entry.id)) is None:
+        if self._hub is not None:
+            sent, behind = self._hub.sent(entry.id), record._run and self._hub.unsent(entry.id, record._run)
+            record = dataclasses.replace(record, hub={"step": sent and sent.step, "behind": bool(behind)})
+        if record._complete or record.state == State.PAUSED or (job := self._queue.look_up(entry.id)) is None:
             return record
         if job.state == REFUSED:
             return dataclasses.replace(record, error=job.reason)

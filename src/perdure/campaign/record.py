@@ -63,6 +63,8 @@ class RunRecord:
     evaluation: dict[str, Any] | None = field(repr=False)
     #: Its Slurm job's `id`, `state` and `reason`, while it has one.
     job: dict[str, str] | None = field(default=None, repr=False)
+    #: With a Hub: the `step` of its newest checkpoint there, and whether the Hub is `behind`.
+    hub: dict[str, Any] | None = field(default=None, repr=False)
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
     _run: RunFolder | None = field(repr=False, compare=False)

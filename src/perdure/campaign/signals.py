@@ -12,7 +12,7 @@ class DriverSignals:
 
     def __init__(self) -> None:
         self.number: int | None = None
-        self.seen: set[int] = set()
+        self.seen: list[int] = []
         #: A Ctrl-C after the first signal. Schedulers repeat their own signals, so those never mean "at once".
         self.at_once = False
         self._previous: dict[int, Any] = {}
@@ -29,7 +29,7 @@ class DriverSignals:
     def _handle(self, number: int, frame: object) -> None:
         self.at_once |= self.number is not None and number == signal.SIGINT
         self.number = self.number or number
-        self.seen.add(number)
+        self.seen.append(number)
 
     def check(self) -> None:
         """Leave as the signal would have made this process leave."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Sequence
 
@@ -25,16 +26,24 @@ def _job_name(file: CampaignFile) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', file.path.stem)[:40]}-{os.urandom(5).hex()}"
 
 
-def draft(file: CampaignFile, folder: CampaignFolder, runs: int, cap: int | None) -> scripts.Script:
+def _draft(file: CampaignFile, folder: CampaignFolder, runs: int, cap: int | None) -> scripts.Script:
     """The script of the first array that would be submitted."""
     (submissions := Submissions(folder)).refresh()
     count = min(-(-runs // file.settings.slurm.pack), slurm.MAX_ARRAY)
     return scripts.job_script(file, _job_name(file), submissions.following().path, max(count, 1), cap)
 
 
+def show_draft(file: CampaignFile, folder: CampaignFolder, runs: int, cap: int | None, progress: Progress) -> None:
+    print(f"\n{_draft(file, folder, runs, cap or file.settings.slurm.max_jobs)}", end="", flush=True)
+    if shutil.which("sbatch"):
+        try_out(file, folder)
+    else:
+        progress.say("note: there is no sbatch here, so Slurm has not been asked whether it would take this")
+
+
 def try_out(file: CampaignFile, folder: CampaignFolder) -> None:
     """Have Slurm say whether it would take such a job."""
-    script, asked = draft(file, folder, 1, None), file.settings.slurm
+    script, asked = _draft(file, folder, 1, None), file.settings.slurm
     try:
         slurm.submit(str(script), [*script.options, "--test-only"])
         limits = slurm.time_limits(asked.partition or os.environ.get("SBATCH_PARTITION"))
@@ -59,10 +68,12 @@ class Submitter:
 
     def submit(self, specs: Sequence[Spec]) -> Sequence[Spec]:
         """In as many arrays as the site needs. Returns those that it got in before another driver submitted any."""
-        each, earlier = self._orders.file.settings.slurm.pack, self._queue.live_arrays()
+        each, live = self._orders.file.settings.slurm.pack, self._queue.live_ids()
+        earlier = {id.partition("_")[0] for id in live}
+        chained = self._cap is not None and len(live) + -(-len(specs) // each) > self._cap
         for first in range(0, len(specs), each * self._limit):
             # Slurm caps each array by itself, so under a cap they go one after another.
-            id = self._submit_array(specs[first : first + each * self._limit], earlier if self._cap else set())
+            id = self._submit_array(specs[first : first + each * self._limit], earlier if chained else set())
             if id is None:
                 return specs[:first]
             earlier.add(id)

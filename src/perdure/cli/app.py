@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import perdure
-from perdure.cli import agent, evaluation, reading, recipes, reporting, steering, training
+from perdure.cli import agent, evaluation, mirroring, reading, recipes, reporting, steering, training
 from perdure.errors import BadInput, Damaged, printable
 
 app = typer.Typer(
@@ -23,7 +23,7 @@ app = typer.Typer(
 for commands in (
     (training.init, training.run, training.verify, reading.status, reading.logs, reading.metrics),
     (steering.steer, steering.pause, steering.resume, steering.save, steering.stop, steering.fork),
-    (reporting.report, reporting.ui, reporting.export),
+    (reporting.report, reporting.ui, reporting.export, mirroring.push, mirroring.pull),
 ):
     for command in commands:
         app.command()(command)

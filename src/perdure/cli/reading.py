@@ -17,7 +17,9 @@ from perdure.cli import options
 from perdure.errors import printable
 from perdure.spec.goal import Goal
 from perdure.spec.values import strict_json
+from perdure.store import ledgers
 from perdure.store.layout import log_files
+from perdure.store.ledgers import Ledger
 from perdure.store.records import State
 
 
@@ -49,6 +51,8 @@ def status(
         rows = [_status_row(run, metrics) for run in found]
         print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
         print(found._states)
+        for ledger in filter(None, (Ledger.in_use(found._store, kind) for kind in ledgers.KINDS)):
+            print(printable(ledger.shortfall() or f"{ledger.title} is up to date."))
 
 
 def _change_row(run: RunRecord, change: dict[str, Any]) -> list[str]:
@@ -63,6 +67,8 @@ def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
     values = ["" if (value := run.value(metric)) is None else number(value) for metric in metrics]
     marks = ["stale"] * run.stale + ["steered"] * run.steered
     marks += [_job_remark(run.state, **run.job)] if run.job else []
+    if run.hub and run.hub["behind"]:
+        marks += ["not on the Hub yet" if run.hub["step"] is None else f"the Hub has step {run.hub['step']}"]
     errors = [run.error, *run.warnings]
     if run.evaluation and run.state == State.DONE:
         episodes, errors = run.evaluation["episodes"], [*errors, run.evaluation["error"]]
@@ -74,8 +80,13 @@ def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
 
 def _job_remark(run_state: str, id: str, state: str, reason: str) -> str:
     if state == "PENDING":
-        return f"job {id} waits" + ("" if reason == "None" else f": {reason}")
-    return f"job {id}" + (" has not begun it yet" if run_state == State.QUEUED else "")
+        ours = {
+            "None": "",
+            "Dependency": ": for the check of the nodes, or earlier arrays",
+            "JobArrayTaskLimit": ": max_jobs",
+        }
+        return f"job {id} waits{ours.get(reason, f': {reason}')}"
+    return f"job {id}" + (" will get to it" if run_state == State.QUEUED else "")
 
 
 def logs(

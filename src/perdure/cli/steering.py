@@ -60,7 +60,9 @@ def _tell(runs: list[RunRecord], act: Callable[[str], int | None], wording: str)
 
 def _note_idle(runs: list[RunRecord], what: str) -> None:
     if any(run.state != State.RUNNING for run in runs):
-        print(f"note: a driver that is still at work {what} by itself; otherwise use perdure run", file=sys.stderr)
+        print(
+            f"note: a driver that is still at work {what} by itself; otherwise run the campaign again", file=sys.stderr
+        )
 
 
 def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:

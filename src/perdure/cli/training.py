@@ -52,6 +52,7 @@ def run(
     inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
     engine: Annotated[str, typer.Option(help="Where to train: local, slurm or ray.")] = "local",
     detach: Annotated[bool, typer.Option("--detach", help="With slurm: submit the jobs, and return.")] = False,
+    no_pull: Annotated[bool, typer.Option("--no-pull", help="Do not look on the Hub for runs to resume.")] = False,
     dir: options.Dir = None,
 ) -> None:
     """Train and evaluate whatever is still missing. After any interruption, run the same command again."""
@@ -74,9 +75,10 @@ def run(
         inline=inline,
         engine=engine,
         detach=detach,
+        pull=not no_pull,
         dir=dir,
     )
-    forgiven = allow_missing and all(run._accounted_for for run in campaign)
+    forgiven = allow_missing and not campaign._unmirrored and all(run._accounted_for for run in campaign)
     submitted = detach and all(run._complete or run.job for run in campaign)
     raise typer.Exit(0 if dry_run or submitted or campaign.complete or forgiven else 1)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, PlainValidator, model_validator
 
-from perdure.spec.tables import PositiveDuration, Text, parse_duration, positive
+from perdure.spec.tables import PositiveDuration, Text, matching, parse_duration, positive
 
 MAX_WARNING = 18 * 3600
 
@@ -18,10 +18,7 @@ _OWN_OPTION = re.compile(
 )
 
 
-def _name(text: str) -> str:
-    if not re.fullmatch(r"[\w.,@+-]{1,200}", text):
-        raise ValueError("it should be a name of letters, digits and . , @ + - _")
-    return text
+Name = Annotated[str, matching(r"[\w.,@+-]{1,200}", "a name of letters, digits and . , @ + - _")]
 
 
 def parse_minutes(text: Any) -> int:
@@ -29,7 +26,10 @@ def parse_minutes(text: Any) -> int:
     if isinstance(text, str) and (clock := _CLOCK.fullmatch(text)):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         text = f"{days}d{hours}h{minutes}m{seconds}s"
-    return math.ceil(positive(parse_duration(text)) / 60)
+    try:
+        return math.ceil(positive(parse_duration(text)) / 60)
+    except ValueError:
+        raise ValueError('it should be a duration such as "30m" or "4h", or "1-12:00:00"') from None
 
 
 def _memory(text: Any) -> str:
@@ -47,8 +47,8 @@ def _option(text: str) -> str:
 
 
 class Slurm(BaseModel, frozen=True):
-    partition: Annotated[str, AfterValidator(_name)] | None = None
-    account: Annotated[str, AfterValidator(_name)] | None = None
+    partition: Name | None = None
+    account: Name | None = None
     #: In minutes.
     time: Annotated[int | None, PlainValidator(parse_minutes)] = None
     memory: Annotated[str | None, PlainValidator(_memory)] = None
@@ -74,4 +74,4 @@ class Ray(BaseModel, frozen=True):
     #: Ray's custom resources, which each attempt asks for.
     resources: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
     #: The names of the driver's environment variables that attempts get.
-    env: list[Annotated[str, Field(pattern=r"^\w+$")]] = []
+    env: list[Annotated[str, matching(r"\w+", 'a name alone, such as "HF_HOME"')]] = []

@@ -15,6 +15,7 @@ from perdure.errors import BadInput, suggest
 from perdure.spec.clusters import Ray, Slurm
 from perdure.spec.goal import Goal
 from perdure.spec.identity import text_digest
+from perdure.spec.mirror import Mirror
 from perdure.spec.tables import Duration, PositiveDuration, Text, parse_duration, positive
 from perdure.spec.validation import Invalid, validate
 from perdure.spec.values import MAX_DEPTH, canonical, flatten, too_deep
@@ -169,6 +170,7 @@ class Settings(BaseModel, frozen=True):
     thermal: Thermal | None = None
     slurm: Slurm = Slurm()
     ray: Ray = Ray()
+    mirror: Mirror = Mirror()
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

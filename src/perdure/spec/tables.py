@@ -22,6 +22,15 @@ def positive(seconds: float) -> float:
     return seconds
 
 
+def matching(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"it should be {what}")
+        return text
+
+    return AfterValidator(check)
+
+
 Duration = Annotated[float, PlainValidator(parse_duration)]
 PositiveDuration = Annotated[Duration, AfterValidator(positive)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]

@@ -90,14 +90,20 @@ def make_folder(path: Path) -> None:
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Prepare a folder under another name, then rename it. That fails if `path` is already a folder with files."""
-    prepared = temporary_beside(path)
-    prepared.mkdir()
-    try:
+    with scratch_folder(path.parent) as prepared:
         yield prepared
         os.rename(prepared, path)
-    finally:
-        shutil.rmtree(prepared, ignore_errors=True)
     sync(path.parent)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """On the same file system, so that what is made in it can be renamed into place."""
+    (scratch := temporary_beside(parent / "scratch")).mkdir()
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_json(path: Path, data: Any, *, durable: bool = True) -> None:

@@ -229,6 +229,9 @@ class CampaignFolder:
         run.create(fill_run)
         return run
 
+    def was_set_aside(self, id: str) -> bool:
+        return any(f"-{id}." in name for name in files.names_in(self.path / "set-aside"))
+
     def set_aside(self, run: RunFolder) -> Path:
         """Move a run or an evaluation out of the campaign, whole."""
         target = self.path / "set-aside" / f"{run.path.name}.{time.strftime('%Y%m%d-%H%M%S')}.{os.urandom(2).hex()}"

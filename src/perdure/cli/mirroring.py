@@ -1,0 +1,36 @@
+"""`perdure push` and `perdure pull`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from perdure.cli import options
+from perdure.errors import printable
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def push(
+    campaign: options.CampaignPath,
+    squash: Annotated[bool, typer.Option("--squash", help="Then drop the branches' history, to free quota.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace other trainings of these runs on the Hub.")] = False,
+    dir: options.Dir = None,
+) -> None:
+    """Send all that the mirrors lack, also of runs that finished before there was one."""
+    from perdure.mirror import commands
+
+    raise typer.Exit(0 if commands.push(campaign, dir, _say, squash=squash, force=force) else 1)
+
+
+def pull(
+    file: options.File,
+    force: Annotated[bool, typer.Option("--force", help="Set aside other trainings of these runs here.")] = False,
+    dir: options.Dir = None,
+) -> None:
+    """Fetch the runs that the Hub has and this folder lacks. perdure run does so by itself."""
+    from perdure.mirror import commands
+
+    raise typer.Exit(0 if commands.pull(file, dir, _say, force=force) else 1)

@@ -1,0 +1,55 @@
+"""A mirror as a driver starts it. Its input brings the campaign file, then word to finish, and ends with the driver."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+from perdure import processes
+from perdure.campaign.mirroring import ledgers
+from perdure.errors import BadInput, Damaged
+from perdure.mirror.serving import Server, Unavailable, mirror_of
+from perdure.spec.file import parse_campaign
+from perdure.store.layout import CampaignFolder
+from perdure.store.ledgers import HUB
+
+
+def main(verb: str, kind: str, path: str) -> int:
+    orders, answers, finishing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w"), threading.Event()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    name, text = json.loads(orders.readline())
+    file, folder = parse_campaign(Path(name), text.encode()), CampaignFolder(Path(path))
+
+    def listen() -> None:
+        while orders.readline():
+            finishing.set()
+        processes.kill_group(os.getpid())
+
+    def answer(text: str, kind: str = "note") -> None:
+        print(json.dumps([kind, text]), file=answers, flush=True)
+
+    threading.Thread(target=listen, daemon=True).start()
+    mirror = mirror_of(file, folder, next(ledger for ledger in ledgers(file, folder) if ledger.kind == kind))
+    if verb == "serve":
+        Server(mirror).serve(finishing.is_set)
+        return 0
+    try:
+        mirror.check()
+        if verb == "pull" and kind == HUB:
+            from perdure.mirror.pulling import pull
+
+            pull(file, folder, answer)
+    except BadInput as error:
+        answer(str(error), "refused")
+    except (Unavailable, Damaged, OSError) as error:
+        answer(f"warning: {mirror.ledger.title} cannot be read: {error}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    processes.block_leave_signals(True)  # A machine that shuts down signals all, and the last checkpoint is yet to go.
+    processes.lower_priority()
+    sys.exit(main(*sys.argv[1:]))

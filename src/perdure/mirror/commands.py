@@ -1,0 +1,83 @@
+"""`perdure push` and `perdure pull`. Each returns whether it has done all that it was asked."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from perdure.campaign import planning
+from perdure.campaign.launch import located
+from perdure.campaign.mirroring import ledgers
+from perdure.campaign.preparation import planned
+from perdure.campaign.progress import Progress
+from perdure.errors import BadInput, counted
+from perdure.mirror.serving import Server, Unavailable, mirror_of
+from perdure.spec.file import CampaignFile
+from perdure.spec.matrix import Selection
+from perdure.store.layout import CampaignFolder
+from perdure.store.ledgers import HUB, Ledger
+
+#: Failures in a row after which `push` gives up.
+TRIES = 4
+
+Say = Callable[[str], None]
+
+
+def push(path: Path, dir: Path | None, say: Say, *, squash: bool, force: bool) -> bool:
+    file, folder = located(path, dir)
+    if not (found := ledgers(file, folder)) or ((squash or force) and found[0].kind != HUB):
+        raise file.error('it has no such mirror. Add one, as in [mirror] hub = "user/repo".')
+    if not folder.runs():
+        raise file.error(f"nothing has been run in {folder.path} yet.")
+    done = []
+    for ledger in found:
+        try:
+            done.append(_push(file, folder, ledger, say, squash=squash, force=force))
+        except Unavailable as error:
+            say(f"{ledger.title} cannot be reached: {error}")
+            done.append(False)
+    return all(done)
+
+
+def _push(file: CampaignFile, folder: CampaignFolder, ledger: Ledger, say: Say, *, squash: bool, force: bool) -> bool:
+    mirror, title = mirror_of(file, folder, ledger), ledger.title
+    try:
+        mirror.check()
+    except BadInput as error:
+        raise file.error(f"[mirror]: {error}") from None
+    mirror.review(force=force)
+    ledger.note(None)
+    count = len(ledger.behind())
+    Server(mirror, lambda error: say(f"{title}: {error}")).serve(lambda: True, TRIES)
+    left = ledger.shortfall()
+    say(left or f"{title} is up to date; {counted(count, 'run')} sent.")
+    if squash and ledger.kind == HUB and not left:
+        from perdure.mirror.hub import Repository
+
+        repository = Repository(file)
+        for id in (heads := repository.heads()):
+            repository.squash(id)
+        say(f"Squashed the history of {counted(len(heads), 'run')}.")
+    return left is None
+
+
+def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
+    file, folder = located(path, dir)
+    if HUB not in [ledger.kind for ledger in ledgers(file, folder)]:
+        raise file.error('it has no Hub to pull from. Add [mirror] hub = "user/repo".')
+    from perdure.mirror import pulling
+
+    try:
+        count = pulling.pull(file, folder, say, force=force)
+    except Unavailable as error:
+        say(f"The Hub cannot be read: {error}")
+        return False
+    say(f"Pulled {counted(count, 'run')} into {folder.path}.")
+    if count:
+        try:
+            with (
+                Progress(bars=False) as progress,
+                planned(file, folder, Selection(), {}, progress, inline=False) as plans,
+            ):
+                planning.save_plan(folder, plans.whole, plans.assumptions)
+        except BadInput as error:
+            say(f"note: the campaign cannot be planned here, so commands need --all to show its runs. {error}")
+    return True

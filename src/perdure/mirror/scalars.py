@@ -1,0 +1,32 @@
+"""A run's figures as dashboards take them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.campaign.record import RunRecord
+from perdure.spec.values import flatten
+
+
+def numbers(values: Mapping[str, Any]) -> dict[str, float]:
+    """A command's rows may hold anything."""
+    plain = {name: value for name, value in values.items() if name != "step" and isinstance(value, int | float)}
+    return {name: value for name, value in plain.items() if isinstance(value, float) or abs(value) < 2**63}
+
+
+def settings(run: RunRecord) -> dict[str, bool | int | float | str]:
+    """Its config by dotted name, and what else tells it from the campaign's other runs."""
+    own = {"run.experiment": run.experiment, "run.seed": run.seed} | (
+        {} if run.fold is None else {"run.fold": run.fold}
+    )
+    values = {".".join(path): value for path, value in flatten(run.config)} | own
+    return {
+        name: value if isinstance(value, int | float | str) else json.dumps(value) for name, value in values.items()
+    }
+
+
+def summary(run: RunRecord) -> dict[str, float]:
+    results = numbers({"/".join(path): value for path, value in flatten(run.results or {})})
+    judged = run.evaluation["metrics"] if run.evaluation and run._complete else {}
+    means = {f"window/{name}": figures["mean"] for name, figures in judged.items()}
+    return {f"results/{name}": value for name, value in results.items()} | means

@@ -1,0 +1,139 @@
+"""Keeping one mirror up with a campaign."""
+
+import abc
+import contextlib
+import importlib
+import os
+import re
+import time
+from collections.abc import Callable
+
+import filelock
+
+from perdure.campaign.reading import load
+from perdure.campaign.record import RunRecord
+from perdure.campaign.retries import backoff
+from perdure.errors import BadInput, Damaged
+from perdure.spec.file import CampaignFile
+from perdure.store import files
+from perdure.store.layout import CampaignFolder
+from perdure.store.ledgers import Ledger
+
+LOOK_SECONDS = 0.5
+
+
+class Unavailable(Exception):
+    """The service has failed, and may do better later. The message holds no secret."""
+
+    def __init__(self, error: object, seconds: float = 0.0, secret: str | None = None) -> None:
+        text = re.sub(r"\?\S+", "", " ".join(str(error).split()))  # A signed address is a secret too.
+        for value in filter(None, (secret, os.environ.get("HF_TOKEN"), os.environ.get("WANDB_API_KEY"))):
+            text = text.replace(value.strip(), "...") if value.strip() else text
+        super().__init__(text[:300] or type(error).__name__)
+        #: How long it has asked to be left alone.
+        self.seconds = seconds
+
+
+class Mirror(abc.ABC):
+    def __init__(self, file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> None:
+        self.file = file
+        self.folder = folder
+        self.ledger = ledger
+
+    def check(self) -> None:  # noqa: B027 - not all have credentials
+        """Raises `BadInput` if it could never send, and `Unavailable` if that cannot be told now."""
+
+    @abc.abstractmethod
+    def review(self, *, force: bool) -> None:
+        """Before a push: have the ledger doubt whatever has been deleted or changed there since."""
+
+    def delay(self, run: RunRecord, *, finishing: bool) -> float:
+        """The seconds until it may send this run."""
+        return 0.0
+
+    @abc.abstractmethod
+    def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:
+        """Raises `Unavailable`, or `BadInput` if trying again would not help."""
+
+    def close(self) -> None:  # noqa: B027
+        """Only after it has finished. A mirror may be killed at any moment instead."""
+
+
+def mirror_of(file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> Mirror:
+    """Each is imported when it is needed, since each needs its own extra."""
+    homes = {"hub": "uploading.Uploader", "tensorboard": "events.EventFiles", "wandb": "tracking.Tracker"}
+    module, _, name = homes[ledger.kind].partition(".")
+    mirror: Mirror = getattr(importlib.import_module(f"perdure.mirror.{module}"), name)(file, folder, ledger)
+    return mirror
+
+
+class Server:
+    def __init__(self, mirror: Mirror, say: Callable[[str], None] = lambda text: None) -> None:
+        self._mirror = mirror
+        self._ledger = mirror.ledger
+        self._say = say
+        #: By run: its stamp when it was refused, and why.
+        self._refused: dict[str, tuple[str, str]] = {}
+        self._tried: dict[str, float] = {}
+        self._failures = 0
+
+    def serve(self, finishing: Callable[[], bool], tries: int | None = None) -> None:
+        """Once `finishing`, it sends what is behind then and returns; or gives up after `tries` failures in a row."""
+        files.make_folder(self._ledger.path)
+        lock, left = filelock.FileLock(self._ledger.path / "lock"), None
+        while tries is None or self._failures < tries:
+            began, last = time.monotonic(), finishing()
+            behind = {id: at for id, at in self._ledger.behind().items() if self._refused.get(id, [""])[0] != at}
+            if last:
+                left = set(behind) if left is None else left & set(behind)
+                if not left:
+                    break
+            pause = max(LOOK_SECONDS, 10 * (time.monotonic() - began))  # It takes a tenth of a core at most.
+            with contextlib.suppress(filelock.Timeout):  # Another driver's mirror serves the campaign.
+                if behind and (lock.is_locked or lock.acquire(blocking=False)):
+                    sent, rest = self._send(behind if left is None else {id: behind[id] for id in left}, last)
+                    left, pause = left and left - sent, rest or (0 if last and sent else pause)
+            until = time.monotonic() + pause
+            while time.monotonic() < until and (self._failures or finishing() == last):
+                time.sleep(0.05)
+        self._mirror.close()
+        lock.release()
+
+    def _send(self, behind: dict[str, str], finishing: bool) -> tuple[set[str], float]:
+        """Those that have ended go first, then those that have waited longest. Returns the seconds to back off too."""
+        sent: set[str] = set()
+        campaign = load(self._mirror.folder.path, all=True)
+        runs = [campaign._on_disk(id) for id in behind if id in campaign._folders]
+        for run in sorted(runs, key=lambda run: (not run._finished, self._tried.get(run.id, 0))):
+            if (seconds := self._mirror.delay(run, finishing=finishing)) > 0:
+                if finishing:
+                    self._note(f"its budget of commits is spent until {time.strftime('%H:%M', _in(seconds))}")
+                    return sent, min(seconds, 60)
+                continue
+            self._tried[run.id] = time.monotonic()
+            try:
+                # Read anew, since it may have gone on while others were sent.
+                if stamp := self._ledger.unsent(run.id, campaign._folders[run.id]):
+                    self._mirror.send(campaign._on_disk(run.id), stamp, finishing=finishing)
+            except (BadInput, Damaged) as error:
+                self._refused[run.id] = behind[run.id], f"{run.name}: {error}"
+            except (Unavailable, OSError) as error:
+                self._failures += 1
+                self._note(str(error))
+                return sent, max(backoff(self._failures), getattr(error, "seconds", 0))
+            else:
+                self._refused.pop(run.id, None)
+            sent.add(run.id)
+            self._failures = 0
+            self._note(next((why for _, why in self._refused.values()), None))
+        return sent, 0
+
+    def _note(self, error: str | None) -> None:
+        with contextlib.suppress(OSError):  # A full disk.
+            if error and (standing := self._ledger.standing()) and standing.error != error:
+                self._say(error)
+            self._ledger.note(error)
+
+
+def _in(seconds: float) -> time.struct_time:
+    return time.localtime(time.time() + seconds)

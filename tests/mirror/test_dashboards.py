@@ -1,0 +1,162 @@
+"""TensorBoard's files, read by its own reader, and W&B's, written by its own client."""
+
+import gzip
+import json
+import shutil
+import socket
+import struct
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
+
+import perdure
+from harness import until
+
+isolated = pytest.mark.skipif(
+    [name for _, name in socket.if_nameindex()] != ["lo"],
+    reason="only loopback may exist: run under tests/loopback-only",
+)
+
+
+def events(project, tag):
+    """All that were written, whatever a reader would purge."""
+    loaders = (LegacyEventFileLoader(str(path)) for path in project.root.glob("runs/c/tensorboard/*/*/*"))
+    written = (event for loader in loaders for event in loader.Load())
+    return [(event.step, value.simple_value) for event in written for value in event.summary.value if value.tag == tag]
+
+
+def losses(run):
+    return [(row["step"], pytest.approx(row["loss"])) for row in run.metrics() if "loss" in row]
+
+
+def test_tensorboard_has_each_step_once_while_it_trains_and_across_a_kill(project):
+    driver = project.judged(top="mirror.tensorboard = true", every=10).start(faults={17: "nap", 18: "gate"})
+    project.at(18)
+    until(lambda: [step for step, _ in events(project, "loss")] == [*range(1, 18)])
+    driver.kill()
+    perdure.load(project.file).steer("default", {"lr": 0.02})
+    run = project.done_inline()
+    assert events(project, "loss") == losses(run)
+
+    (folder,) = project.root.glob("runs/c/tensorboard/default/*")
+    reader = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    assert [(event.step, event.value) for event in reader.Scalars("loss")] == losses(run)
+    assert reader.Scalars("window/score")[0].value == pytest.approx(run.value("score"))
+    about = parse_session_start_info_plugin_data(reader.PluginTagToContent("hparams")[SESSION_START_INFO_TAG])
+    assert (about.hparams["lr"].number_value, about.hparams["run.experiment"].string_value) == (0.01, "default")
+
+
+def test_tensorboard_is_filled_in_afterwards_from_a_commands_rows(project):
+    rows = [{"step": 1, "loss": 2, "note": "text"}, {"step": 1, "loss": 3}, {"step": 2, "loss": 1e300, "big": 10**400}]
+    project.write("rows", "".join(json.dumps(row) + "\n" for row in rows))
+    project.write("c.toml", 'command = ["cp", "rows", "{folder}/metrics.jsonl"]\n[experiments."../../a b"]')
+    project.run()
+    assert "it has no such mirror" in project.cli("push", "c.toml", status=2).stderr
+    project.edit("c.toml", "[exp", "mirror.tensorboard = true\n[exp")
+    for _ in range(2):
+        assert "1 run sent" in project.cli("push", "c.toml").stderr
+        assert events(project, "loss") == [(1, 3), (2, float("inf"))]
+        shutil.rmtree(project.root / "runs/c/tensorboard")
+
+
+def records(path):
+    """A .wandb file is a LevelDB log of protobufs, after a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, parts = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (room := -at % 32768) and room < 7:
+            at += room
+            continue
+        size, kind = struct.unpack_from("<HB", data, at + 4)
+        parts, at = parts + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def values(items):
+    return {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+@isolated
+def test_wandb_has_each_step_once_across_a_pause_with_its_config_and_group(project, monkeypatch, tmp_path):
+    for name, value in {"WANDB_MODE": "offline", "WANDB_API_KEY": "Secret" + "0" * 34, "HOME": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    project.f('mirror.wandb = "team/study"', tables="[experiments.wide]").inline(pause_after=20).resume("wide")
+    assert len(list(project.root.glob("runs/c/wandb/offline-run-*"))) == 1
+    run = project.done_inline()
+    (file,) = project.root.glob("runs/c/wandb/offline-run-*/*.wandb")
+    found = list(records(file))
+    about = next(record.run for record in found if record.HasField("run"))
+    assert (about.entity, about.project, about.run_group, about.display_name) == ("team", "study", "wide", "wide")
+    assert values(about.config.update)["lr"] == 0.01
+    rows = [values(record.history.item) for record in found if record.HasField("history")]
+    assert [row["_step"] for row in rows] == [*range(66)]
+    assert [(row["_step"], row["loss"]) for row in rows[1:]] == losses(run)
+    assert any("results/loss" in values(record.summary.update) for record in found)
+    assert not any(b"Secret" in path.read_bytes() for path in project.root.rglob("*") if path.is_file())
+
+
+@isolated
+def test_wandb_without_a_key_is_refused_at_the_start(project, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("WANDB_MODE", "WANDB_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(perdure.BadInput, match="WANDB_API_KEY"):
+        project.f('mirror.wandb = "study"').inline()
+    assert project.trained() == []
+
+
+class WandbHandler(BaseHTTPRequestHandler):
+    """The little of W&B's service that its client needs to start a run, resume it and send rows."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        asked = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+        rows, team = self.server.rows, {"id": "1", "name": "team"}
+        rows += asked.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+        run = {"id": "1", "name": (asked.get("variables") or {}).get("name"), "historyLineCount": len(rows)}
+        past = {"historyTail": json.dumps(rows[-1:]), "eventsTail": "[]", "wandbConfig": '{"t": 1}'}
+        past |= {"config": "{}", "summaryMetrics": "{}", "logLineCount": 0, "eventsLineCount": 0}
+        data = {
+            "viewer": {"id": "1", "entity": "team", "username": "someone", "flags": "{}", "teams": {"edges": []}},
+            "model": team | {"entity": team, "bucket": run | past if rows else None},
+            "upsertBucket": {"bucket": run | {"project": team | {"entity": team}}},
+            "createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []},
+        }
+        content = json.dumps({"data": data}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@isolated
+@pytest.mark.services
+def test_wandb_online_has_each_step_once_across_a_kill(project, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), WandbHandler) as server:
+        server.rows = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        project.environment = {
+            "HOME": str(tmp_path),
+            "WANDB_API_KEY": "Secret" + "0" * 34,
+            "WANDB_BASE_URL": f"http://127.0.0.1:{server.server_port}",
+            "WANDB_MODE": "online",
+            "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.2",
+        }
+        driver = project.f('mirror.wandb = "study"', every=10).start(faults={17: "nap", 18: "gate"})
+        until(lambda: len(server.rows) > 15)
+        driver.kill()
+        assert not any(b"Secret" in path.read_bytes() for path in project.root.rglob("*") if path.is_file())
+        project.run()
+        server.shutdown()
+    rows = list(map(json.loads, server.rows))
+    assert [(row["_step"], row["loss"]) for row in rows[1:]] == losses(project.only())

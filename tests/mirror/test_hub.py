@@ -1,0 +1,219 @@
+"""The real client, against a Hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import signal
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import perdure
+from harness import bits, until
+from hub import READER, REPO, WRITER, Hub, Refusal
+from perdure.mirror.uploading import budget_delay
+
+MIRROR = f'mirror.hub = "{REPO}"\nmirror.commits_per_hour = 100000\n'
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    hub = Hub()
+    variables = {"HF_ENDPOINT": hub.address, "HF_TOKEN": WRITER, "HF_HOME": tmp_path / "home", "NO_PROXY": "127.0.0.1"}
+    for name, value in (variables | {"HF_HUB_DISABLE_XET": 1, "HF_HUB_DOWNLOAD_TIMEOUT": 2}).items():
+        monkeypatch.setenv(name, str(value))
+    yield hub
+    hub.close()
+
+
+def lose_machine(project):
+    shutil.rmtree(project.root / "runs")
+    project.trained()
+
+
+def failing(status, *kinds, times=10**6, **headers):
+    left = dict.fromkeys(kinds, times)
+
+    def trouble(kind):
+        if left.get(kind, 0) > 0:
+            left[kind] -= 1
+            raise Refusal(status, **headers)
+
+    return trouble
+
+
+def assert_no_secret(project, *outputs):
+    stored = [path.read_bytes() for path in project.root.rglob("*") if path.is_file()]
+    assert not any(b"Secret" in content for content in [*stored, *(output.encode() for output in outputs)])
+
+
+@pytest.mark.services
+def test_a_campaign_whose_machine_vanished_resumes_elsewhere_with_the_same_bits(project, hub):
+    driver = project.judged("window = 0.5", top=MIRROR).start(faults={9: "gate", 42: "gate"})
+    project.at(9)
+    until(lambda: 8 in hub.steps())
+    perdure.load(project.file).steer("default", {"lr": 0.02}, wait=0)
+    project.release(9)
+    project.at(42)
+    until(lambda: 40 in hub.steps())
+    driver.kill()
+    step = project.only().changes[0]["step"]
+    lose_machine(project)
+
+    assert "pulled      default  at step 40" in project.run().stderr
+    assert [step for _, step in project.trained()] == [*range(41, 66)]
+    alone = project.judged("window = 0.5").inline(dir=project.root / "alone", pause_after=step - 1)
+    alone.steer("default", {"lr": 0.02})
+    alone.resume("default")
+    run, (expected,) = project.only(), project.inline(dir=project.root / "alone")
+    assert (bits(run), run.episodes()) == (bits(expected), expected.episodes())
+    (tree,) = hub.runs().values()
+    assert (hub.private, len(hub.steps()), hub.steps()[-1], [name for name in tree if "window" in name]) == (
+        True,
+        2,
+        65,
+        [],
+    )
+    assert all(text in tree["README.md"].decode() for text in ('"lr": 0.01', run.digest, '"step": 65', '"score"'))
+    assert_no_secret(project, driver.output)
+
+
+def test_pull_restores_finished_runs_their_forks_and_their_output(project, hub):
+    campaign = project.judged(top=MIRROR).inline()
+    (campaign.runs[0].folder / "notes.txt").write_text("kept")
+    campaign.fork("default", {"lr": 0.5}, at=20, train=False)
+    shutil.rmtree(project.root / "runs/c/mirror")
+    assert "2 runs sent" in project.cli("push", "c.toml", "--squash").stderr
+    assert [len(commits) for commits in hub.branches.values()] == [1, 1, 1]
+    before = project.runs(all=True)
+    expected = bits(before[0]), before[0].episodes(), before[0].weights("best")["0.weight"].tolist()
+    lose_machine(project)
+
+    assert "Pulled 2 runs" in project.cli("pull", "c.toml").stderr
+    run, fork = project.runs(all=True)
+    assert (bits(run), run.episodes(), run.weights("best")["0.weight"].tolist()) == expected
+    assert ((run.folder / "notes.txt").read_text(), fork.parent) == ("kept", before[1].parent)
+    assert project.inline().complete
+    assert project.trained()[0] == (fork.id, 1)
+
+
+@pytest.mark.services
+def test_errors_a_lost_answer_and_a_lost_branch_only_delay_the_upload(project, hub, straight):
+    hub.before = failing(429, "commit", times=1, RateLimit='"api";r=0;t=3')
+    hub.after = failing(500, "branch", "lfs", "commit", times=1)
+    times, note = [], hub.before
+    hub.before = lambda kind: (times.append(time.monotonic()) if kind == "commit" else None, note(kind))
+    assert project.f(MIRROR + "mirror.strict = true").inline().complete
+    assert (bits(project.only()), hub.steps()[-1]) == (straight(), 65)
+    assert times[1] - times[0] >= 3, "it waits as long as it is told to"
+    del hub.branches[next(iter(hub.runs()))]
+    project.cli("push", "c.toml")
+    assert hub.steps() == [65]
+    assert_no_secret(project)
+
+
+@pytest.mark.services
+def test_a_hub_that_hangs_holds_up_no_step_and_one_checkpoint_and_a_kill_loses_no_upload(project, hub, straight):
+    hub.before = lambda kind: kind == "lfs" and hub.closing.wait(100)
+    driver = project.f(MIRROR + 'mirror.wait = "1s"', every=1).start(faults={5: "gate", 60: "gate"})
+    project.at(5)
+    until(lambda: "lfs" in hub.requests)
+    project.release(5)
+    project.at(60)
+    project.saved(59)
+    folder = project.root / "runs/c"
+    until(lambda: sum(path.stat().st_size > 15_000 for path in folder.rglob("*") if path.is_file()) <= 2 + 1 + 1)
+    assert "not on the Hub yet" in project.cli("status", "c.toml").stdout
+    driver.kill()
+
+    assert "The Hub is behind on 1 run" in project.run().stderr
+    assert (bits(project.only()), project.only().hub) == (straight(), {"step": None, "behind": True})
+    project.edit("c.toml", "[checkpoints]", "mirror.strict = true\n[checkpoints]")
+    project.run(status=1)
+    hub.before = lambda kind: None
+    project.cli("push", "c.toml")
+    assert (hub.steps(), project.only().hub) == ([65], {"step": 65, "behind": False})
+    assert not (folder / "mirror/hub/staging").exists()
+
+
+def test_sigterm_leaves_the_last_checkpoint_on_the_hub(project, hub):
+    driver = project.f(MIRROR, every=1000).start(faults={17: "gate", "pace": 0.02})
+    project.at(17)
+    for process in driver.family():
+        process.send_signal(signal.SIGTERM)
+    driver.signal_group(signal.SIGTERM)
+    project.release(17)
+    driver.wait(143)
+    assert hub.steps() == [project.only().step]
+
+
+@pytest.mark.parametrize("trouble", ["refs", "hang", "checksum", "missing", "path"])
+def test_a_failed_download_never_restarts_training(project, hub, capsys, trouble):
+    project.f(MIRROR).inline(pause_after=20).resume("default")
+    (tree,) = hub.runs().values()
+    (checkpoint,) = (name for name in tree if name.endswith("checkpoints/000000020.safetensors"))
+    if trouble == "refs":
+        hub.before = failing(500, "refs")
+    elif trouble == "hang":
+        hub.before = lambda kind: hub.closing.wait(100)
+    elif trouble == "checksum":
+        tree[checkpoint] += b"!"
+    elif trouble == "missing":
+        del tree[checkpoint]
+    else:
+        manifest = json.loads(tree["manifest.json"])
+        manifest["files"]["../../../escaped"] = hashlib.sha256(b"x").hexdigest()
+        tree |= {"manifest.json": json.dumps(manifest).encode(), "run/../../../escaped": b"x"}
+    lose_machine(project)
+    assert not project.inline().complete
+    said = capsys.readouterr().err
+    assert ("The Hub cannot be read" in said, "--no-pull" in said, project.trained()) == (True, True, [])
+    assert sorted(path.name for path in (project.root / "runs/c").iterdir()) == ["mirror", "plan.json"]
+    assert not list(project.root.parent.rglob("escaped"))
+    assert_no_secret(project, said)
+
+
+@pytest.mark.services
+def test_another_training_of_a_run_replaces_nothing_without_force(project, hub, capsys):
+    project.f(MIRROR).inline(pause_after=40)
+    lose_machine(project)
+    project.inline(pause_after=20, pull=False)
+    assert "the Hub has another training of it" in capsys.readouterr().err
+    project.cli("push", "c.toml", status=1)
+    assert hub.steps()[-1] == 40
+    project.cli("push", "c.toml", "--force")
+    assert hub.steps() == [20]
+    project.inline(pause_after=8, force=True)
+    assert hub.steps()[-1] == 8
+
+
+@pytest.mark.parametrize(
+    ("token", "private", "complaint"),
+    [
+        ("", None, "there is no token"),
+        ("hf_wrongSecret", True, "token is not valid"),
+        (READER, True, "may not write to someone/runs"),
+        (READER, None, "may not write to someone/runs"),
+        (WRITER, False, "someone/runs is public"),
+    ],
+)
+def test_what_could_never_be_uploaded_is_refused_at_the_start(project, hub, monkeypatch, token, private, complaint):
+    monkeypatch.setenv("HF_TOKEN", token)
+    hub.private = private
+    hub.add("main", {})
+    with pytest.raises(perdure.BadInput, match=complaint) as refusal:
+        project.f(MIRROR).inline()
+    assert project.trained() == []
+    assert_no_secret(project, str(refusal.value))
+
+
+@given(st.integers(1, 60), st.lists(st.tuples(st.floats(0, 200), st.booleans()), max_size=200))
+def test_no_hour_has_more_commits_than_the_budget(budget, wishes):
+    commits, now = [], 0.0
+    for gap, urgent in wishes:
+        now += gap
+        now += max(0, budget_delay(commits, now, budget, urgent=urgent))
+        commits.append(now)
+    assert all(later - earlier >= 3600 - 1e-6 for earlier, later in zip(commits, commits[budget:], strict=False))
