@@ -13,7 +13,7 @@ import perdure
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from hub import REPO, WRITER, Hub
 
-ROUNDS = 5
+ROUNDS = 9
 
 CODE = """
 import time, torch, perdure
@@ -22,13 +22,14 @@ def train(run):
     model = torch.nn.Sequential(torch.nn.Linear(784, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     batches = perdure.Batches((torch.randn(5000, 784), torch.randint(10, (5000,))), 64, run.seed)
-    began = time.perf_counter()
-    for step in run.steps(3000, model=model, optimizer=optimizer, batches=batches):
+    times = []
+    for step in run.steps(1500, model=model, optimizer=optimizer, batches=batches):
+        times.append(time.perf_counter())
         x, y = next(batches)
         torch.nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return {"ms": (time.perf_counter() - began) / 3}
+    return {"ms": 1000 * torch.tensor(times, dtype=torch.float64).diff().median()}
 """
 
 
@@ -60,7 +61,7 @@ def train(side):
         )
         while driver.poll() is None:
             most = max(most, checkpoints(folder))
-            time.sleep(0.1)
+            time.sleep(0.2)
         hub.close()
         assert ("lfs" in hub.requests) == (side != "none")
         return perdure.load(file).runs[0].results["ms"], most
@@ -68,8 +69,8 @@ def train(side):
 
 if __name__ == "__main__":
     sides = ("none", "works", "hangs")
-    rounds = [[train(side) for side in sides] for _ in range(ROUNDS)]
-    for side, measured in zip(sides, zip(*rounds, strict=True), strict=True):
-        times, counts = zip(*measured, strict=True)
+    rounds = [{side: train(side) for side in sides[n % 3 :] + sides[: n % 3]} for n in range(ROUNDS)]
+    for side in sides:
+        times, counts = zip(*(measured[side] for measured in rounds), strict=True)
         spread = f"{min(times):.2f} to {max(times):.2f}"
         print(f"{side:6} {statistics.median(times):.2f} ms a step ({spread}), at most {max(counts)} checkpoints")
