@@ -55,10 +55,10 @@ def test_tensorboard_is_filled_in_afterwards_from_a_commands_rows(project):
     project.write("rows", "".join(json.dumps(row) + "\n" for row in rows))
     project.write("c.toml", 'command = ["cp", "rows", "{folder}/metrics.jsonl"]\n[experiments."../../a b"]')
     project.run()
-    assert "it has no such mirror" in project.cli("push", "c.toml", status=2).stderr
+    assert "it has no mirror" in project.cli("push", "c.toml", status=2).stderr
     project.edit("c.toml", "[exp", "mirror.tensorboard = true\n[exp")
     for _ in range(2):
-        assert "1 run sent" in project.cli("push", "c.toml").stderr
+        assert "1 run added" in project.cli("push", "c.toml").stderr
         assert events(project, "loss") == [(1, 3), (2, float("inf"))]
         shutil.rmtree(project.root / "runs/c/tensorboard")
 

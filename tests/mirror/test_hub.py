@@ -85,7 +85,7 @@ def test_pull_restores_finished_runs_their_forks_and_their_output(project, hub):
     (campaign.runs[0].folder / "notes.txt").write_text("kept")
     campaign.fork("default", {"lr": 0.5}, at=20, train=False)
     shutil.rmtree(project.root / "runs/c/mirror")
-    assert "2 runs sent" in project.cli("push", "c.toml", "--squash").stderr
+    assert "2 runs added" in project.cli("push", "c.toml", "--squash").stderr
     assert [len(commits) for commits in hub.branches.values()] == [1, 1, 1]
     before = project.runs(all=True)
     expected = bits(before[0]), before[0].episodes(), before[0].weights("best")["0.weight"].tolist()
@@ -109,7 +109,7 @@ def test_errors_a_lost_answer_and_a_lost_branch_only_delay_the_upload(project, h
     assert (bits(project.only()), hub.steps()[-1]) == (straight(), 65)
     assert times[1] - times[0] >= 3, "it waits as long as it is told to"
     del hub.branches[next(iter(hub.runs()))]
-    project.cli("push", "c.toml")
+    assert project.inline().complete
     assert hub.steps() == [65]
     assert_no_secret(project)
 
@@ -180,7 +180,7 @@ def test_another_training_of_a_run_replaces_nothing_without_force(project, hub, 
     project.f(MIRROR).inline(pause_after=40)
     lose_machine(project)
     project.inline(pause_after=20, pull=False)
-    assert "the Hub has another training of it" in capsys.readouterr().err
+    assert "the Hub has another training of it, saved at step 40" in capsys.readouterr().err
     project.cli("push", "c.toml", status=1)
     assert hub.steps()[-1] == 40
     project.cli("push", "c.toml", "--force")

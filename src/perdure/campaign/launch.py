@@ -89,6 +89,8 @@ def run_campaign(
         redo = [run for run in before if run._run and not run.parent and (force or (stale == "rerun" and run.stale))]
         if placement is None:
             print(_intentions(before, redo))
+            if campaign_file.settings.mirror.hub and pull:
+                progress.say("note: a real run would first fetch what the Hub has, which this has not looked at")
             if engine == "slurm":
                 count = sum(run in redo or not (run._accounted_for or run.job) for run in before)
                 show_draft(campaign_file, folder, count, slots, progress)

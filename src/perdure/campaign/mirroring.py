@@ -86,7 +86,9 @@ class Mirrors:
             time.sleep(0.05)
         for text in filter(None, map(Ledger.shortfall, self._ledgers)):
             self.behind = True
-            self._progress.say(f"{text} perdure push {shown} sends the rest.")
+            self._progress.say(f"{text} perdure push {shown} tries again.")
+        if len(signals.seen) > before == 0:
+            signals.check()
 
 
 def _tell(process: "subprocess.Popen[str]", line: str) -> None:

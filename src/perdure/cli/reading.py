@@ -101,6 +101,8 @@ def logs(
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     if record.state == State.PENDING:
         print(f"note: {printable(record.name)} has not begun", file=sys.stderr)
+    elif record.hub and record._run and not any(path.exists() for path in log_files(record._run).values()):
+        print("note: logs stay on the machine that trained the run", file=sys.stderr)
     while True:
         files = log_files(record._run) if record._run else {}
         for title, path in files.items():

@@ -41,6 +41,7 @@ def main(verb: str, kind: str, path: str) -> int:
             from perdure.mirror.pulling import pull
 
             pull(file, folder, answer)
+        mirror.review(force=False)
     except BadInput as error:
         answer(str(error), "refused")
     except (Unavailable, Damaged, OSError) as error:

@@ -24,7 +24,7 @@ Say = Callable[[str], None]
 def push(path: Path, dir: Path | None, say: Say, *, squash: bool, force: bool) -> bool:
     file, folder = located(path, dir)
     if not (found := ledgers(file, folder)) or ((squash or force) and found[0].kind != HUB):
-        raise file.error('it has no such mirror. Add one, as in [mirror] hub = "user/repo".')
+        raise file.error('it has no mirror for this. Add one, as in [mirror] hub = "user/repo".')
     if not folder.runs():
         raise file.error(f"nothing has been run in {folder.path} yet.")
     done = []
@@ -48,7 +48,7 @@ def _push(file: CampaignFile, folder: CampaignFolder, ledger: Ledger, say: Say, 
     count = len(ledger.behind())
     Server(mirror, lambda error: say(f"{title}: {error}")).serve(lambda: True, TRIES)
     left = ledger.shortfall()
-    say(left or f"{title} is up to date; {counted(count, 'run')} sent.")
+    say(left or f"{title} is up to date; {counted(count, 'run')} added.")
     if squash and ledger.kind == HUB and not left:
         from perdure.mirror.hub import Repository
 
@@ -72,6 +72,7 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
         return False
     say(f"Pulled {counted(count, 'run')} into {folder.path}.")
     if count:
+        Ledger(folder, HUB, file.settings.mirror.hub or "").note(None)
         try:
             with (
                 Progress(bars=False) as progress,

@@ -62,6 +62,10 @@ class Manifest(BaseModel, frozen=True):
     def step(self) -> int | None:
         return self.checkpoints[-1].step if self.checkpoints else None
 
+    @property
+    def standing(self) -> str:
+        return f"{'finished' if self.progress[0] else 'saved'} at step {self.progress[1]}"
+
     def goes_on_from(self, other: "Manifest") -> bool:
         return self.attempts[: len(other.attempts)] == other.attempts and self.progress >= other.progress
 

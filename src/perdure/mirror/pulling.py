@@ -56,9 +56,8 @@ def _replaces(campaign: Campaign, id: str, theirs: Manifest, force: bool, say: C
     if run.state == State.RUNNING or ours.goes_on_from(theirs):
         return False
     if not (force or theirs.goes_on_from(ours)):
-        say(
-            f"warning: the Hub has another training of {run.name}. This one stays; perdure pull --force takes that one."
-        )
+        mend = "This one stays; perdure pull --force takes that one."
+        say(f"warning: the Hub has another training of {run.name}, {theirs.standing}. {mend}")
         return False
     return True
 

@@ -28,7 +28,7 @@ class Unavailable(Exception):
     def __init__(self, error: object, seconds: float = 0.0, secret: str | None = None) -> None:
         text = re.sub(r"\?\S+", "", " ".join(str(error).split()))  # A signed address is a secret too.
         for value in filter(None, (secret, os.environ.get("HF_TOKEN"), os.environ.get("WANDB_API_KEY"))):
-            text = text.replace(value.strip(), "...") if value.strip() else text
+            text = text.replace(value.strip(), "[token]") if value.strip() else text
         super().__init__(text[:300] or type(error).__name__)
         #: How long it has asked to be left alone.
         self.seconds = seconds
@@ -45,7 +45,7 @@ class Mirror(abc.ABC):
 
     @abc.abstractmethod
     def review(self, *, force: bool) -> None:
-        """Before a push: have the ledger doubt whatever has been deleted or changed there since."""
+        """At the start: have the ledger doubt whatever has been deleted or changed there since."""
 
     def delay(self, run: RunRecord, *, finishing: bool) -> float:
         """The seconds until it may send this run."""
@@ -107,7 +107,7 @@ class Server:
         for run in sorted(runs, key=lambda run: (not run._finished, self._tried.get(run.id, 0))):
             if (seconds := self._mirror.delay(run, finishing=finishing)) > 0:
                 if finishing:
-                    self._note(f"its budget of commits is spent until {time.strftime('%H:%M', _in(seconds))}")
+                    self._note(f"it waits until {time.strftime('%H:%M', _in(seconds))}, for commits_per_hour")
                     return sent, min(seconds, 60)
                 continue
             self._tried[run.id] = time.monotonic()
@@ -125,12 +125,12 @@ class Server:
                 self._refused.pop(run.id, None)
             sent.add(run.id)
             self._failures = 0
-            self._note(next((why for _, why in self._refused.values()), None))
+            self._note(next((why for _, why in self._refused.values()), None), quietly=True)
         return sent, 0
 
-    def _note(self, error: str | None) -> None:
+    def _note(self, error: str | None, *, quietly: bool = False) -> None:
         with contextlib.suppress(OSError):  # A full disk.
-            if error and (standing := self._ledger.standing()) and standing.error != error:
+            if error and not quietly and (standing := self._ledger.standing()) and standing.error != error:
                 self._say(error)
             self._ledger.note(error)
 

@@ -94,8 +94,8 @@ class Uploader(Mirror):
         sent = self.ledger.sent(id)
         if before and not (self._force or manifest.goes_on_from(before) or (sent and sent.manifest == before.hashed())):
             raise BadInput(
-                "the Hub has another training of it. perdure pull --force takes that one, and perdure push --force "
-                "replaces it"
+                f"the Hub has another training of it, {before.standing}. perdure pull --force takes that one, and "
+                "perdure push --force replaces it"
             )
 
     def _commit(self, run: RunRecord, head: str | None, there: dict[str, str], cut: Cut, manifest: Manifest) -> str:

@@ -50,8 +50,8 @@ class Slurm(BaseModel, frozen=True):
     partition: Name | None = None
     account: Name | None = None
     #: In minutes.
-    time: Annotated[int | None, PlainValidator(parse_minutes)] = None
-    memory: Annotated[str | None, PlainValidator(_memory)] = None
+    time: Annotated[int | None, PlainValidator(parse_minutes, json_schema_input_type=str)] = None
+    memory: Annotated[str | None, PlainValidator(_memory, json_schema_input_type=str)] = None
     setup: list[Text] = []
     options: list[Annotated[str, AfterValidator(_option)]] = []
     max_jobs: int | None = Field(default=None, ge=1)

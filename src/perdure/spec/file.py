@@ -16,7 +16,7 @@ from perdure.spec.clusters import Ray, Slurm
 from perdure.spec.goal import Goal
 from perdure.spec.identity import text_digest
 from perdure.spec.mirror import Mirror
-from perdure.spec.tables import Duration, PositiveDuration, Text, parse_duration, positive
+from perdure.spec.tables import Duration, DurationText, PositiveDuration, Text, parse_duration, positive
 from perdure.spec.validation import Invalid, validate
 from perdure.spec.values import MAX_DEPTH, canonical, flatten, too_deep
 from perdure.spec.window import MAX_EPISODES, Evaluation
@@ -86,12 +86,14 @@ class Experiment(BaseModel, frozen=True):
     config: dict[str, Any] = {}
     grid: dict[str, Any] = {}
     seeds: Seeds | None = None
-    folds: Annotated[int | list[int] | None, PlainValidator(_experiment_folds)] = None
+    folds: Annotated[
+        int | list[int] | None, PlainValidator(_experiment_folds, json_schema_input_type=int | list[int])
+    ] = None
 
 
 class Checkpoints(BaseModel, frozen=True):
     #: An integer is a number of steps, and a float is seconds.
-    every: Annotated[int | float, PlainValidator(_interval)] = 300.0
+    every: Annotated[int | float, PlainValidator(_interval, json_schema_input_type=int | DurationText)] = 300.0
     keep: int = Field(default=2, ge=1)
 
 

@@ -31,6 +31,7 @@ def matching(pattern: str, what: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Duration = Annotated[float, PlainValidator(parse_duration)]
+DurationText = Annotated[str, Field(pattern=r"^([0-9.]+ ?(ms|s|m|h|d) ?)+$")]
+Duration = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=DurationText)]
 PositiveDuration = Annotated[Duration, AfterValidator(positive)]
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
