@@ -1,7 +1,10 @@
 """A folder that format 1 wrote must open and resume in every later version. Never regenerate the fixture."""
 
+import itertools
 import os
+import random
 import shutil
+import statistics
 from pathlib import Path
 
 import perdure
@@ -25,3 +28,26 @@ def test_it_opens_and_resumes_to_the_results_of_a_straight_campaign(project, tmp
     assert [run.attempts for run in after] == [1, 2, 2, 2, 1]
     for run, expected in zip(after, straight, strict=True):
         assert (run.results, run.metrics(), run.digest) == (expected.results, expected.metrics(), expected.digest)
+
+
+def test_a_steered_forked_and_evaluated_campaign_opens_and_goes_on(project):
+    def totals(seed, offset, gains):
+        draws = random.Random(seed)
+        return list(itertools.accumulate(gain * draws.getrandbits(4) + offset for gain in gains))
+
+    shutil.copytree(FIXTURE.with_name("format-1-judged"), project.root, dirs_exist_ok=True)
+    campaign = perdure.load(project.file, all=True)
+    stopped, paused, fork = (campaign[name] for name in ("offset=0,seed=2", "offset=1,seed=2", "offset=1,seed=0@12"))
+    assert [(run.state, run.step, run.steered) for run in (stopped, paused)] == [
+        ("done", 5, True),
+        ("paused", 10, True),
+    ]
+    assert stopped.value("score") == totals(2, 0, [1] * 5)[-1] + 0.5
+    assert [row["total"] for row in fork.rows()] == totals(0, 1, [1] * 16)
+    assert fork.value("score") == statistics.fmean(totals(0, 1, [1] * 16)[-4:]) + 0.5
+
+    campaign.resume(paused.id)
+    assert project.inline().complete
+    run, expected = perdure.load(project.file)[paused.id], totals(2, 1, [1] * 5 + [3] * 5 + [5] * 2)
+    assert [row["total"] for row in run.rows()] == expected
+    assert run.value("score") == statistics.fmean(expected[-3:]) + 0.5

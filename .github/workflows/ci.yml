@@ -1,0 +1,26 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    # As root and privileged, so that the tests can make their namespaces, small disks and clusters.
+    container:
+      image: python:3.11-bookworm
+      options: --privileged
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [lint, test, test-services, test-yolo]
+    steps:
+      - uses: actions/checkout@v4
+      - run: apt-get update -qq && apt-get install -y -qq iproute2
+      - run: make ${{ matrix.target }}
