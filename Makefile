@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS := jobs steps saves kills growth chess_games ataxx_speed
 SERVICES := chromium iproute2 munge slurm-client slurmctld slurmd
 
-.PHONY: demo test test-services test-yolo lint
+.PHONY: bench demo test test-services test-yolo lint
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -13,6 +14,12 @@ SERVICES := chromium iproute2 munge slurm-client slurmctld slurmd
 .venv-yolo/installed: pyproject.toml tests/yolo/requirements.txt
 	$(PYTHON) -m venv .venv-yolo
 	.venv-yolo/bin/pip install --quiet --requirement tests/yolo/requirements.txt --editable '.[yolo]'
+	touch $@
+
+.venv-bench/installed: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt \
+		--editable '.[ataxx,chess]' ataxx
 	touch $@
 
 demo: .venv/installed
@@ -30,6 +37,13 @@ test-services: .venv/installed
 
 test-yolo: .venv-yolo/installed
 	tests/loopback-only .venv-yolo/bin/pytest --numprocesses 2 tests/yolo
+
+# It goes on after a target that is missed, and then fails.
+bench: .venv-bench/installed
+	.venv-bench/bin/python -m compileall -q src
+	@missed=0; for name in $(BENCHMARKS); do \
+		echo "== $$name"; tests/loopback-only tests/own-host .venv-bench/bin/python benchmarks/$$name.py || missed=1; \
+	done; exit $$missed
 
 lint: .venv/installed
 	$(BIN)/ruff check .

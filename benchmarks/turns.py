@@ -2,9 +2,25 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 ROUNDS = 7
+
+
+def ratios(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, tuple[float, float]]:
+    """For sides that time themselves: each one's median, and the median of its ratios to the first side in a round."""
+    taken: dict[str, list[float]] = {name: [] for name in sides}
+    for turn in range(rounds):
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            taken[name].append(sides[name]())
+    first = next(iter(taken.values()))
+    return {
+        name: (
+            statistics.median(times),
+            statistics.median(ours / theirs for ours, theirs in zip(times, first, strict=True)),
+        )
+        for name, times in taken.items()
+    }
 
 
 def seconds(*sides: Callable[[], object]) -> list[float]:

@@ -101,10 +101,10 @@ def train(run: perdure.Run[ataxx.Config]):
 def test_adam_and_the_cosine_go_on_through_iterations_and_a_rollback_restores_weights_and_adam(project, monkeypatch):
     seen, update = [], perdure.Updater.__call__
 
-    def watched(self, *arguments):
+    def watched(self, *arguments, **options):
         first = self.optimizer.param_groups[0]["params"][0]
         seen.append((int(self.optimizer.state[first].get("step", 0)), first.detach().clone()))
-        return update(self, *arguments)
+        return update(self, *arguments, **options)
 
     monkeypatch.setattr(perdure.Updater, "__call__", watched)
     run = trained(project, updates=1, iterations=10, iteration_steps=6, patience=2, lr=0.05)
