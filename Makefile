@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Python then compiles only the modules that are used, and once.
+INSTALL := install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 BENCHMARKS := jobs steps saves kills growth chess_games ataxx_speed
 SERVICES := chromium iproute2 munge slurm-client slurmctld slurmd
 
@@ -7,13 +10,13 @@ SERVICES := chromium iproute2 munge slurm-client slurmctld slurmd
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip $(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # For Ultralytics. It takes 6 GB.
 .venv-yolo/installed: pyproject.toml tests/yolo/requirements.txt
 	$(PYTHON) -m venv .venv-yolo
-	.venv-yolo/bin/pip install --quiet --requirement tests/yolo/requirements.txt --editable '.[yolo]'
+	.venv-yolo/bin/pip $(INSTALL) --requirement tests/yolo/requirements.txt --editable '.[yolo]'
 	touch $@
 
 .venv-bench/installed: pyproject.toml constraints.txt benchmarks/requirements.txt
@@ -28,7 +31,6 @@ demo: .venv/installed
 	@cd demo && ../$(BIN)/perdure report digits.toml
 
 test: .venv/installed
-	$(BIN)/python -m compileall -q src
 	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m "not services and not yolo"
 
 test-services: .venv/installed
@@ -40,7 +42,6 @@ test-yolo: .venv-yolo/installed
 
 # It goes on after a target that is missed, and then fails.
 bench: .venv-bench/installed
-	.venv-bench/bin/python -m compileall -q src
 	@missed=0; for name in $(BENCHMARKS); do \
 		echo "== $$name"; tests/loopback-only tests/own-host .venv-bench/bin/python benchmarks/$$name.py || missed=1; \
 	done; exit $$missed

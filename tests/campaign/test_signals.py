@@ -189,6 +189,13 @@ def test_a_killed_fork_server_is_replaced(project, straight):
     assert bits(project.only()) == straight()
 
 
+def test_a_worker_leaves_a_preloaded_modules_temporary_files_to_the_next(project):
+    project.write("shared.py", "import tempfile\nfolder = tempfile.TemporaryDirectory(dir='.')")
+    source = "import os, shared\ndef train(run): return {'there': os.path.isdir(shared.folder.name)}"
+    project.function(source, 'seeds = [0, 1]\npreload = ["shared"]').run("--slots", "1")
+    assert [run.results for run in project.runs()] == [{"there": True}] * 2
+
+
 def test_a_preload_that_starts_threads_falls_back_to_fresh_interpreters(project, straight):
     project.write("busy.py", "import torch\ntorch.set_num_threads(2)\ntorch.ones(2**20).exp()")
     assert "has started threads, so each run starts a fresh" in project.f('preload = ["busy"]').run().stderr

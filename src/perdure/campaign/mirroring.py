@@ -9,6 +9,7 @@ import sys
 import time
 from typing import Self
 
+from perdure import processes
 from perdure.campaign.progress import Progress
 from perdure.campaign.signals import DriverSignals
 from perdure.spec.file import CampaignFile
@@ -43,7 +44,8 @@ class Mirrors:
     def __exit__(self, *error: object) -> None:
         for process in self._processes:
             with contextlib.suppress(BrokenPipeError), process:
-                process.kill()
+                if process.poll() is None:
+                    processes.kill_group(process.pid)
 
     def _start(self, ledger: Ledger, verb: str) -> "subprocess.Popen[str]":
         command = [sys.executable, "-P", "-m", "perdure.mirror", verb, ledger.kind, str(self._folder.path)]

@@ -117,4 +117,5 @@ class Queue:
                 waiting[job.id] = pack
         for pack in waiting.values():
             files.write_file(pack.folder.ended(pack.index), [])
-        slurm.cancel(list(waiting))
+        with contextlib.suppress(SlurmError):  # Such a job would end as soon as it started.
+            slurm.cancel(list(waiting))

@@ -56,12 +56,7 @@ def check_name(file: CampaignFile, folder: Path) -> str:
 
 
 def output_option(submission: Path) -> str:
-    """In a name with a backslash Slurm expands nothing, so all of an array's jobs then share one log."""
-    return (
-        "--output="
-        + str(submission).replace("\\", "\\\\").replace("%", "%" if "\\" in str(submission) else "%%")
-        + "/%a.log"
-    )
+    return f"--output={str(submission).replace('%', '%%')}/%a.log"
 
 
 def _options(settings: Settings, name: str, minutes: int | None) -> list[str]:

@@ -43,6 +43,8 @@ def show_draft(file: CampaignFile, folder: CampaignFolder, runs: int, cap: int |
 
 def try_out(file: CampaignFile, folder: CampaignFolder) -> None:
     """Have Slurm say whether it would take such a job."""
+    if "\\" in str(folder.path):
+        raise file.error(f"Slurm cannot name its logs in {folder.path}, which has a backslash. Pass another --dir.")
     script, asked = _draft(file, folder, 1, None), file.settings.slurm
     try:
         slurm.submit(str(script), [*script.options, "--test-only"])

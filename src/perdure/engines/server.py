@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -145,6 +146,10 @@ def main(setup: str, connection: str, lifeline: str) -> None:
     with contextlib.ExitStack() as stack:
         unsafe = warm_up(stack, **json.loads(setup))
         sys.stdout.flush()
+        # These are the server's. A worker that ran them at its exit would delete a preloaded module's temporary files
+        # under the others, and spend a fifth of a short run on unregistering torch's operators.
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+            finalizer.atexit = False
         # So that a worker's collections neither visit nor copy the server's objects.
         gc.freeze()
         gc.enable()

@@ -110,10 +110,10 @@ def write_json(path: Path, data: Any, *, durable: bool = True) -> None:
     write_file(path, [json.dumps(data, default=vars).encode() + b"\n"], durable=durable)
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path | str) -> Any:
     """None if there is no such file."""
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             return json.loads(file.read())
     except FileNotFoundError:
         return None
@@ -129,7 +129,7 @@ def size_of(path: Path) -> int:
         return 0
 
 
-def names_in(folder: Path) -> list[str]:
+def names_in(folder: Path | str) -> list[str]:
     """Without temporary and hidden files. A folder that is not there yet is empty."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]

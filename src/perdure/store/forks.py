@@ -64,7 +64,7 @@ def _copy(parent: History, checkpoint: CheckpointFile, fork: RunFolder) -> None:
     _copy_file(checkpoint.path, attempt.checkpoint(step).path)
     sources: Sources = {}
     for stretch in reversed(stretches):
-        sources |= files.read_json(stretch.attempt / layout.SOURCES) or {}
+        sources |= stretch.attempt.sources()
         _copy_snapshots(stretch.attempt, min(step, stretch.last), attempt)
     for name, system in ((layout.METRICS, False), (layout.SYSTEM_METRICS, True)):
         files.write_file(attempt / name, _chunks(rows_up_to(parent, step, system=system)))

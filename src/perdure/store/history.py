@@ -6,7 +6,6 @@ from pathlib import Path
 
 from perdure.errors import Damaged
 from perdure.spec.sources import Sources
-from perdure.store import files, layout
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.store.records import Start
 
@@ -74,4 +73,4 @@ class History:
             outcome = latest.outcome()
             if outcome is not None and not outcome.state.finished and not latest.checkpoints():
                 stretches = stretches[:-1]
-        return [files.read_json(stretch.attempt / layout.SOURCES) or {} for stretch in stretches]
+        return [stretch.attempt.sources() for stretch in stretches]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from perdure.errors import Damaged
 from perdure.spec.identity import ID_LENGTH
+from perdure.spec.sources import Sources
 from perdure.spec.values import Values
 from perdure.store import files
 from perdure.store.records import Heartbeat, Outcome, Spec, Start
@@ -40,18 +41,25 @@ class AttemptFolder:
     def __init__(self, path: Path, number: int) -> None:
         self.path = path
         self.number = number
+        self._outcome: Outcome | None = None
 
     def __truediv__(self, name: str) -> Path:
         return self.path / name
 
     def start(self) -> Start:
-        start = Start.read(self / START)
+        # Here and below as text, since joining paths takes a fifth of the time of a status.
+        start = Start.read(f"{self.path}/{START}")
         if start is None:
             raise Damaged(f"{self / START} is missing")
         return start
 
     def outcome(self) -> Outcome | None:
-        return Outcome.read(self / OUTCOME)
+        """Once there is one, it never changes."""
+        self._outcome = self._outcome or Outcome.read(f"{self.path}/{OUTCOME}")
+        return self._outcome
+
+    def sources(self) -> Sources:
+        return files.read_json(f"{self.path}/{SOURCES}") or {}
 
     def heartbeat(self) -> Heartbeat | None:
         try:
@@ -69,9 +77,8 @@ class AttemptFolder:
         return CheckpointFile(self / CHECKPOINTS / f"{step:09d}{'.final' if final else ''}.safetensors", step, final)
 
     def checkpoints(self) -> list[CheckpointFile]:
-        folder = self / CHECKPOINTS
-        matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, files.names_in(folder)))
-        found = [CheckpointFile(folder / match[0], int(match[1]), bool(match[2])) for match in matches]
+        matches = filter(None, map(_CHECKPOINT_NAME.fullmatch, files.names_in(f"{self.path}/{CHECKPOINTS}")))
+        found = [CheckpointFile(self / f"{CHECKPOINTS}/{m[0]}", int(m[1]), bool(m[2])) for m in matches]
         return sorted(found, key=lambda checkpoint: (checkpoint.step, checkpoint.final))
 
     def snapshot(self, key: str) -> Path:
@@ -86,6 +93,8 @@ class AttemptFolder:
         return [WindowFile(folder / match[0], int(match[1]), match[2]) for match in matches]
 
 
+SPEC = "spec.json"
+ATTEMPTS = "attempts"
 START = "start.json"
 OUTCOME = "outcome.json"
 HEARTBEAT = "heartbeat"
@@ -133,11 +142,11 @@ class RunFolder:
 
     @property
     def attempts_folder(self) -> Path:
-        return self.path / "attempts"
+        return self.path / ATTEMPTS
 
     @property
     def spec_file(self) -> Path:
-        return self.path / "spec.json"
+        return self.path / SPEC
 
     @property
     def replay_file(self) -> Path:
@@ -172,7 +181,7 @@ class RunFolder:
                 raise
 
     def spec(self) -> Spec:
-        spec = Spec.read(self.spec_file)
+        spec = Spec.read(f"{self.path}/{SPEC}")
         if spec is None:
             raise Damaged(f"{self.spec_file} is missing")
         return spec
@@ -181,10 +190,10 @@ class RunFolder:
         return files.read_json(self.assumed_file) or {}
 
     def attempt(self, number: int) -> AttemptFolder:
-        return AttemptFolder(self.path / f"attempts/{number:04d}", number)
+        return AttemptFolder(self.path / f"{ATTEMPTS}/{number:04d}", number)
 
     def attempts(self) -> list[AttemptFolder]:
-        numbers = sorted(int(name) for name in files.names_in(self.attempts_folder) if name.isdecimal())
+        numbers = sorted(int(name) for name in files.names_in(f"{self.path}/{ATTEMPTS}") if name.isdecimal())
         return [self.attempt(number) for number in numbers]
 
     def latest_outcome(self) -> Outcome | None:

@@ -1,6 +1,5 @@
 """The JSON records of a run and of its attempts. Readers ignore keys that they do not know."""
 
-import dataclasses
 import enum
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from perdure.store.files import read_json
 FORMAT = 1
 
 
-def check_format(found: object, path: Path) -> None:
+def check_format(found: object, path: Path | str) -> None:
     if not isinstance(found, int):
         raise Damaged(f"{path} is damaged: it has no format version")
     if found > FORMAT:
@@ -63,7 +62,7 @@ class Handover(Interrupted):
 
 class Record:
     @classmethod
-    def read(cls, path: Path) -> Self | None:
+    def read(cls, path: Path | str) -> Self | None:
         """None if there is no such file."""
         data = read_json(path)
         try:
@@ -77,7 +76,7 @@ class Record:
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
-        known = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        known = cls.__dataclass_fields__  # type: ignore[attr-defined]
         return cls(**{name: value for name, value in cls.typed(data).items() if name in known})
 
     @staticmethod

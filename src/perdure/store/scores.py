@@ -79,4 +79,4 @@ def episode_rows(evaluation: RunFolder, digests: dict[int, str]) -> Iterator[Row
 def evaluator_sources(evaluation: RunFolder) -> list[Sources]:
     """The code of each attempt that made a score."""
     scored = [attempt for attempt in evaluation.attempts() if files.size_of(attempt / layout.SCORES)]
-    return [files.read_json(attempt / layout.SOURCES) or {} for attempt in scored]
+    return [attempt.sources() for attempt in scored]
