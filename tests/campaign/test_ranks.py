@@ -83,6 +83,7 @@ def test_a_rank_that_dies_while_rank_0_is_stuck_ends_the_attempt(project, two):
     [
         ("raise ValueError('boom')", "failed", "rank 1: ValueError: boom"),
         ("raise perdure.Diverged('NaN')", "diverged", "rank 1: NaN"),
+        ("raise RuntimeError('NCCL has failed')", "failed", "rank 1: RuntimeError: NCCL has failed"),
         ("break", "failed", "All ranks must leave the loop at the same step"),
     ],
 )

@@ -138,6 +138,23 @@ def test_a_hub_that_hangs_holds_up_no_step_and_one_checkpoint_and_a_kill_loses_n
     assert not (folder / "mirror/hub/staging").exists()
 
 
+@pytest.mark.services
+def test_a_run_that_the_hub_never_takes_holds_up_no_other(project, hub, monkeypatch):
+    commit, refused = hub._commit, []
+
+    def all_but_the_first(branch, body):
+        refused.append(branch)
+        if branch == refused[0]:
+            raise Refusal(413)
+        return commit(branch, body)
+
+    monkeypatch.setattr(hub, "_commit", all_but_the_first)
+    project.f("seeds = [0, 1]").inline()
+    project.f("seeds = [0, 1]\n" + MIRROR)
+    assert "behind on 1 run: it answered 413" in project.cli("push", "c.toml", status=1).stderr
+    assert hub.steps() == [65]
+
+
 def test_sigterm_leaves_the_last_checkpoint_on_the_hub(project, hub):
     driver = project.f(MIRROR, every=1000).start(faults={17: "gate", "pace": 0.02})
     project.at(17)

@@ -75,7 +75,10 @@ class Server:
         #: By run: its stamp when it was refused, and why.
         self._refused: dict[str, tuple[str, str]] = {}
         self._tried: dict[str, float] = {}
+        #: Failures in a row; the runs whose last try failed; and until when the service has asked for quiet.
         self._failures = 0
+        self._failed: set[str] = set()
+        self._quiet_until = 0.0
 
     def serve(self, finishing: Callable[[], bool], tries: int | None = None) -> None:
         """Once `finishing`, it sends what is behind then and returns; or gives up after `tries` failures in a row."""
@@ -85,6 +88,7 @@ class Server:
             began, last = time.monotonic(), finishing()
             behind = {id: at for id, at in self._ledger.behind().items() if self._refused.get(id, [""])[0] != at}
             if last:
+                self._failures *= left is not None  # The wait at the end is short, so the back-off begins anew.
                 left = set(behind) if left is None else left & set(behind)
                 if not left:
                     break
@@ -94,7 +98,7 @@ class Server:
                     sent, rest = self._send(behind if left is None else {id: behind[id] for id in left}, last)
                     left, pause = left and left - sent, rest or (0 if last and sent else pause)
             until = time.monotonic() + pause
-            while time.monotonic() < until and (self._failures or finishing() == last):
+            while time.monotonic() < max(self._quiet_until, until if finishing() == last else 0):
                 time.sleep(0.05)
         self._mirror.close()
         lock.release()
@@ -104,7 +108,8 @@ class Server:
         sent: set[str] = set()
         campaign = load(self._mirror.folder.path, all=True)
         runs = [campaign._on_disk(id) for id in behind if id in campaign._folders]
-        for run in sorted(runs, key=lambda run: (not run._finished, self._tried.get(run.id, 0))):
+        runs.sort(key=lambda run: (run.id in self._failed, not run._finished, self._tried.get(run.id, 0)))
+        for run in runs:
             if (seconds := self._mirror.delay(run, finishing=finishing)) > 0:
                 if finishing:
                     self._note(f"it waits until {time.strftime('%H:%M', _in(seconds))}, for commits_per_hour")
@@ -119,11 +124,14 @@ class Server:
                 self._refused[run.id] = behind[run.id], f"{run.name}: {error}"
             except (Unavailable, OSError) as error:
                 self._failures += 1
+                self._failed.add(run.id)  # So that one that the service will never take holds up no other.
+                self._quiet_until = time.monotonic() + getattr(error, "seconds", 0)
                 self._note(str(error))
-                return sent, max(backoff(self._failures), getattr(error, "seconds", 0))
+                return sent, backoff(self._failures)
             else:
                 self._refused.pop(run.id, None)
             sent.add(run.id)
+            self._failed.discard(run.id)
             self._failures = 0
             self._note(next((why for _, why in self._refused.values()), None), quietly=True)
         return sent, 0

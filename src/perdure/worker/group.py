@@ -117,8 +117,8 @@ class Group:
     def _ended(self) -> list[Rank]:
         return [rank for rank in self._ranks if rank.process.poll()]
 
-    def _cause(self) -> BaseException | None:
-        """What ended the first rank to end, as if it had happened to this one."""
+    def _cause(self, *, echoes: bool = False) -> BaseException | None:
+        """What ended the first rank to end, as if it had happened to this one. An echo counts only as a last resort."""
         for rank in self._ended():
             status, report = rank.process.returncode, self._scratch / f"{rank.number}.json"
             what = f"rank {rank.number} {processes.describe_exit(status)}"
@@ -129,8 +129,10 @@ class Group:
             if not report.exists():
                 return Failure(what)
             cause, message = json.loads(report.read_bytes())
+            message = f"rank {rank.number}: {message}"
+            if cause == "echo" and echoes:
+                return Failure(message)
             if cause != "echo":
-                message = f"rank {rank.number}: {message}"
                 return Diverged(message) if cause == "diverged" else Failure(message, Cause(cause))
         return None
 
@@ -142,7 +144,9 @@ class Group:
         def watch(abort: Callable[[BaseException], None]) -> None:
             # NCCL waits for a dead rank without an error, in code that nothing can interrupt.
             while not over.wait(0.2):
-                if (cause := self._cause()) is not None and not over.wait(GRACE_SECONDS):
+                if self._ended() and not over.wait(GRACE_SECONDS):
+                    cause = self._cause() or self._cause(echoes=True)
+                    assert cause is not None
                     note(f"perdure: {cause}")
                     abort(cause)
 
@@ -158,6 +162,8 @@ class Group:
                     note(f"perdure: {cause}")
                     raise cause from None
                 time.sleep(0.02)
+            if is_echo(error) and (cause := self._cause(echoes=True)) is not None:
+                raise cause from error
             raise
         finally:
             over.set()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from perdure.errors import BadInput, suggest
 from perdure.spec.sources import Source, Sources, fingerprint
@@ -82,6 +82,7 @@ class UserCode(importlib.abc.MetaPathFinder):
                         spec.loader = _RecordingLoader(name, spec.loader.path, self._record)
                     else:  # A library's, such as beartype's, may rewrite the code, so it stays.
                         self._record(name, spec.loader.path, spec.loader.get_data(spec.loader.path))
+                        spec.loader.path_stats = _no_stats  # type: ignore[method-assign]
                 return spec
         return None
 
@@ -171,6 +172,11 @@ class UserCode(importlib.abc.MetaPathFinder):
             raise BadInput(f'importing {name}, named by "{key}", failed:\n\n{user_traceback(error)}') from error
         finally:
             UserCode.importing, sys.argv = False, arguments
+
+
+def _no_stats(path: str) -> NoReturn:
+    """A loader then compiles the source. Its cached `.pyc` would miss an edit of the same size in the same second."""
+    raise OSError
 
 
 def _package_of(function: str) -> str | None:
