@@ -1,6 +1,7 @@
 """`run` trains what is missing, and no old result answers for new settings."""
 
 import json
+import os
 import sys
 from importlib.machinery import FileFinder, SourceFileLoader
 
@@ -194,6 +195,16 @@ def test_a_module_that_a_librarys_import_hook_loads_counts_too(project, monkeypa
     assert (project.only().results, project.only().stale) == ({"value": 11}, False)
     project.write("lib/late.py", "VALUE = 2")
     assert project.only().stale
+
+
+def test_a_librarys_import_hook_never_runs_the_bytecode_of_older_source(project, monkeypatch):
+    folder, caching = str(project.root / "lib"), type("Caching", (SourceFileLoader,), {})
+    monkeypatch.setitem(sys.path_importer_cache, folder, FileFinder(folder, (caching, [".py"])))
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    project.function("def train(run):\n    from lib import late\n    return {'value': late.VALUE}")
+    for value in (1, 2):
+        os.utime(project.write("lib/late.py", f"VALUE = {value}"), (1000, 1000))
+        assert project.inline(stale="rerun").runs[0].results == {"value": value}
 
 
 def test_a_module_that_the_function_imports_late_counts_as_its_code(project):
