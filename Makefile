@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BENCHMARKS := jobs steps saves kills growth chess_games ataxx_speed
 SERVICES := chromium iproute2 munge slurm-client slurmctld slurmd
 
-.PHONY: bench demo test test-services test-yolo lint
+.PHONY: bench demo services test test-services test-yolo lint
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -33,8 +33,11 @@ demo: .venv/installed
 test: .venv/installed
 	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m "not services and not yolo"
 
-test-services: .venv/installed
-	dpkg -s $(SERVICES) >/dev/null 2>&1 || (apt-get update -qq && apt-get install -y -qq --no-install-recommends $(SERVICES))
+services:
+	dpkg -s $(SERVICES) >/dev/null 2>&1 || \
+		(apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(SERVICES))
+
+test-services: .venv/installed services
 	tests/loopback-only tests/own-host $(BIN)/pytest --numprocesses 3 --dist loadgroup -m services
 
 test-yolo: .venv-yolo/installed

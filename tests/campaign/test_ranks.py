@@ -110,7 +110,7 @@ def test_another_number_of_processes_is_refused_and_nothing_is_lost(project, two
     assert (bits(run), run.warnings) == (bits(two), [])
 
 
-def test_a_group_that_cannot_form_fails_or_falls_back_if_allowed(project, monkeypatch):
+def test_a_group_that_cannot_form_fails_or_falls_back_if_allowed(project, monkeypatch, two):
     ranked(project).inline(pause_after=10).resume("default")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     (run,) = project.inline()
@@ -121,6 +121,7 @@ def test_a_group_that_cannot_form_fails_or_falls_back_if_allowed(project, monkey
     run = project.done_inline()
     assert len(run.results["ranks"]) == 1
     assert ["fell back to one process" in run.warnings[0], "processes 2 -> 1" in run.warnings[1]] == [True, True]
+    assert bits(project.inline(force=True).runs[0]) == bits(two), "a later group forms in the same process"
 
 
 @pytest.mark.parametrize(
