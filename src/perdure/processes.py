@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -211,6 +211,17 @@ def heeded_signals() -> list[int]:
     """The leave signals that this process should handle: all but a hang-up under `nohup`."""
     hangup = getattr(signal, "SIGHUP", None)
     return [n for n in LEAVE_SIGNALS if n != hangup or signal.getsignal(n) != signal.SIG_IGN]
+
+
+@contextlib.contextmanager
+def variables_set(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
 
 def lower_priority() -> None:

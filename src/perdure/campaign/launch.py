@@ -92,7 +92,8 @@ def run_campaign(
             if campaign_file.settings.mirror.hub and pull:
                 progress.say("note: a real run would first fetch what the Hub has, which this has not looked at")
             if engine == "slurm":
-                count = sum(run in redo or not (run._accounted_for or run.job) for run in before)
+                again = {run.id for run in redo}
+                count = sum(run.id in again or not (run._accounted_for or run.job) for run in before)
                 show_draft(campaign_file, folder, count, slots, progress)
             return before
         prepare(folder, plans, before, redo, stale, progress, fill_missing=fill_missing)

@@ -89,8 +89,9 @@ class OnRay:
             from perdure.engines.ray_tasks import RayEngine
 
             with contextlib.closing(RayEngine(file.settings, server_setup(file), variables)) as engine:
-                count = self.at_once or min(MAX_SLOTS, sum(engine.room().values()))
-                if not engine.room() and not (self.at_once and self._address):
+                room = sum(engine.room().values())
+                count = self.at_once or min(MAX_SLOTS, room)
+                if not room and not (self.at_once and self._address):
                     raise file.error(
                         "no node of the Ray cluster has what one run asks for in [resources] and [ray]. Lower that, "
                         "or pass --slots if the cluster grows on demand."

@@ -8,11 +8,12 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from perdure.errors import BadInput
+from perdure.processes import variables_set
 
 CONNECT_SECONDS = 10
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled://none"}
@@ -37,7 +38,7 @@ def check_address(address: str | None) -> None:
 def connected(address: str | None) -> Iterator[None]:
     """A program that has connected to Ray by itself keeps its connection."""
     with contextlib.ExitStack() as stack:
-        with _variables(_QUIET | ({} if address else _private_cluster(stack))):
+        with variables_set(_QUIET | ({} if address else _private_cluster(stack))):
             import ray
 
             if not ray.is_initialized():
@@ -67,14 +68,3 @@ def _private_cluster(stack: contextlib.ExitStack) -> dict[str, str]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
     user_packages = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))}
     return {"HOME": home, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} | token | user_packages
-
-
-@contextlib.contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})

@@ -88,8 +88,9 @@ class Server:
             began, last = time.monotonic(), finishing()
             behind = {id: at for id, at in self._ledger.behind().items() if self._refused.get(id, [""])[0] != at}
             if last:
-                self._failures *= left is not None  # The wait at the end is short, so the back-off begins anew.
-                left = set(behind) if left is None else left & set(behind)
+                if left is None:  # The wait at the end is short, so the back-off begins anew.
+                    left, self._failures = set(behind), 0
+                left &= set(behind)
                 if not left:
                     break
             pause = max(LOOK_SECONDS, 10 * (time.monotonic() - began))  # It takes a tenth of a core at most.

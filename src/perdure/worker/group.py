@@ -72,11 +72,8 @@ class Group:
 
     def form(self, leaving: Callable[[], bool]) -> Followers:
         """Raises `Failure`."""
-        size, outer = self._job.processes, os.environ.copy()
-        for name in variables(0, size):
-            self._stack.callback(os.environ.update, {name: outer[name]} if name in outer else {})
-            self._stack.callback(os.environ.pop, name, None)
-        os.environ.update(variables(0, size))
+        size = self._job.processes
+        self._stack.enter_context(processes.variables_set(variables(0, size)))
         errors: list[Exception] = []
 
         def join() -> None:

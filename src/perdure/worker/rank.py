@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-from perdure.errors import BadInput, Diverged, Interrupted
+from perdure.errors import Diverged, Interrupted
 from perdure.spec.configs import ConfigType
 from perdure.store import layout
 from perdure.store.layout import RunFolder
@@ -58,7 +58,7 @@ def main(link: Link) -> int:
         kind = "echo" if is_echo(error) else "diverged" if isinstance(error, Diverged) else cause
         if kind in (Cause.ERROR, Cause.MEMORY):
             note(f"perdure: rank {rank} raised:\n{user_traceback(error)}")
-        message = str(error) if isinstance(error, BadInput | Diverged) else message
+        message = str(error) if isinstance(error, Diverged) else message
         (scratch / f"{rank}.json").write_text(json.dumps([kind, message]))
         return 1
     shut_down()
