@@ -155,6 +155,14 @@ def test_a_run_that_the_hub_never_takes_holds_up_no_other(project, hub, monkeypa
     assert hub.steps() == [65]
 
 
+def test_a_run_that_failed_before_it_saved_does_not_begin_again_while_the_hub_is_down(project, hub):
+    project.f("retries = 0", every=1000).run(status=1, faults={7: "raise"})
+    project.trained()
+    hub.before = failing(500, "info")
+    assert not project.f(MIRROR + 'mirror.wait = "0s"', every=1000).inline().complete
+    assert project.trained() == []
+
+
 def test_sigterm_leaves_the_last_checkpoint_on_the_hub(project, hub):
     driver = project.f(MIRROR, every=1000).start(faults={17: "gate", "pace": 0.02})
     project.at(17)

@@ -233,7 +233,7 @@ def prepare(
 
 def _safe_to_begin(campaign: Campaign, progress: Progress) -> list[RunRecord]:
     """While the Hub cannot be read, it may hold the work of any run that has none here."""
-    safe = [run for run in campaign if run._finished or run.checkpoints or run.step]
+    safe = [run for run in campaign if run._finished or run.checkpoints or (run.step and run.steps is None)]
     if held := len(campaign) - len(safe):
         progress.say(f"{counted(held, 'run')} would start from step 0, and will not. Try again, or pass --no-pull.")
     return safe
