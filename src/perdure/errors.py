@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+NO_ROOM = "the disk or the quota is full"
+
 
 class BadInput(ValueError):
     """The user must change something. Commands exit with status 2, and a run that raises it is not retried."""
@@ -48,6 +50,10 @@ def counted(number: int, noun: str) -> str:
 def printable(text: str) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def missing_extra(who: str, extra: str) -> str:
+    return f"{who} needs the {extra} extra. In Perdure's folder: pip install '.[{extra}]'"
 
 
 def out_of_room(error: BaseException | None) -> bool:

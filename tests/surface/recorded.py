@@ -10,9 +10,9 @@ from pathlib import Path
 import typer
 
 import perdure
-from perdure.cli.app import app
+from perdure.cli.app import application
 from perdure.cli.recipes import TOOLS
-from perdure.spec.file import Settings
+from perdure.spec.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 RECORD = Path(__file__).with_name("names.txt")
@@ -79,7 +79,7 @@ def schema():
 
 
 def names():
-    found = set(flags("perdure", typer.main.get_command(app)))
+    found = set(flags("perdure", typer.main.get_command(application())))
     for recipe in TOOLS:
         tools = importlib.import_module(f"perdure.recipes.{recipe}.tools").app
         found |= set(flags(f"perdure {recipe}", typer.main.get_command(tools)))

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness import PROGRAMS, alive, bits, until
-from perdure.spec.file import Thermal
+from perdure.spec.settings import Thermal
 from perdure.thermal.rule import Heat
 
 QUICK = ["--poll-seconds", "0.02", "--status-file", "guard.json"]

@@ -9,7 +9,8 @@ from typing import Any
 from perdure.agent.toolbox import CALL_SECONDS, Tool, tool_named
 from perdure.campaign.reading import Campaign, load
 from perdure.errors import BadInput
-from perdure.store import layout
+from perdure.spec.goal import Goal
+from perdure.store import files, layout
 from perdure.store.records import State
 
 _RUN = {"run": {"type": "string", "maxLength": 1000, "description": "A run's name or id, or a unique prefix of one."}}
@@ -88,7 +89,7 @@ class CampaignTools:
             return {"rows": list(collections.deque(taken, given.get("rows", 50)))}
         if name == "get_logs":
             attempts = run._run.attempts() if run._run else []
-            return {"text": _tail(attempts[-1] / layout.LOG) if attempts else ""}
+            return {"text": files.tail(attempts[-1] / layout.LOG, 8000).decode(errors="replace") if attempts else ""}
         if name == "fork_run":
             return campaign.fork(run.id, given.get("values"), at=given.get("at"), train=False)._json()
         if name == "resume_run":
@@ -106,14 +107,6 @@ def _list_runs(campaign: Campaign, state: str | None = None, offset: int = 0) ->
     if campaign._plan is None:
         raise BadInput("This campaign has not been run yet. The user starts it with `perdure run`.")
     runs = [run for run in campaign if state in (None, run.state)]
-    metric = campaign.goal.split(maxsplit=1)[1] if campaign.goal else ""
+    metric = Goal.parse(campaign.goal).metric if campaign.goal else ""
     page = [{key: getattr(run, key) for key in _BRIEF} | {"value": run.value(metric)} for run in runs[offset:][:_PAGE]]
     return {"total": len(runs), "goal": campaign.goal, "steerable": campaign._plan.steerable, "runs": page}
-
-
-def _tail(path: Path, size: int = 8000) -> str:
-    if not path.exists():
-        return ""
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - size))
-        return file.read(size).decode(errors="replace")

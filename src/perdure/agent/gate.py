@@ -1,38 +1,21 @@
 """Who may reach a server."""
 
-import hmac
-import ipaddress
-from urllib.parse import urlsplit
-
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from perdure import access
+
 MAX_MESSAGE_BYTES = 1 << 16
 
 
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
 def refusal(headers: Headers, token: str | None) -> tuple[int, str] | None:
-    if token is not None:
-        if not hmac.compare_digest(headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
-            return 401, "Send the server's token in the header Authorization: Bearer TOKEN."
-    else:
-        # A web page can make a browser call loopback, directly or under a name that it has pointed there.
-        addresses = [f"//{headers.get('host', '')}", *headers.getlist("origin")]
-        try:
-            local = all(is_loopback(urlsplit(address).hostname) for address in addresses)
-        except ValueError:
-            local = False
-        if not local:
-            return 403, "Without a token, the Host and the Origin must be this machine."
-    length = headers.get("content-length", "0")
-    if "transfer-encoding" in headers or not length.isdecimal() or int(length[:12]) > MAX_MESSAGE_BYTES:
+    addresses = [f"//{headers.get('host', '')}", *headers.getlist("origin")]
+    if token is not None and not access.has_token(headers, token):
+        return 401, "Send the server's token in the header Authorization: Bearer TOKEN."
+    if token is None and not all(map(access.names_loopback, addresses)):
+        return 403, "Without a token, the Host and the Origin must be this machine."
+    if not access.fits(headers, MAX_MESSAGE_BYTES):
         return 413, f"A request needs a Content-Length of at most {MAX_MESSAGE_BYTES:,} bytes."
     return None
 

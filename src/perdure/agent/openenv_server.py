@@ -13,8 +13,9 @@ from openenv.core.env_server.types import Action, ConcurrencyConfig, Environment
 from starlette.exceptions import HTTPException
 
 import perdure
+from perdure.access import is_loopback
 from perdure.agent.episode import TOOLS, Episode
-from perdure.agent.gate import MAX_MESSAGE_BYTES, Gate, is_loopback
+from perdure.agent.gate import MAX_MESSAGE_BYTES, Gate
 from perdure.agent.tasks import TASKS, task_named
 from perdure.agent.training import Setup
 from perdure.errors import BadInput

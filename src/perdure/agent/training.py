@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agent.tasks import TASKS, Task, task_named
-from perdure.campaign.launch import drive, prepare
+from perdure.campaign.execution import drive, prepare
 from perdure.campaign.placing import Here
 from perdure.campaign.preparation import Planned, planned
 from perdure.campaign.progress import Progress

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from perdure import processes
 from perdure.campaign.tasks import Task
 from perdure.engines.engine import Ended, Stop
+from perdure.errors import NO_ROOM
 from perdure.store import claims, files, layout
 from perdure.store.layout import AttemptFolder
 from perdure.store.records import Cause, Heartbeat, Outcome, Start, State
@@ -81,7 +82,7 @@ class Active:
         elif -status in (processes.KILL_SIGNAL, *processes.LEAVE_SIGNALS):
             state, cause = State.INTERRUPTED, Cause.SIGNAL
         elif not files.has_room(self.attempt.path):
-            state, cause, error = State.INTERRUPTED, Cause.DISK, "the disk or the quota is full"
+            state, cause, error = State.INTERRUPTED, Cause.DISK, NO_ROOM
         beat = self.beat
         return Outcome(state=state, cause=cause, error=error, step=beat.step, steps=beat.steps, seconds=beat.seconds)
 

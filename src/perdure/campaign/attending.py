@@ -14,9 +14,9 @@ from perdure.campaign.tasks import Held, Rules, Settled, Task
 from perdure.campaign.wording import duration, number
 from perdure.engines.slurm import Job, SlurmError
 from perdure.errors import counted
+from perdure.store.files import last_line
 from perdure.store.records import State
 from perdure.store.submissions import Pack
-from perdure.worker.output import last_line
 
 LOOK_SECONDS = 0.5
 #: The time between questions to Slurm grows with the time that it has watched, between these.
@@ -154,7 +154,7 @@ class Attendant:
             if run.fruitless < max(1, self._rules.retries):
                 self._progress.event("interrupted", record.name, ending)
             else:
-                self._settle(record, State.FAILED, f"{ending}: {last_line(log) if log.exists() else ''} (see {log})")
+                self._settle(record, State.FAILED, f"{ending}: {last_line(log)} (see {log})")
 
     def _settle(self, record: RunRecord, word: str | None = None, detail: str | None = None) -> None:
         del self._runs[record.id]

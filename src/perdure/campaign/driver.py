@@ -12,7 +12,7 @@ from perdure.campaign.retries import MAX_FRUITLESS, backoff
 from perdure.campaign.signals import DriverSignals
 from perdure.campaign.tasks import Begin, Held, Next, Paused, Retry, Rules, Settled, Task, given_up
 from perdure.engines.engine import Ended, Engine, Stop
-from perdure.errors import out_of_room
+from perdure.errors import NO_ROOM, out_of_room
 from perdure.store import claims, files
 from perdure.store.history import History
 from perdure.store.records import Cause, Outcome, State
@@ -236,7 +236,7 @@ class Driver:
             active.slot.free_at = time.monotonic() + self._rules.cooldown
         outcome = active.attempt.outcome() if active.start is not None else None
         if outcome is None and reply is not None and reply.out_of_room:
-            outcome = Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error="the disk or the quota is full")
+            outcome = Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
         elif outcome is None and reply is not None and reply.error is not None:
             return self._place(task, given_up(reply.error))
         elif (
@@ -259,7 +259,7 @@ class Driver:
         except OSError as error:
             if not out_of_room(error):
                 raise
-            return Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error="the disk or the quota is full")
+            return Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
         return outcome
 
     def _after_interruption(self, active: Active, outcome: Outcome) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure.campaign import planning
 from perdure.campaign.closing import report
-from perdure.campaign.launch import drive, prepare
+from perdure.campaign.execution import drive, prepare
 from perdure.campaign.placing import Here
 from perdure.campaign.preparation import Planned, planned
 from perdure.campaign.progress import Progress

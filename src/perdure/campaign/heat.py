@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from perdure.campaign.progress import Progress
 from perdure.errors import BadInput
-from perdure.spec.file import CampaignFile, Thermal
+from perdure.spec.file import CampaignFile
+from perdure.spec.settings import Thermal
 from perdure.thermal.watcher import Cooling, Watcher, check_sensor
 
 

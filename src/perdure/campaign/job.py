@@ -27,8 +27,7 @@ def do_runs(here: SubmissionFolder, index: int, signals: DriverSignals, progress
     given, folder = JobOrders.read(here.orders_file), CampaignFolder(here.path.parents[1])
     assert given is not None
     file = parse_campaign(Path(given.file), given.text.encode())
-    evaluation = file.settings.evaluate.evaluation() if file.settings.evaluate else None
-    orders, begun = Orders(file, folder, evaluation, given.fill_missing, given.pause_after), folder.runs()
+    orders, begun = Orders(file, folder, file.settings.evaluation, given.fill_missing, given.pause_after), folder.runs()
     (submissions := Submissions(folder)).refresh()
     ours = {id for id, pack in submissions.packs.items() if (pack.folder.path, pack.index) == (here.path, index)}
     tasks: list[Task] = [Training(orders, spec, begun.get(spec.id)) for spec in given.specs if spec.id in ours]

@@ -6,7 +6,8 @@ from typing import Any
 
 from perdure.campaign import accounts
 from perdure.campaign.closing import window_advice
-from perdure.campaign.launch import drive, located, prepare, unfinished_forks
+from perdure.campaign.execution import drive, prepare, unfinished_forks
+from perdure.campaign.locating import located
 from perdure.campaign.placing import Here, check_slots
 from perdure.campaign.preparation import planned
 from perdure.campaign.progress import Progress
@@ -14,8 +15,9 @@ from perdure.campaign.reading import Campaign
 from perdure.campaign.record import RunRecord
 from perdure.campaign.staleness import OnStale
 from perdure.errors import counted, listing
-from perdure.spec.file import Evaluate, from_flags
+from perdure.spec.file import from_flags
 from perdure.spec.matrix import Selection
+from perdure.spec.settings import Evaluate
 from perdure.store.records import State
 
 FLAGS = {"window": "The window's --fraction", "episodes": "--eval-episodes", "seed": "--eval-seed"}

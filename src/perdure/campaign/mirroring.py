@@ -12,6 +12,7 @@ from typing import Self
 from perdure import processes
 from perdure.campaign.progress import Progress
 from perdure.campaign.signals import DriverSignals
+from perdure.errors import missing_extra
 from perdure.spec.file import CampaignFile
 from perdure.store.layout import CampaignFolder
 from perdure.store.ledgers import HUB, KINDS, TENSORBOARD, WANDB, Ledger
@@ -23,7 +24,7 @@ def ledgers(file: CampaignFile, folder: CampaignFolder) -> list[Ledger]:
     targets = {HUB: table.hub, TENSORBOARD: "events" if table.tensorboard else None, WANDB: table.wandb}
     for kind in (kind for kind, target in targets.items() if target):
         if importlib.util.find_spec("huggingface_hub" if kind == HUB else kind) is None:
-            raise file.error(f"[mirror] {kind} needs the {kind} extra. In Perdure's folder: pip install '.[{kind}]'")
+            raise file.error(missing_extra(f"[mirror] {kind}", kind))
     return [Ledger(folder, kind, target) for kind, target in targets.items() if target]
 
 

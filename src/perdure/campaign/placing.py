@@ -16,7 +16,8 @@ from perdure.campaign.tasks import Rules, Task
 from perdure.engines import ray_cluster, slurm
 from perdure.engines.engine import Engine
 from perdure.errors import BadInput, listing, suggest
-from perdure.spec.file import CampaignFile, Settings
+from perdure.spec.file import CampaignFile
+from perdure.spec.settings import Settings
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import Outcome
 

@@ -13,9 +13,10 @@ from perdure import processes
 from perdure.engines.engine import Engine
 from perdure.errors import BadInput, Damaged, suggest
 from perdure.spec import command
-from perdure.spec.file import CampaignFile, Settings
+from perdure.spec.file import CampaignFile
 from perdure.spec.identity import complete, content_digest
 from perdure.spec.matrix import Variant
+from perdure.spec.settings import Settings
 from perdure.spec.sources import Sources
 from perdure.spec.steering import Steerable
 from perdure.spec.values import KeyPath, Values
@@ -152,7 +153,7 @@ def make_plan(
         sources=resolved.sources,
         variants=[],
         steerable=resolved.steerable,
-        evaluation=settings.evaluate.evaluation() if settings.evaluate else None,
+        evaluation=settings.evaluation,
     )
     for variant, config in zip(variants, resolved.configs, strict=True):
         planned = PlannedVariant(

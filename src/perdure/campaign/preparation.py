@@ -65,7 +65,7 @@ def planned(
     `evaluation` replaces the file's own, for the chosen runs alone.
     """
     settings = file.settings
-    evaluation = evaluation or (settings.evaluate.evaluation() if settings.evaluate else None)
+    evaluation = evaluation or settings.evaluation
     limits_of(file)
     variants = expand(file)
     trial = expand(file, overrides) if overrides else variants

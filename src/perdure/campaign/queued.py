@@ -8,9 +8,9 @@ from perdure.engines.slurm import Job, Jobs, SlurmError
 from perdure.errors import Damaged
 from perdure.store import files
 from perdure.store.commands import Inbox, hold_step
+from perdure.store.files import last_line
 from perdure.store.layout import CampaignFolder
 from perdure.store.submissions import Pack, Submission, Submissions
-from perdure.worker.output import last_line
 
 #: Sites dislike frequent polling, so all readers of a folder share one answer for this long.
 FRESH_SECONDS = 5.0

@@ -77,14 +77,25 @@ class RunRecord:
 
         A window that lacks snapshots gives None, and never a value from elsewhere.
         """
-        if self._outcome is None or self.state != State.DONE:
+        if self.state != State.DONE:
             return None
-        if self.evaluation and metric not in (self.results or {}):
-            if self.evaluation["state"] != "done" and not self.evaluation["metrics"]:
-                return None  # It is not known yet whether the window has this metric.
-            if metric in self.evaluation["metrics"]:
-                return float(self.evaluation["metrics"][metric]["mean"]) if self._complete else None
-        return self._outcome.value(metric)
+        judged = self.evaluation["metrics"] if self.evaluation else {}
+        # Before its first score, it is not known whether the window has this metric.
+        return self._sourced(metric, of_window=metric in judged or not (judged or self._complete))[0]
+
+    def _sourced(self, metric: str, *, of_window: bool, partial: bool = False) -> tuple[float | None, str]:
+        """A done run's value and its source; or None, and the reason."""
+        assert self._outcome is not None
+        if metric in (self.results or {}):
+            value, source = self._outcome.value(metric), "result"
+        elif not of_window or self.evaluation is None:
+            value, source = self._outcome.value(metric), "last"
+        elif not self._complete and not (partial and self.evaluation["metrics"]):
+            return None, "incomplete window"
+        else:
+            value = self.evaluation["metrics"].get(metric, {}).get("mean")
+            source = "window" if self._complete else "partial window"
+        return value, "no such value" if value is None else source
 
     def rows(self, *, system: bool = False) -> Iterator[Row]:
         """Like `metrics`, without holding them all in memory."""

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from perdure.spec.file import CampaignFile, Settings
+from perdure.spec.file import CampaignFile
 from perdure.spec.identity import text_digest
+from perdure.spec.settings import Settings
 
 CHECK_MINUTES = 10
 

@@ -19,7 +19,7 @@ from perdure.errors import BadInput, counted, listing
 from perdure.spec.file import CampaignFile, read_campaign
 from perdure.spec.matrix import Selection, label
 from perdure.spec.values import Values, flatten
-from perdure.store import layout
+from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.records import Outcome, Spec
@@ -31,6 +31,7 @@ _UNTRACKED = (
     "Something that one step leaves for the next is not given to run.steps: look for an optimizer, a scheduler, an "
     "iterator over the data, a random generator, a counter or a running total."
 )
+_ONLY_AFTER_A_RESUME = "\nIt failed only after a resume, so it may depend on state that run.steps is not given."
 _NONDETERMINISM = (
     "This looks like nondeterminism: the run differs from itself even without a kill. Look for a generator that is "
     "not seeded from run.seed, the clock (log times with run.log_system), threads, or a nondeterministic kernel."
@@ -136,10 +137,7 @@ class _Trials:
             if (outcome := run.attempt(number).outcome()) is not None:
                 break
         if outcome is None or not outcome.state.finished:
-            log = run.attempt(number) / layout.LOG
-            tail = log.read_text(errors="replace")[-3000:].rstrip() if log.exists() else ""
-            hint = "\nIt failed only after a resume, so it may depend on state that run.steps is not given." * (
-                number > 1
-            )
+            tail = files.tail(run.attempt(number) / layout.LOG, 3000).decode(errors="replace").rstrip()
+            hint = _ONLY_AFTER_A_RESUME if number > 1 else ""
             raise _Unfinished(f"{self.spec.name} failed when trained {how}, in attempt {number}:\n\n{tail}{hint}")
         return History(RunFolder(self.scratch.set_aside(run))), outcome

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from perdure.errors import BadInput, printable
+from perdure.errors import BadInput, missing_extra, printable
 from perdure.spec.values import parse_assignments, strict_json
 
 app = typer.Typer(help="Let an agent tune a model, or steer your own runs.", no_args_is_help=True)
@@ -34,9 +34,7 @@ def _needing_the_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise BadInput(
-            f"This needs {error.name}, from the agent extra. In Perdure's folder: pip install '.[agent]'"
-        ) from None
+        raise BadInput(missing_extra(f"This imports {error.name}, and so", "agent")) from None
 
 
 @app.command()

@@ -1,38 +1,31 @@
 """The `perdure` command. Each subcommand imports what it needs, so that those that only read start quickly."""
 
+import gc
 import io
 import os
 import sys
 import warnings
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import perdure
-from perdure.cli import agent, evaluation, mirroring, reading, recipes, reporting, steering, training
+from perdure.cli import recipes
 from perdure.errors import BadInput, Damaged, printable
 
-app = typer.Typer(
-    help="Run a campaign of training runs, kill it at any moment, and finish with the same bits.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for commands in (
-    (training.init, training.run, training.verify, reading.status, reading.logs, reading.metrics),
-    (steering.steer, steering.pause, steering.resume, steering.save, steering.stop, steering.fork),
-    (reporting.report, reporting.ui, reporting.export, mirroring.push, mirroring.pull),
-):
-    for command in commands:
-        app.command()(command)
-app.command("eval")(evaluation.evaluate)
-app.command(context_settings={"allow_interspersed_args": False})(evaluation.guard)
-app.add_typer(agent.app, name="agent")
-for recipe, about in recipes.TOOLS.items():
-    app.command(recipe, help=about, context_settings=recipes.PASS_THROUGH)(recipes.tools)
-
+#: The module of each, in the order of the help.
+COMMANDS = {
+    **dict.fromkeys(("init", "run", "verify"), "training"),
+    **dict.fromkeys(("status", "logs", "metrics"), "reading"),
+    **dict.fromkeys(("steer", "pause", "resume", "save", "stop", "fork"), "steering"),
+    "eval": "evaluation",
+    **dict.fromkeys(("report", "ui", "export"), "reporting"),
+    **dict.fromkeys(("push", "pull"), "mirroring"),
+    "guard": "guard",
+    "agent": "agent",
+    **dict.fromkeys(recipes.TOOLS, "recipes"),
+}
 #: Flags that take several values, as in `--seeds 0 1 2`.
 SEVERAL = ("--groups", "--exp", "--folds", "--seeds", "--set")
 
@@ -43,11 +36,33 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print it.")] = False,
 ) -> None:
     pass
+
+
+def application(wanted: str | None = None) -> typer.Typer:
+    """With only the `wanted` command, if there is such a one, so that it starts sooner."""
+    app = typer.Typer(
+        help="Run a campaign of training runs, kill it at any moment, and finish with the same bits.",
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in [wanted] if wanted in COMMANDS else COMMANDS:
+        module = import_module(f"perdure.cli.{COMMANDS[name]}")
+        if name == "agent":
+            app.add_typer(module.app, name=name)
+        elif name in recipes.TOOLS:
+            app.command(name, help=recipes.TOOLS[name], context_settings=recipes.PASS_THROUGH)(recipes.tools)
+        else:
+            function = getattr(module, "evaluate" if name == "eval" else name)
+            app.command(name, context_settings={"allow_interspersed_args": name != "guard"})(function)
+    return app
 
 
 def repeat_flags(arguments: list[str]) -> list[str]:
@@ -75,10 +90,13 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *place, **more: f"warning: {printable(str(message))}\n"
     try:
-        app(repeat_flags(sys.argv[1:]), prog_name="perdure")
+        application(next(iter(sys.argv[1:]), None))(repeat_flags(sys.argv[1:]), prog_name="perdure")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (BadInput, Damaged, OSError) as error:
         print(printable(str(error)).rstrip(), file=sys.stderr)
         sys.exit(2 if isinstance(error, BadInput) else 1)
+    finally:
+        if "--inline" not in sys.argv:  # Only the user's code may leave files for the last collection to flush.
+            gc.freeze()

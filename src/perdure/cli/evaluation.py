@@ -1,67 +1,12 @@
-"""`perdure eval` and `perdure guard`."""
+"""`perdure eval`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from perdure.cli import options
+from perdure.cli import guard, options
 from perdure.errors import BadInput
-
-Gpu = Annotated[str | None, typer.Option(metavar="N", help="The card: its index in nvidia-smi, or its UUID.")]
-PauseAt = Annotated[float | None, typer.Option(help="Pause at this many degrees Celsius. [default: 93]")]
-ResumeAt = Annotated[float | None, typer.Option(help="Go on at or below this. [default: 85]")]
-PollSeconds = Annotated[float | None, typer.Option(help="Between readings. [default: 2]")]
-SafeReadings = Annotated[int | None, typer.Option(help="Cool readings in a row that end a pause. [default: 3]")]
-QueryFailures = Annotated[int | None, typer.Option(help="Failed readings in a row that begin one. [default: 2]")]
-SensorCommand = Annotated[str | None, typer.Option(help="A command that prints the temperature, in place of NVML.")]
-GuardStatus = Annotated[Path | None, typer.Option(help="Where the guard keeps its state, as JSON.")]
-
-
-def _words(flag: str, text: str | None) -> list[str] | None:
-    """Split as a shell would, but never run by one."""
-    if text is None:
-        return None
-    try:
-        words = [text] if Path(text[:255]).is_file() else shlex.split(text)
-    except ValueError as error:
-        raise BadInput(f"{flag} cannot be split into arguments: {error}.") from None
-    if not words:
-        raise BadInput(f"{flag} is empty.")
-    return words
-
-
-def _card(gpu: str | None) -> str | None:
-    if gpu is not None and not ((gpu.isascii() and gpu.isdecimal()) or gpu.startswith(("GPU-", "MIG-"))):
-        raise BadInput(f'--gpu takes one index, such as 0, or a UUID; not "{gpu}".')
-    return gpu
-
-
-def _thermal_flags(given: dict[str, Any]) -> dict[str, Any]:
-    names = ("pause_at", "resume_at", "poll_seconds", "safe_readings", "query_failures")
-    return {name: given[name] for name in names} | {"sensor": _words("--sensor", given["sensor"])}
-
-
-def guard(
-    context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    gpu: Gpu = "0",
-    pause_at: PauseAt = None,
-    resume_at: ResumeAt = None,
-    poll_seconds: PollSeconds = None,
-    safe_readings: SafeReadings = None,
-    query_failures: QueryFailures = None,
-    sensor: SensorCommand = None,
-    status_file: GuardStatus = None,
-) -> None:
-    """Run any command, and hold it still while a GPU is too hot."""
-    from perdure.spec.file import Thermal, from_flags
-    from perdure.thermal import guard
-
-    limits = from_flags(Thermal, _thermal_flags(context.params))
-    raise typer.Exit(guard.guard(command, _card(gpu) or "0", limits, status_file))
-
 
 _CAMPAIGN_ONLY = ("fill_missing", "groups", "exp", "folds", "seeds", "inline", "dir")
 _STAGES_ONLY = ("recovery_stage", "job_pattern")
@@ -105,14 +50,14 @@ def evaluate(
     cuda: Annotated[bool, typer.Option("--cuda", help="Give each evaluator a card, and guard it.")] = False,
     timeout: Annotated[str | None, typer.Option(help='How long one may make no progress, such as "10m".')] = None,
     retries: Annotated[int | None, typer.Option(min=0, help="Further tries after a crash. [default: 1]")] = None,
-    gpu: Gpu = None,
-    pause_at: PauseAt = None,
-    resume_at: ResumeAt = None,
-    poll_seconds: PollSeconds = None,
-    safe_readings: SafeReadings = None,
-    query_failures: QueryFailures = None,
-    sensor: SensorCommand = None,
-    status_file: GuardStatus = None,
+    gpu: guard.Gpu = None,
+    pause_at: guard.PauseAt = None,
+    resume_at: guard.ResumeAt = None,
+    poll_seconds: guard.PollSeconds = None,
+    safe_readings: guard.SafeReadings = None,
+    query_failures: guard.QueryFailures = None,
+    sensor: guard.SensorCommand = None,
+    status_file: guard.GuardStatus = None,
 ) -> None:
     """Evaluate the final window of a campaign's runs, or of checkpoints that another trainer wrote.
 
@@ -162,10 +107,11 @@ def _refuse(given: dict[str, Any], names: tuple[str, ...], mode: str) -> None:
 def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
     from perdure.campaign.judging import FLAGS
     from perdure.foreign import patterns, queue, stages
-    from perdure.spec.file import Evaluate, Thermal, WindowTable, from_flags
+    from perdure.spec.file import from_flags
+    from perdure.spec.settings import Evaluate, Thermal, WindowTable
     from perdure.spec.tables import parse_duration
 
-    command = _words("--command", given["command"])
+    command = guard.command_words("--command", given["command"])
     if (command is None) == (settings["function"] is None):
         raise BadInput('Name one evaluator: --function "judge.py:evaluate", or --command "python judge.py".')
     evaluation = from_flags(WindowTable if command else Evaluate, settings, FLAGS).evaluation(command)
@@ -178,8 +124,8 @@ def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
         output=Path(given["output_dir"] or "runs/eval"),
         workers=given["slots"],
         cuda=given["cuda"],
-        gpu=_card(given["gpu"]),
-        thermal=from_flags(Thermal, _thermal_flags(given)) if guarded else None,
+        gpu=guard.checked_card(given["gpu"]),
+        thermal=from_flags(Thermal, guard.thermal_flags(given)) if guarded else None,
         guard_status=given["status_file"] and Path(given["status_file"]),
         timeout=timeout,
         retries=1 if given["retries"] is None else given["retries"],

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import BadInput
+from perdure.errors import BadInput, missing_extra
 from perdure.processes import variables_set
 
 CONNECT_SECONDS = 10
@@ -22,7 +22,7 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disable
 def check_address(address: str | None) -> None:
     """Ray itself would go on trying for minutes."""
     if importlib.util.find_spec("ray") is None:
-        raise BadInput("--engine ray needs the ray extra. In Perdure's folder: pip install '.[ray]'")
+        raise BadInput(missing_extra("--engine ray", "ray"))
     if address in (None, "auto"):
         return
     host, _, port = str(address).rpartition(":")

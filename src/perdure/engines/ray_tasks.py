@@ -16,7 +16,7 @@ from perdure.engines.engine import Ended, Stop
 from perdure.engines.forked import ServerSetup
 from perdure.errors import BadInput, listing
 from perdure.processes import KILL_SIGNAL
-from perdure.spec.file import Settings
+from perdure.spec.settings import Settings
 from perdure.store import claims, files
 from perdure.store.layout import RunFolder
 from perdure.worker.jobs import EvaluateJob, Job, Reply, ResolveJob, TrainJob

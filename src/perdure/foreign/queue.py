@@ -12,7 +12,7 @@ from perdure.campaign.chores import Evaluating
 from perdure.campaign.closing import MAX_NAMED
 from perdure.campaign.driver import Driver
 from perdure.campaign.heat import watching
-from perdure.campaign.launch import check_writable
+from perdure.campaign.locating import check_writable
 from perdure.campaign.placing import check_slots
 from perdure.campaign.progress import Progress
 from perdure.campaign.signals import DriverSignals
@@ -27,8 +27,8 @@ from perdure.errors import BadInput, counted, listing
 from perdure.foreign.board import Board
 from perdure.foreign.jobs import ForeignJob, ForeignWindow, Found
 from perdure.spec import yamlfile
-from perdure.spec.file import Thermal
 from perdure.spec.identity import ID_LENGTH, text_digest
+from perdure.spec.settings import Thermal
 from perdure.spec.sources import CurrentCode
 from perdure.spec.values import canonical
 from perdure.spec.window import Evaluation

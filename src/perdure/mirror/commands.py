@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perdure.campaign import planning
-from perdure.campaign.launch import located
+from perdure.campaign.locating import located
 from perdure.campaign.mirroring import ledgers
 from perdure.campaign.preparation import planned
 from perdure.campaign.progress import Progress

@@ -7,9 +7,10 @@ import shutil
 from pathlib import Path
 
 from perdure.campaign.record import RunRecord
-from perdure.errors import BadInput, Damaged
+from perdure.errors import BadInput
 from perdure.mirror.manifest import MAX_FILES, Manifest, Saved, is_plain, sha256
 from perdure.store import files, layout
+from perdure.store.headers import read_about
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.store.records import Cause, Heartbeat, Outcome, State
@@ -93,12 +94,7 @@ class Cut:
         return outcome
 
     def _take_checkpoint(self, checkpoint: CheckpointFile) -> Saved:
-        with self._take(checkpoint.path, link=True).open("rb") as file:
-            try:
-                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
-                keys = json.loads(header["__metadata__"]["perdure"])["about"]["snapshots"]
-            except (ValueError, KeyError, TypeError) as error:
-                raise Damaged(f"{checkpoint.path} cannot be read ({error})") from None
+        keys = read_about(self._take(checkpoint.path, link=True))["snapshots"]
         paths = list(dict.fromkeys(map(self._history.snapshot, keys)))
         for path in paths:
             self._take(path, link=True)

@@ -1,14 +1,12 @@
 """`perdure ui`: the report's page, live. It reads the store, and writes only commands to inboxes."""
 
 import errno
-import hmac
 import json
 import socket
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.applications import Starlette
@@ -19,6 +17,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from perdure import access
 from perdure.campaign.reading import Campaign
 from perdure.errors import BadInput, Damaged, printable
 from perdure.report import page
@@ -29,7 +28,6 @@ from perdure.spec.values import parse_assignments
 from perdure.store.commands import MAX_COMMAND_BYTES, whoever
 
 USUAL_PORT = 8470
-HOSTS = ("127.0.0.1", "localhost", "::1")
 #: How long a change waits for a running worker's answer. It is durable either way.
 ANSWER_SECONDS = 5.0
 #: Reading the campaign may take at most this share of the time, however many pages are open.
@@ -39,20 +37,16 @@ _HEADERS = {"X-Frame-Options": "DENY", "X-Content-Type-Options": "nosniff", "Cac
 
 
 def refusal(method: str, headers: Headers, token: str) -> tuple[int, str] | None:
-    """Any web page can make a browser call loopback, directly or under a name that it has pointed there."""
-    host = headers.get("host", "")
-    try:
-        local = urlsplit(f"//{host}").hostname in HOSTS and "@" not in host  # On any port, for an SSH tunnel.
-    except ValueError:
-        local = False
-    if not local or any(origin != f"http://{host}" for origin in headers.getlist("origin")):
+    host = headers.get("host", "")  # On any port, for an SSH tunnel.
+    if not access.names_loopback(f"//{host}") or any(
+        origin != f"http://{host}" for origin in headers.getlist("origin")
+    ):
         return 403, "The Host must be this machine, and the Origin this page."
     if method in ("GET", "HEAD"):
         return None
-    if not hmac.compare_digest(headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+    if not access.has_token(headers, token):
         return 401, "Changes need the token. Open the address that perdure ui printed."
-    length = headers.get("content-length", "0")
-    if "transfer-encoding" in headers or not length.isdecimal() or int(length[:12]) > MAX_COMMAND_BYTES:
+    if not access.fits(headers, MAX_COMMAND_BYTES):
         return 413, f"A change needs a Content-Length of at most {MAX_COMMAND_BYTES:,} bytes."
     return None
 
@@ -131,7 +125,7 @@ def _error(request: Request, error: Exception) -> Response:
 def listen(port: int | None) -> socket.socket:
     """Without a `port`, the usual one, or any if that is taken."""
     try:
-        return socket.create_server((HOSTS[0], USUAL_PORT if port is None else port))
+        return socket.create_server(("127.0.0.1", USUAL_PORT if port is None else port))
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
             return listen(0)

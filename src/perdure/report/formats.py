@@ -38,21 +38,8 @@ def as_terminal(ranking: Ranking) -> str:
 
 def as_csv(ranking: Ranking, *, comparisons: bool) -> str:
     """Every digit, with lists of ids joined by spaces."""
-    columns = [
-        "name",
-        "planned",
-        "n",
-        "mean",
-        "low",
-        "high",
-        "median",
-        "iqm",
-        "missing",
-        "diverged",
-        "stale",
-        "steered",
-        "source",
-    ]
+    columns = ["name", "planned", "n", "mean", "low", "high", "median", "iqm"]
+    columns += ["missing", "diverged", "stale", "steered", "source"]
     rows = [group_json(group) | {"source": "; ".join(sorted(set(group.sources.values())))} for group in ranking.groups]
     if comparisons:
         columns = ["a", "b", "difference", "low", "high", "p", "p_unadjusted", "probability", "pairs", "verdict"]

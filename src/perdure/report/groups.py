@@ -143,7 +143,7 @@ def _place(group: Group, run: RunRecord, metric: str | None, of_window: bool, ch
     elif run.state != State.DONE:
         group.missing[run.id] = run.state
     elif choices.steered or not run.steered:
-        value, source = _value(run, metric or "", of_window, choices.allow_missing)
+        value, source = run._sourced(metric or "", of_window=of_window, partial=choices.allow_missing)
         if value is None or not abs(value) < MAX_VALUE:
             group.missing[run.id] = (
                 source if value is None else f"its value is {'NaN' if math.isnan(value) else 'infinite or over 1e150'}"
@@ -152,18 +152,3 @@ def _place(group: Group, run: RunRecord, metric: str | None, of_window: bool, ch
             group.values[run.id], group.sources[run.id] = value, source
             if "window" in source and run.evaluation and metric in run.evaluation["sparse"]:
                 group.sparse.append(run.id)
-
-
-def _value(run: RunRecord, metric: str, of_window: bool, partial: bool) -> tuple[float | None, str]:
-    """The value and its source; or None, and the reason."""
-    assert run._outcome is not None
-    if metric in (run.results or {}):
-        value, source = run._outcome.value(metric), "result"
-    elif not of_window or run.evaluation is None:
-        value, source = run._outcome.value(metric), "last"
-    elif not run._complete and not (partial and run.evaluation["metrics"]):
-        return None, "incomplete window"
-    else:
-        value = run.evaluation["metrics"].get(metric, {}).get("mean")
-        source = "window" if run._complete else "partial window"
-    return value, "no such value" if value is None else source

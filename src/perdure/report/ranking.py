@@ -118,7 +118,5 @@ def _pairs(groups: list[Group], baseline: str | None) -> tuple[list[tuple[Group,
             raise BadInput(f'--baseline: there is no group "{baseline}". {suggest(baseline, named)}')
         fixed = named.get(baseline)
         return [(g, fixed) for g in valued if fixed and fixed.values and g is not fixed], max(testable - 1, 0)
-    pairs = itertools.combinations(valued, 2)
-    return list(pairs if len(valued) <= MAX_ALL_PAIRS else itertools.islice(pairs, len(valued) - 1)), math.comb(
-        testable, 2
-    )
+    most = None if len(valued) <= MAX_ALL_PAIRS else len(valued) - 1
+    return list(itertools.islice(itertools.combinations(valued, 2), most)), math.comb(testable, 2)

@@ -94,9 +94,7 @@ def log_tail(run: RunFolder) -> str:
     parts, room, logs = [], LOG_BYTES, log_files(run)
     for title, path in reversed(logs.items()):
         if room > 0 and (size := files.size_of(path)):
-            with path.open("rb") as file:
-                file.seek(max(0, size - room))
-                text = file.read(room).decode(errors="replace")
+            text = files.tail(path, room).decode(errors="replace")
             cut = "[perdure logs has what came before]\n" if size > room else ""
             parts.append((f"--- {title} ---\n" if len(logs) > 1 else "") + cut + text.removesuffix("\n"))
             room -= size

@@ -1,219 +1,30 @@
-"""The campaign file: its keys, and how it is read."""
+"""Reading a campaign file, or one of its tables from flags."""
 
 import codecs
-import math
 import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field, PlainValidator, TypeAdapter, model_validator
+from pydantic import BaseModel, TypeAdapter
 
 from perdure.errors import BadInput, suggest
-from perdure.spec.clusters import Ray, Slurm
-from perdure.spec.goal import Goal
 from perdure.spec.identity import text_digest
-from perdure.spec.mirror import Mirror
-from perdure.spec.tables import Duration, DurationText, PositiveDuration, Text, parse_duration, positive
+from perdure.spec.settings import (
+    Settings,
+)
 from perdure.spec.validation import Invalid, validate
-from perdure.spec.values import MAX_DEPTH, canonical, flatten, too_deep
-from perdure.spec.window import MAX_EPISODES, Evaluation
+from perdure.spec.values import MAX_DEPTH, too_deep
 
 MAX_BYTES = 10_000_000
-MAX_PROCESSES = 256
 
 # The TOML parser takes quadratic time over the parts of one dotted key, so such a key is refused beforehand.
 _ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]{0,64}+"|'[^'\n]{0,64}+')[ \t]*+){200}""")
 
 
-def _interval(value: Any) -> int | float:
-    if isinstance(value, str):
-        return positive(parse_duration(value))
-    if type(value) not in (int, float) or not 1 <= value < math.inf or value % 1:
-        raise ValueError('it should be a number of steps, or a duration such as "5m"')
-    return int(value)
-
-
-def _distinct(items: list[Any]) -> list[Any]:
-    if not items:
-        raise ValueError("an empty list leaves nothing to run. List at least one value")
-    if len(set(map(canonical, items))) < len(items):
-        raise ValueError("a value is listed twice. Remove one")
-    return items
-
-
-def _experiment_folds(value: Any) -> int | list[int]:
-    if type(value) is int and value >= 1:
-        return value
-    if isinstance(value, list) and all(type(fold) is int and fold >= 0 for fold in value):
-        return _distinct(value)
-    raise ValueError("it should be a count such as 5, or some of the campaign's folds such as [0, 1]")
-
-
-def _window(share: float) -> float:
-    if not 0 < share <= 1:
-        raise ValueError("it should be the last share of the steps: above 0 and at most 1, such as 0.1")
-    return share
-
-
-def _gpus(share: float) -> float:
-    if share < 0 or 0 < share < 0.01 or (share > 1 and share % 1):
-        raise ValueError("it should be a whole number of cards, or a fraction of one card from 0.01")
-    return share
-
-
-def _function(text: str) -> str:
-    place, _, name = text.strip().rpartition(":")
-    is_module = all(part.isidentifier() for part in place.split("."))
-    if not name.isidentifier() or not (place.endswith(".py") or is_module):
-        raise ValueError('it should look like "train.py:train" or "package.module:function"')
-    return f"{Path(place).as_posix() if place.endswith('.py') else place}:{name}"
-
-
-# Torch's CPU generator ignores the bits above 32, so larger seeds would silently repeat smaller ones.
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Seeds = Annotated[list[Seed], AfterValidator(_distinct)]
-FunctionName = Annotated[Text, AfterValidator(_function)]
-
-
 TableT = TypeVar("TableT", bound=BaseModel)
-
-
-class Experiment(BaseModel, frozen=True):
-    groups: list[str] = []
-    config: dict[str, Any] = {}
-    grid: dict[str, Any] = {}
-    seeds: Seeds | None = None
-    folds: Annotated[
-        int | list[int] | None, PlainValidator(_experiment_folds, json_schema_input_type=int | list[int])
-    ] = None
-
-
-class Checkpoints(BaseModel, frozen=True):
-    #: An integer is a number of steps, and a float is seconds.
-    every: Annotated[int | float, PlainValidator(_interval, json_schema_input_type=int | DurationText)] = 300.0
-    keep: int = Field(default=2, ge=1)
-
-
-class Resources(BaseModel, frozen=True):
-    threads: int = Field(default=1, ge=1, le=4096)
-    gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
-    deterministic: bool = True
-    processes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
-    fallback: bool = False
-
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.processes > 1 and self.gpus not in (0, self.processes):
-            raise ValueError(
-                f'each of its {self.processes} processes needs a card of its own. Set "gpus" to that, or to 0'
-            )
-        return self
-
-    @property
-    def cores(self) -> int:
-        return self.threads * self.processes
-
-
-class WindowTable(BaseModel, frozen=True):
-    window: Annotated[float, AfterValidator(_window)] = 0.1
-    every: int | None = Field(default=None, ge=1)
-    episodes: int = Field(default=8, ge=1, le=MAX_EPISODES)
-    seed: Seed = 30_000
-
-    def evaluation(self, command: list[str] | None = None) -> Evaluation:
-        return Evaluation(**vars(self), command=command)
-
-
-class Evaluate(WindowTable, frozen=True):
-    function: FunctionName
-
-
-class Thermal(BaseModel, frozen=True):
-    #: Degrees Celsius.
-    pause_at: float = Field(default=93, gt=0, le=200)
-    resume_at: float = Field(default=85, gt=0, le=200)
-    poll_seconds: float = Field(default=2, ge=0.01, le=3600)
-    safe_readings: int = Field(default=3, ge=1)
-    query_failures: int = Field(default=2, ge=1)
-    #: A program that prints the temperature, in place of NVML.
-    sensor: Annotated[list[Text], Field(min_length=1)] | None = None
-
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.resume_at >= self.pause_at:
-            both = f"resume_at is {self.resume_at:g} and pause_at {self.pause_at:g}"
-            raise ValueError(f"it must resume below where it pauses, and {both}")
-        return self
-
-
-class Settings(BaseModel, frozen=True):
-    train: FunctionName | None = None
-    command: Annotated[list[Text], Field(min_length=1)] | None = None
-    seeds: Seeds = [0]
-    folds: int | None = Field(default=None, ge=1)
-    goal: Annotated[str, AfterValidator(lambda text: str(Goal.parse(text)))] | None = None
-    patience: int | None = Field(default=None, ge=1)
-    inputs: list[Text] = []
-    require: list[Text] = []
-    preload: list[Text] = []
-    retries: int = Field(default=1, ge=0)
-    timeout: PositiveDuration | None = None
-    cooldown: Duration = 0.0
-    takeover: PositiveDuration = 30.0
-    config: dict[str, Any] = {}
-    grid: dict[str, Any] = {}
-    experiments: dict[str, Experiment] = {}
-    checkpoints: Checkpoints = Checkpoints()
-    resources: Resources = Resources()
-    evaluate: Evaluate | None = None
-    thermal: Thermal | None = None
-    slurm: Slurm = Slurm()
-    ray: Ray = Ray()
-    mirror: Mirror = Mirror()
-
-    @model_validator(mode="after")
-    def _agree(self) -> Self:
-        if self.train is None and self.command is None:
-            raise ValueError('nothing to run. Add train = "train.py:train", or a command, above the first [table]')
-        if self.train is not None and self.command is not None:
-            raise ValueError('it has both "train" and "command". Keep one')
-        if self.patience is not None and self.goal is None:
-            raise ValueError('"patience" needs a goal to judge by, such as goal = "max val/accuracy"')
-        if self.patience is not None and self.command is not None:
-            raise ValueError('"patience" stops a loop over run.steps, which a command does not have. Remove it')
-        if self.resources.processes > 1 and self.command is not None:
-            raise ValueError(
-                'a command starts its own processes, as with torchrun. Remove "processes" from [resources]'
-            )
-        if self.evaluate is not None and self.command is not None:
-            raise ValueError(
-                "[evaluate] needs the snapshots of run.steps, which a command does not have. Remove it, and give "
-                "perdure eval a pattern of the command's checkpoints"
-            )
-        for name in self.require:
-            if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
-                raise ValueError(f'"require" has "{name}", but it should be a path inside the run\'s folder')
-        for name, experiment in self.experiments.items():
-            if not name.strip():
-                raise ValueError("an experiment has an empty name. Name it, as in [experiments.wide]")
-            if isinstance(experiment.folds, list) and max(experiment.folds) >= (self.folds or 0):
-                have = f"folds 0 to {self.folds - 1}" if self.folds else "no folds. Add a count, such as folds = 5"
-                raise ValueError(
-                    f'[experiments.{name}] "folds" has {max(experiment.folds)}, but the campaign has {have}'
-                )
-        grids = {"grid": self.grid} | {f"experiments.{name}.grid": e.grid for name, e in self.experiments.items()}
-        for table, grid in grids.items():
-            for path, axis in flatten(grid):
-                try:
-                    if not isinstance(axis, list):
-                        raise ValueError("it should be a list of values, such as [1, 2]")
-                    _distinct(axis)
-                except ValueError as error:
-                    raise ValueError(f'[{table}] has "{".".join(path)}", but {error}') from None
-        return self
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.errors import listing, printable, suggest
-from perdure.spec.file import CampaignFile, Experiment, Settings
+from perdure.spec.file import CampaignFile
 from perdure.spec.identity import text_digest
+from perdure.spec.settings import Experiment, Settings
 from perdure.spec.values import KeyPath, Values, flatten, holds, merge, nest
 
 MAX_RUNS = 100_000

@@ -129,6 +129,20 @@ def size_of(path: Path) -> int:
         return 0
 
 
+def tail(path: Path, size: int) -> bytes:
+    """The last `size` bytes. A file that cannot be read has none."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, size_of(path) - size))
+            return file.read(size)
+    except OSError:
+        return b""
+
+
+def last_line(log: Path) -> str:
+    return tail(log, 4096).decode(errors="replace").strip().rpartition("\n")[2][-300:]
+
+
 def names_in(folder: Path | str) -> list[str]:
     """Without temporary and hidden files. A folder that is not there yet is empty."""
     try:

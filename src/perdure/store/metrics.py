@@ -84,13 +84,8 @@ def reported_rows(history: History) -> list[Row]:
 
 def last_reported_step(path: Path) -> int:
     """From the end of the file alone, since it is read at every heartbeat."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, files.size_of(path) - 65_536))
-            rows = filter(None, map(parse_row, reversed(file.readlines())))
-            return int(next(rows, {"step": 0})["step"])
-    except OSError:
-        return 0
+    rows = filter(None, map(parse_row, reversed(files.tail(path, 65_536).split(b"\n"))))
+    return int(next(rows, {"step": 0})["step"])
 
 
 def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:

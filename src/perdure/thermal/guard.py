@@ -14,7 +14,7 @@ from typing import Any
 
 from perdure import processes
 from perdure.errors import BadInput, printable
-from perdure.spec.file import Thermal
+from perdure.spec.settings import Thermal
 from perdure.store import files
 from perdure.thermal.brake import Brake
 from perdure.thermal.watcher import Watcher, check_sensor

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from perdure.spec.file import Thermal
+from perdure.spec.settings import Thermal
 
 
 @dataclass(frozen=True)

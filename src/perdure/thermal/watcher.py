@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from perdure.errors import BadInput
-from perdure.spec.file import Thermal
+from perdure.spec.settings import Thermal
 from perdure.thermal.rule import Heat
 from perdure.thermal.sensors import READ_SECONDS, Sensor
 

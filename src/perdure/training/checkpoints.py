@@ -9,10 +9,11 @@ from typing import Any
 
 from perdure.errors import Damaged
 from perdure.store import files, forks, layout
+from perdure.store.headers import read_about
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.training.codec import Packed
-from perdure.training.statefile import read_about, read_state, write_state
+from perdure.training.statefile import read_state, write_state
 
 
 @dataclass(frozen=True)

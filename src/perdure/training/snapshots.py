@@ -9,6 +9,7 @@ import torch
 
 from perdure.errors import BadInput, listing, suggest
 from perdure.spec.goal import Goal
+from perdure.store.headers import read_about
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.training import codec
@@ -16,7 +17,7 @@ from perdure.training.checkpoints import CheckpointWriter
 from perdure.training.codec import Packed
 from perdure.training.ranks import parts_of
 from perdure.training.state import has_state_dict
-from perdure.training.statefile import read_about, read_state
+from perdure.training.statefile import read_state
 
 MODEL = "model"
 #: Most snapshots are replaced before any checkpoint names them, so this many wait in memory for the next one.

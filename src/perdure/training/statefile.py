@@ -11,14 +11,10 @@ from safetensors import SafetensorError, safe_open
 from perdure.errors import BadInput, Damaged
 from perdure.spec.values import canonical
 from perdure.store import files
+from perdure.store.headers import MAX_HEADER, METADATA_KEY
 from perdure.store.records import FORMAT, check_format
 from perdure.training.codec import DTYPES, Packed
 from perdure.training.digest import raw_bytes, tensor_hash
-
-#: One key, since safetensors keeps several in no fixed order.
-METADATA_KEY = "perdure"
-#: The safetensors library refuses to read a larger header.
-MAX_HEADER = 100_000_000
 
 
 def write_state(path: Path, packed: Packed, about: dict[str, Any]) -> None:
@@ -46,26 +42,17 @@ def write_state(path: Path, packed: Packed, about: dict[str, Any]) -> None:
 
 def read_state(path: Path) -> tuple[Packed, dict[str, Any]]:
     """The verified content, mapped from the file and not yet copied. Raises `Damaged`."""
-    content, tensors = _open(path, with_tensors=True)
+    try:
+        with safe_open(path, framework="pt") as file:
+            content = dict(json.loads(file.metadata()[METADATA_KEY]))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise Damaged(f"{path} cannot be read ({error})") from None
     packed = Packed(content.get("tree"), tensors)
     if content.pop("checksum", None) != _checksum(content, packed):
         raise Damaged(f"{path} does not match its checksum")
     check_format(content["format"], path)
     return packed, content["about"]
-
-
-def read_about(path: Path) -> dict[str, Any]:
-    """Unverified. Raises `Damaged`."""
-    return dict(_open(path, with_tensors=False)[0].get("about", {}))
-
-
-def _open(path: Path, *, with_tensors: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            names = file.keys() if with_tensors else []
-            return dict(json.loads(file.metadata()[METADATA_KEY])), {name: file.get_tensor(name) for name in names}
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise Damaged(f"{path} cannot be read ({error})") from None
 
 
 def _checksum(content: dict[str, Any], packed: Packed) -> str:

@@ -6,11 +6,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from perdure import processes
-from perdure.errors import BadInput, Damaged, Interrupted, listing, out_of_room
+from perdure.errors import NO_ROOM, BadInput, Damaged, Interrupted, listing, out_of_room
 from perdure.store import claims, commands, files, layout
 from perdure.store.commands import Inbox
 from perdure.store.history import History
@@ -26,7 +25,7 @@ from perdure.worker.work import Failure, Work, describe_error
 
 
 def run_attempt(job: TrainJob | EvaluateJob, *, inline: bool) -> Reply:
-    with LeaveSignals() as leave, _cards(job.gpus, inline or _finds_its_own_card(job)):
+    with LeaveSignals() as leave, processes.variables_set(_cards(job, inline)):
         try:
             with contextlib.ExitStack() as afterwards:
                 _claim_and_work(job, _work_for(job, leave, afterwards, inline), leave, inline)
@@ -36,21 +35,10 @@ def run_attempt(job: TrainJob | EvaluateJob, *, inline: bool) -> Reply:
         return Reply(signal=None if leave.pausing else leave.number)
 
 
-def _finds_its_own_card(job: AttemptJob) -> bool:
-    """With --cuda, where NVML shows no card but the evaluator's own library may."""
-    return isinstance(job, EvaluateJob) and job.cuda
-
-
-@contextlib.contextmanager
-def _cards(gpus: list[str], leave_visible: bool) -> Iterator[None]:
+def _cards(job: AttemptJob, inline: bool) -> dict[str, str]:
     """A run sees its own cards and no others. Hiding them all from the user's own process could not be undone."""
-    name, before = "CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")
-    if gpus or not leave_visible:
-        os.environ[name] = ",".join(gpus)
-    try:
-        yield
-    finally:
-        os.environ.pop(name, None) if before is None else os.environ.update({name: before})
+    finds_its_own = isinstance(job, EvaluateJob) and job.cuda  # NVML may show no card where its library does.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if job.gpus or not (inline or finds_its_own) else {}
 
 
 def _work_for(job: TrainJob | EvaluateJob, leave: LeaveSignals, afterwards: contextlib.ExitStack, inline: bool) -> Work:
@@ -148,7 +136,7 @@ def _unfinished(error: BaseException, job: AttemptJob, run: RunFolder, work: Wor
 
     # A signal to a whole job also ends the function's own subprocesses, so an error that follows one is not its fault.
     if out_of_room(error) or not (isinstance(error, Interrupted) or files.has_room(run.path)):
-        state, cause, message = State.INTERRUPTED, Cause.DISK, "the disk or the quota is full"
+        state, cause, message = State.INTERRUPTED, Cause.DISK, NO_ROOM
     elif isinstance(error, Interrupted) or (leave.poll() and not hung):
         asked = Cause.PAUSE if leave.pausing else Cause.SIGNAL
         state, cause, message = State.INTERRUPTED, error.cause if isinstance(error, Handover) else asked, ""

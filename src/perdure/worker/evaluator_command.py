@@ -8,12 +8,12 @@ from perdure.evaluation.numbers import numbers_in
 from perdure.spec import command, yamlfile
 from perdure.store import files, layout
 from perdure.store.commands import Command
+from perdure.store.files import last_line
 from perdure.store.layout import AttemptFolder
 from perdure.store.records import Cause, Outcome
 from perdure.worker.child import run_child
 from perdure.worker.jobs import EvaluateJob
 from perdure.worker.leave import LeaveSignals
-from perdure.worker.output import last_line
 from perdure.worker.scoring import Scoring
 from perdure.worker.work import Failure
 

@@ -57,12 +57,6 @@ def note(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
 
-def last_line(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, files.size_of(log) - 4096))
-        return file.read().decode(errors="replace").strip().rpartition("\n")[2][-300:]
-
-
 def flush_open_files() -> None:
     """What Python would do at exit, which a worker skips because tearing torch down takes longer than a short run."""
     buffered = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)

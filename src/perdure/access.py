@@ -1,0 +1,31 @@
+"""What Perdure's servers ask of a request's headers."""
+
+import hmac
+import ipaddress
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def names_loopback(address: str) -> bool:
+    """Any web page can make a browser call loopback, directly or under a name that it has pointed there."""
+    try:
+        return is_loopback(urlsplit(address).hostname) and "@" not in address
+    except ValueError:
+        return False
+
+
+def has_token(headers: Mapping[str, str], token: str) -> bool:
+    return hmac.compare_digest(headers.get("authorization", "").encode(), f"Bearer {token}".encode())
+
+
+def fits(headers: Mapping[str, str], most: int) -> bool:
+    """Whether its body is known to have at most so many bytes."""
+    length = headers.get("content-length", "0")
+    return "transfer-encoding" not in headers and length.isdecimal() and len(length) <= 12 and int(length) <= most
