@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "surface.recorded")
 
 import clusters  # noqa: E402
 from harness import Project, bits  # noqa: E402

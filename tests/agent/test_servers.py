@@ -16,6 +16,7 @@ import pytest
 import requests
 
 from harness import PERDURE, Project, alive, until
+from surface.recorded import assert_keys
 
 pytestmark = pytest.mark.skipif(
     [name for _, name in socket.if_nameindex()] != ["lo"],
@@ -236,6 +237,7 @@ def test_an_assistant_reads_and_steers_the_users_own_run(project):
 
 def test_the_rule_based_baseline_plays_a_whole_episode(project):
     result = json.loads(project.cli("agent", "play", "--task", "easy_digits").stdout)
+    assert_keys("agent play", result)
     assert (result["current_epoch"], result["test_accuracy"] > 0.96) == (60, True)
 
 

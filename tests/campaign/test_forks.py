@@ -7,6 +7,7 @@ import pytest
 
 import perdure
 from harness import bits, until
+from surface.recorded import assert_keys
 
 SUMMING = """
     @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def test_a_fork_that_changes_nothing_ends_as_its_parent_did(project, straight, a
     project.f().inline()
     project.trained()
     made = json.loads(project.cli("fork", "c.toml", "default", "--at", at, "--json").stdout)
+    assert_keys("fork", made)
     assert [step for _, step in project.trained()] == list(range(first_trained, 66)), "it replays only what it must"
     run = perdure.load(project.file)[made["id"]]
     assert (run.name, run.parent, run.warnings) == (f"default@{at}", {"id": project.only().id, "step": at}, [])

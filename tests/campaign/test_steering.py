@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import perdure
 from harness import PROGRAMS, bits, until
 from perdure.store.commands import MAX_COMMAND_BYTES
+from surface.recorded import assert_keys
 
 SCHEDULED = """
     from typing import Literal
@@ -58,7 +59,9 @@ def test_a_rate_survives_a_kill_before_the_next_checkpoint_and_the_schedule_scal
     time.sleep(0.3)  # The inbox is polled by time.
     assert client.process.poll() is None, "it returns only once the change is journalled"
     project.release(13)
-    assert json.loads(client.wait())["step"] == 14
+    answer = json.loads(client.wait())
+    assert answer["step"] == 14
+    assert_keys("steer", answer)
     project.at(17)
     driver.kill()
 
@@ -188,6 +191,14 @@ def test_pause_after_holds_at_that_step_and_resuming_goes_on_past_it(project, st
         assert (run.state, run.step, run.attempts) == ("paused", 14, 1)
     load(project).resume("default")
     assert bits(project.inline(pause_after=14).runs[0]) == straight()
+
+
+def test_pause_after_says_that_it_cannot_hold_a_function_without_steps(project):
+    (run,) = project.function("def train(run): pass").inline(pause_after=1)
+    assert (run.state, [warning.partition(",")[0] for warning in run.warnings]) == (
+        "done",
+        ["--pause-after did not hold it"],
+    )
 
 
 @pytest.mark.parametrize(("keep", "last"), [(2, 14), (1, 15)])

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from harness import PROGRAMS, until
+from surface.recorded import assert_keys
 
 
 def command(style="at-end"):
@@ -65,6 +66,7 @@ def test_a_stage_is_evaluated_and_accounted_for_in_episodes(project):
     assert status["tasks"]["main/b"]["missing_checkpoint_episodes"] == [98]
     assert status["tasks"]["main/c"]["metrics"]["success_mean"] == 7
     assert status["unfinished_jobs"] == {"main/d": "failed"}
+    assert_keys("eval", status)
     assert "main/d (failed)" in done.stderr
     assert "left out: retry/z" in done.stderr
 

@@ -207,6 +207,7 @@ def test_another_training_of_a_run_replaces_nothing_without_force(project, hub, 
     project.inline(pause_after=20, pull=False)
     assert "the Hub has another training of it, saved at step 40" in capsys.readouterr().err
     project.cli("push", "c.toml", status=1)
+    assert "This one stays" in project.cli("pull", "c.toml", status=1).stderr
     assert hub.steps()[-1] == 40
     project.cli("push", "c.toml", "--force")
     assert hub.steps() == [20]

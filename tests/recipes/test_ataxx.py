@@ -26,14 +26,15 @@ from perdure.recipes.ataxx.roster import seat_learner
 from perdure.recipes.ataxx.trained import load_network
 from perdure.recipes.ataxx.uai import Engine
 from perdure.recipes.selfplay import League
+from surface.recorded import assert_keys
 
 SMALL = "-------/-------/x3o--/5--/5--/5--/o3x-- x"
 # With no tolerance, the first candidate to score below the best is rolled back.
-TINY = {"starts": [SMALL], "max_plies": 80, "width": 8, "layers": 1, "games": 16, "batch_size": 32, "updates": 2}
+TINY = {"starts": [SMALL], "max_ply": 80, "width": 8, "layers": 1, "games": 16, "batch_size": 32, "updates": 2}
 TINY |= {"warmup_steps": 40, "iterations": 8, "iteration_steps": 2, "simulations": 2, "lr": 0.02, "buffer": 500}
 TINY |= {"evaluate_every": 1, "evaluation_simulations": 1, "levels": ["easy", "normal"], "pairs": 12, "gate_rounds": 2}
-TINY |= {"patience": 1, "delta": 0, "held_out": 0.2, "self_play": [0.3, 0.6], "log_every": 1}
-BRIEF = {"warmup_steps": 12, "iterations": 1, "iteration_steps": 1, "pairs": 1, "gate_rounds": 1, "max_plies": 40}
+TINY |= {"patience": 1, "delta": 0, "val_fraction": 0.2, "self_play": [0.3, 0.6], "log_every": 1}
+BRIEF = {"warmup_steps": 12, "iterations": 1, "iteration_steps": 1, "pairs": 1, "gate_rounds": 1, "max_ply": 40}
 
 
 def campaign(project, **config):
@@ -98,6 +99,13 @@ def train(run: perdure.Run[ataxx.Config]):
 """
 
 
+def test_a_failure_in_a_match_fails_the_run(project, monkeypatch):
+    monkeypatch.setattr("perdure.recipes.ataxx.matches.Match.tally", lambda match, opponent: 1 / 0)
+    campaign(project, **BRIEF).edit("c.toml", "[config]", "retries = 0\n[config]")
+    (run,) = project.inline()
+    assert (run.state, run.error, run.results) == ("failed", "ZeroDivisionError: division by zero", None)
+
+
 def test_adam_and_the_cosine_go_on_through_iterations_and_a_rollback_restores_weights_and_adam(project, monkeypatch):
     seen, update = [], perdure.Updater.__call__
 
@@ -155,7 +163,7 @@ def test_a_run_with_nothing_to_learn_from_fails_at_its_first_trial(project):
 
 
 def test_games_that_stall_are_draws_and_are_counted(project):
-    assert logged(trained(project, **BRIEF | {"max_plies": 8, "starts": [START]}), "stalled")[12] > 0.9
+    assert logged(trained(project, **BRIEF | {"max_ply": 8, "starts": [START]}), "stalled")[12] > 0.9
 
 
 def test_repeated_games_are_flagged_and_promote_nobody(project, capfd):
@@ -182,7 +190,9 @@ def test_the_report_has_the_ratings_and_the_table(learnt):
 
 
 def test_whole_games_are_held_out_and_illegal_moves_are_masked_from_the_board():
-    practice = Practice(Config(games=40, held_out=0.3, td_lambda=1, validation_positions=10_000, opening_plies=8), 0)
+    practice = Practice(
+        Config(games=40, val_fraction=0.3, td_lambda=1, validation_positions=10_000, opening_plies=8), 0
+    )
     practice.restart(lambda random: ["easy", "normal"])
     for _ in range(150):
         practice.advance(Opponent, lambda random: ["random", "random"], ["easy", "normal"])
@@ -210,7 +220,7 @@ def test_the_mix_moves_towards_self_play():
 
 
 def test_without_a_warm_up_the_last_iteration_still_has_its_trial():
-    plan = Plan(Config(warmup_steps=0, iterations=3, iteration_steps=2, evaluate_every=2, gate_rounds=1, max_plies=8))
+    plan = Plan(Config(warmup_steps=0, iterations=3, iteration_steps=2, evaluate_every=2, gate_rounds=1, max_ply=8))
     stages = [(plan.at(step).stage, plan.learnt(step)) for step in range(1, plan.steps + 1)]
     playing = [("self-play", n) for n in range(1, 7)]
     assert stages == [*playing[:4], ("ladder", 4), ("gate", 4), *playing[4:], ("ladder", 6), ("gate", 6)]
@@ -218,7 +228,11 @@ def test_without_a_warm_up_the_last_iteration_still_has_its_trial():
 
 @pytest.mark.parametrize(
     ("config", "message"),
-    [({"starts": ["7/7 x"]}, "7 ranks"), ({"starts": ["7/7/7/7/7/7/x6 x"]}, "is over"), ({"levels": ["hrad"]}, "hard")],
+    [
+        ({"starts": ["7/7 x"]}, "2 ranks, not 7"),
+        ({"starts": ["7/7/7/7/7/7/x6 x"]}, "is over"),
+        ({"levels": ["hrad"]}, "hard"),
+    ],
 )
 def test_settings_that_cannot_train_are_refused_beforehand(project, config, message):
     with pytest.raises(perdure.BadInput, match=message):
@@ -231,6 +245,7 @@ def test_duel_plays_snapshots_and_levels(learnt):
     for duel, opponent in zip(map(json.loads, lines), ["random", "default@untrained"], strict=True):
         assert (duel["opponent"], duel["wins"] + duel["draws"] + duel["losses"]) == (opponent, 40)
         assert 0.5 < duel["low"] < duel["score"] <= duel["high"]
+        assert_keys("ataxx duel", duel)
     assert "--campaign" in learnt.cli("ataxx", "duel", "apex", "default", status=2).stderr
 
 

@@ -33,7 +33,7 @@ def test_perft(fen, counts):
 
 def test_the_perft_command_prints_the_count_alone(project):
     assert project.cli("ataxx", "perft", START, 6).stdout == "141865520\n"
-    assert "should have 7 ranks" in project.cli("ataxx", "perft", "7/7 x", 4, status=2).stderr
+    assert "2 ranks, not 7" in project.cli("ataxx", "perft", "7/7 x", 4, status=2).stderr
 
 
 def scattered(generator):
@@ -62,7 +62,7 @@ def test_every_move_position_and_result_is_that_of_python_ataxx():
 def test_the_third_repetition_and_the_cap_are_draws_only_if_asked_for():
     states = list(itertools.accumulate(["a7c7", "a1c1", "c7a7", "c1a1"] * 2, after_move, initial=parse_fen(START)))
     assert [state[REPEATS] for state in states] == [0, 0, 0, 0, 1, 1, 1, 1, 2]
-    for game, going in [(Ataxx(), 9), (Ataxx(threefold=True), 8), (Ataxx(max_plies=5), 5)]:
+    for game, going in [(Ataxx(), 9), (Ataxx(threefold=True), 8), (Ataxx(max_ply=5), 5)]:
         moves = game.moves(np.array(states))
         assert ((moves.counts > 0).tolist(), moves.results.any()) == ([n < going for n in range(9)], False)
 
@@ -87,7 +87,7 @@ def test_playing_and_turning_the_board_commute():
     [
         ("", "needs the board"),
         ("x5o/7/7/7/7/7/o5x", "needs the board"),
-        ("x5o/7/7/7/7/7/o6x x 0 1", "rank 1 should have 7 squares, not 8"),
+        ("x5o/7/7/7/7/7/o6x x 0 1", "rank 1 has 8 squares, not 7"),
         ("x5o/7/7/3q3/7/7/o5x x 0 1", "'q' is none of"),
         ("x5o/7/7/7/7/7/o5x y 0 1", "side to move"),
         ("x5o/7/7/7/7/7/o5x x -1 1", "move counters"),

@@ -114,7 +114,7 @@ def test_a_network_that_would_shuffle_one_piece_does_not_throw_away_its_lead():
 
 
 def test_a_model_is_seldom_promoted_over_its_own_copy():
-    game, network, pairs = Ataxx(max_plies=60), untrained(), 20
+    game, network, pairs = Ataxx(max_ply=60), untrained(), 20
     players = {name: Search(game, network.judge, 1, "gumbel") for name in ("model", "copy")}
     match = Match(game)
     match.begin("model", ["copy"], varied_openings(game, [SMALL], 5, 0, 200 * pairs), 0)

@@ -16,8 +16,17 @@ from perdure.recipes.chess.loss import head_loss
 from perdure.recipes.chess.model import SIZES, Decoder
 from perdure.recipes.chess.playing import Player
 from perdure.recipes.chess.validation import validate
+from surface.recorded import assert_keys
 
-TINY = {"size": "toy", "max_ply": 6, "batch_size": 8, "steps": 3, "warmup": 2, "validation_games": 8, "log_every": 1}
+TINY = {
+    "size": "toy",
+    "max_ply": 6,
+    "batch_size": 8,
+    "steps": 3,
+    "warmup_steps": 2,
+    "validation_games": 8,
+    "log_every": 1,
+}
 
 
 def campaign(project, **config):
@@ -207,6 +216,7 @@ def test_predict_marks_what_python_chess_calls_illegal(learnt):
     legal = {move.uci() for move in board.legal_moves}
     assert [line.endswith("illegal") for line in lines] == [line.split()[0] not in legal for line in lines]
     assert 10 < sum(line.endswith("illegal") for line in lines) < 50
+    assert_keys("chess predict", [each._asdict() for each in Player(learnt.only(), "last", None).predict([], 1)])
 
 
 @pytest.mark.parametrize(
@@ -226,6 +236,7 @@ def test_a_sampled_game_is_legal_up_to_its_length(learnt):
     flags = "--games", 100, "--temperature", 0.5, "--json"
     lines = learnt.cli("chess", "sample", "c.toml", learnt.only().id, *flags).stdout.splitlines()
     games = [json.loads(line) for line in lines]
+    assert_keys("chess sample", games)
     for game in games:
         board = chess.Board()
         for move in game["moves"]:

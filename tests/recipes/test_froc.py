@@ -9,6 +9,7 @@ import perdure
 from perdure.recipes.nodules.froc import Froc, Reference
 from perdure.recipes.nodules.tables import PROBABILITY, read_points, read_scans
 from scans import DATA, needs
+from surface.recorded import assert_keys
 
 DEEPLUNG = DATA / "luna16" / "deeplung"
 
@@ -31,6 +32,10 @@ def froc(marks, nodules=((0, 8),), irrelevant=(), scans="a"):
         {"a": np.reshape([(x, 0, 0, last) for x, last in some], (-1, 4))} for some in (marks, nodules, irrelevant)
     )
     return Froc(marks, Reference(list(scans), nodules, irrelevant))
+
+
+def test_the_figures_have_all_their_keys():
+    assert_keys("nodules froc", froc([(0, 0.9)]).figures())
 
 
 def counts(*arguments, **options):

@@ -19,6 +19,7 @@ from perdure.recipes.nodules.slices import Nodules, image_of
 from perdure.recipes.nodules.tables import read_scans
 from perdure.recipes.nodules.volumes import Grid, Volume, inspect, read_volume
 from scans import CENTRE, DICOM, HEADER, WIDTH, needs, real_scan
+from surface.recorded import assert_keys
 
 
 @pytest.fixture(scope="module")
@@ -201,7 +202,9 @@ def test_the_study_is_pooled_only_when_all_its_folds_are_done(project, phantoms,
     runs = project.inline().runs
     tested = [set(read_scans(run.folder / "seriesuids.csv")) for run in runs]
     assert sorted(map(sorted, tested)) == sorted(sorted(set().union(*tested) - seen) for seen in trained_on)
-    flat, deep = json.loads(project.cli("nodules", "score", "c.toml", "--json").stdout)["experiments"].values()
+    scored = json.loads(project.cli("nodules", "score", "c.toml", "--json").stdout)
+    flat, deep = scored["experiments"].values()
+    assert_keys("nodules score", scored)
     assert (flat["scans"], flat["found"] > 0.8 * flat["nodules"], flat["difference"]) == (20, True, None)
     assert (
         deep["difference"]["low"] < deep["cpm"] - flat["cpm"] == deep["difference"]["cpm"] < deep["difference"]["high"]

@@ -55,6 +55,12 @@ def test_an_older_attempt_counts_up_to_the_lowest_later_resume(tmp_path):
     assert [int(file.path.parent.parent.name) for file in history.checkpoints()] == [2, 2, 2, 5, 5]
 
 
+def test_rows_that_have_been_deleted_are_missed_aloud(tmp_path):
+    (claims.claim(RunFolder(tmp_path), 1, start()) / "metrics.jsonl").unlink()
+    with pytest.warns(match="metrics.jsonl is gone"):
+        assert list(read_rows(History(RunFolder(tmp_path)))) == []
+
+
 def test_a_write_that_fails_leaves_the_old_file_and_no_other(tmp_path):
     def chunks():
         yield b"half"

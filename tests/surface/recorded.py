@@ -10,21 +10,35 @@ from pathlib import Path
 import typer
 
 import perdure
+from perdure.agent import campaign_tools, episode
 from perdure.cli.app import application
 from perdure.cli.recipes import TOOLS
+from perdure.spec import settings
+from perdure.spec.command import RESERVED
 from perdure.spec.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 RECORD = Path(__file__).with_name("names.txt")
 SCHEMA = ROOT / "campaign.schema.json"
 MODULES = ["schedules", *(f"recipes.{name}" for name in ("ataxx", "chess", "classify", "marl", "nodules", "selfplay"))]
+#: The manual names these too.
+INNER = {
+    "recipes.ataxx.board": ["NAMES"],
+    "recipes.ataxx.inputs": ["planes_of"],
+    "recipes.chess.tokens": ["NAMES"],
+    "recipes.selfplay.search": ["Choice", "Game", "Moves", "Search"],
+    "training.update": ["Update"],
+}
+SPECIAL = ("__call__", "__getitem__", "__iter__", "__len__", "__next__")
+JSON = "json: "
+THEIRS = (".config", ".metrics", ".results", ".sources", ".sparse", ".unfinished_jobs", ".values")
 
 
 def arguments(name, function):
     for place, parameter in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
         how = "by name" if parameter.kind is parameter.KEYWORD_ONLY else f"in place {place}"
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-        yield f"{name}({parameter.name}{default}) {how}"
+        yield f"{name}({parameter.name}{' = a function' if inspect.isfunction(parameter.default) else default}) {how}"
 
 
 def members(name, value):
@@ -35,13 +49,15 @@ def members(name, value):
         # Users are given these, and never make them.
         if value not in (perdure.Run, perdure.Campaign) and not dataclasses.is_dataclass(value):
             own = vars(value).get("__init__")
-            yield from arguments(name, own) if own else ()
+            yield from arguments(name, own) if own and own.__module__.startswith("perdure") else ()
         fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
         source = inspect.getsource(value) if issubclass(value, Exception) or not fields else ""
-        for member in {*vars(value), *fields, *re.findall(r"self\.(\w+)(?=.* =)", source)}:
-            if not member.startswith("_"):
-                found = vars(value).get(member)
-                yield from members(f"{name}.{member}", found if inspect.isfunction(found) else None)
+        attributes = () if name.endswith(".Config") else vars(value)  # A recipe's settings are its fields alone.
+        for member in {*attributes, *fields, *re.findall(r"self\.(\w+)(?=.* =)", source)}:
+            found = vars(value).get(member)
+            if not member.startswith("_") or member in SPECIAL:
+                has_arguments = inspect.isfunction(found) and member != "__getitem__"
+                yield from members(f"{name}.{member}", found if has_arguments else None)
 
 
 def flags(name, command):
@@ -72,8 +88,13 @@ def schema():
         node.pop("title", None)
         # TOML has no null, and a duration's default is kept in seconds.
         node.pop("default", None) if not isinstance(node.get("default"), bool | int | str) else None
-    for table in (found, *found["$defs"].values()):
+    models = {name: getattr(settings, name) for name in found["$defs"]}
+    for model, table in [(Settings, found), *((models[name], table) for name, table in found["$defs"].items())]:
         table["additionalProperties"] = False
+        source = "".join(inspect.getsource(kind) for kind in model.__mro__ if kind.__module__.startswith("perdure"))
+        comments = {key: comment for comment, key in re.findall(r"#: (.*)\n +(\w+):", source)}
+        for key, node in table["properties"].items():
+            node["description"] = comments[key]
     about = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "A Perdure campaign"}
     return json.dumps(found | about, indent=1, ensure_ascii=False) + "\n"
 
@@ -87,6 +108,14 @@ def names():
         module = getattr(perdure, path, None) or importlib.import_module(f"perdure.{path}".rstrip("."))
         for name in module.__all__:
             found |= set(members(f"perdure.{path}.{name}".replace("..", "."), getattr(module, name)))
+    for path, inner in INNER.items():
+        module = importlib.import_module(f"perdure.{path}")
+        found |= {line for name in inner for line in members(f"perdure.{path}.{name}", getattr(module, name))}
+    for tool in (*episode.TOOLS, *campaign_tools.TOOLS):
+        found |= {f"tool: {tool.name}", *(f"tool: {tool.name}({name})" for name in tool.arguments)}
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    found |= {f"variable: {name}" for name in re.findall(r'"(PERDURE_[A-Z]+)"', source)}
+    found |= {f"placeholder: {name}" for name in RESERVED}
     whole = Settings.model_json_schema()
     found |= {f"campaign file: {'.'.join(path)}" for path, _ in tables(whole, whole)}
     routes = re.findall(r'Route\("(.*?)"', (ROOT / "src/perdure/report/dashboard.py").read_text())
@@ -97,9 +126,17 @@ def json_keys(prefix, value):
     """Those under keys that users name are theirs."""
     if isinstance(value, list):
         return {name for item in value for name in json_keys(prefix, item)}
-    if not isinstance(value, dict) or prefix.endswith((".config", ".results", ".values", ".metrics", ".sources")):
+    if not isinstance(value, dict) or prefix.endswith(THEIRS):
         return set()
+    if prefix.endswith((".tasks", ".experiments")):
+        return json_keys(f"{prefix}.NAME", list(value.values()))
     return {name for key, item in value.items() for name in (f"{prefix}.{key}", *json_keys(f"{prefix}.{key}", item))}
+
+
+def assert_keys(name, value):
+    """The tests that have a command's JSON at hand call this. A new key is added to names.txt by hand."""
+    recorded = {line for line in RECORD.read_text().splitlines() if line.startswith(f"{JSON}{name}.")}
+    assert json_keys(JSON + name, value) == recorded
 
 
 if __name__ == "__main__":

@@ -7,22 +7,21 @@ import tomllib
 import jsonschema
 import pytest
 
-from surface.recorded import RECORD, ROOT, SCHEMA, json_keys, names, schema
+from surface.recorded import JSON, RECORD, ROOT, SCHEMA, assert_keys, names, schema
 
 RECORDED = set(RECORD.read_text().splitlines())
-JSON = {name for name in RECORDED if name.startswith(("status --json", "report --json"))}
 
 
 def test_no_name_flag_or_key_is_gone_and_each_is_recorded():
     now = names()
-    assert sorted(RECORDED - JSON - now) == []
+    assert [name for name in sorted(RECORDED - now) if not name.startswith(JSON)] == []
     assert sorted(now - RECORDED) == []
 
 
 def test_the_json_has_all_its_keys(project):
     shutil.copytree(ROOT / "tests/fixtures/format-1-judged", project.root, dirs_exist_ok=True)
-    printed = {name: json.loads(project.cli(name, "c.toml", "--json", "--all").stdout) for name in ("status", "report")}
-    assert {key for name, value in printed.items() for key in json_keys(f"{name} --json", value)} == JSON
+    for name in ("status", "report"):
+        assert_keys(name, json.loads(project.cli(name, "c.toml", "--json", "--all").stdout))
 
 
 def test_the_published_schema_is_current_and_takes_every_example():

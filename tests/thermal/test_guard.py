@@ -12,6 +12,7 @@ import pytest
 from harness import PROGRAMS, alive, bits, until
 from perdure.spec.settings import Thermal
 from perdure.thermal.rule import Heat
+from surface.recorded import assert_keys
 
 QUICK = ["--poll-seconds", "0.02", "--status-file", "guard.json"]
 #: It has a child in a session of its own, as a launcher's ranks are.
@@ -78,6 +79,7 @@ def test_the_whole_family_stands_still_while_its_card_is_hot_or_unreadable(cards
     heat(cards, "99 60 99 99")
     until(lambda: status(cards).get("temperature") == 60)
     assert (stopped(*family), status(cards)["pauses"]) == ([False, False], 0)  # Card 0 is not its concern.
+    assert_keys("guard", status(cards))
     heat(cards, f"40 {trouble} 40 40")
     until(lambda: all(stopped(*family)))
     heat(cards, "40 86 40 40")

@@ -20,7 +20,7 @@ from perdure.spec.matrix import Selection
 from perdure.spec.settings import Evaluate
 from perdure.store.records import State
 
-FLAGS = {"window": "The window's --fraction", "episodes": "--eval-episodes", "seed": "--eval-seed"}
+FLAGS = {"window": "--window or --fraction", "episodes": "--eval-episodes", "seed": "--eval-seed"}
 
 
 def evaluate_campaign(

@@ -21,11 +21,11 @@ def evaluate(
     ] = None,
     function: Annotated[str | None, typer.Option(help='The evaluator, such as "judge.py:evaluate".')] = None,
     fraction: Annotated[
-        float | None, typer.Option("--fraction", "--window", help="The last share of the steps. [default: 0.1]")
+        float | None, typer.Option("--window", "--fraction", help="The last share of the steps. [default: 0.1]")
     ] = None,
     every: Annotated[int | None, typer.Option(help="Steps between snapshots, counted back from the last.")] = None,
-    episodes: Annotated[int | None, typer.Option("--eval-episodes", "--episodes", help="[default: 8]")] = None,
-    seed: Annotated[int | None, typer.Option("--eval-seed", "--seed", help="[default: 30000]")] = None,
+    episodes: Annotated[int | None, typer.Option("--eval-episodes", help="For each snapshot. [default: 8]")] = None,
+    seed: Annotated[int | None, typer.Option("--eval-seed", help="The evaluator's own. [default: 30000]")] = None,
     slots: Annotated[int | None, typer.Option("--slots", "--max-workers", help="Evaluators at a time.")] = None,
     allow_missing: options.AllowMissing = False,
     force: Annotated[bool, typer.Option("--force", help="Set the old scores aside, and evaluate anew.")] = False,

@@ -103,13 +103,15 @@ def fork(
     at: Annotated[
         int | None, typer.Option(metavar="STEP", help="By default its end, or its newest checkpoint.")
     ] = None,
-    train: Annotated[bool, typer.Option(help="Train it now, or leave that to perdure run.")] = True,
+    no_train: Annotated[bool, typer.Option("--no-train", help="Leave its training to perdure run.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Set the same fork aside, and make it anew.")] = False,
     json: options.Json = False,
     dir: options.Dir = None,
 ) -> None:
     """Make a new run from any step of another, with other values. This also trains a finished run further."""
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
-        made = load(campaign, dir=dir).fork(run, parse_assignments(values or []), at=at, train=train, force=force)
+        made = load(campaign, dir=dir).fork(
+            run, parse_assignments(values or []), at=at, train=not no_train, force=force
+        )
     print(strict_json(made._json()) if json else printable(f"{made.name} ({made.id}): {made.state}"))
-    raise typer.Exit(0 if not train or made._complete else 1)
+    raise typer.Exit(0 if no_train or made._complete else 1)

@@ -52,7 +52,7 @@ def run(
     inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
     engine: Annotated[str, typer.Option(help="Where to train: local, slurm or ray.")] = "local",
     detach: Annotated[bool, typer.Option("--detach", help="With slurm: submit the jobs, and return.")] = False,
-    pull: Annotated[bool, typer.Option(help="Whether to fetch runs from the Hub first, if there is one.")] = True,
+    no_pull: Annotated[bool, typer.Option("--no-pull", help="Fetch no runs from the Hub first.")] = False,
     dir: options.Dir = None,
 ) -> None:
     """Train and evaluate whatever is still missing. After any interruption, run the same command again."""
@@ -75,7 +75,7 @@ def run(
         inline=inline,
         engine=engine,
         detach=detach,
-        pull=pull,
+        pull=not no_pull,
         dir=dir,
     )
     forgiven = allow_missing and not campaign._unmirrored and all(run._accounted_for for run in campaign)

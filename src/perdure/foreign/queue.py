@@ -91,7 +91,7 @@ def evaluate_foreign(found: Found, evaluation: Evaluation, options: Options) -> 
 
 
 def _check(evaluation: Evaluation, options: Options, output: CampaignFolder) -> None:
-    check_slots(options.workers, "--max-workers")
+    check_slots(options.workers, "--slots or --max-workers")
     check_writable(output.path, "--output-dir")
     if options.thermal is not None:
         check_sensor(options.thermal)

@@ -66,7 +66,7 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
     from perdure.mirror import pulling
 
     try:
-        count = pulling.pull(file, folder, say, force=force)
+        count, conflicts = pulling.pull(file, folder, say, force=force)
     except Unavailable as error:
         say(f"The Hub cannot be read: {error}")
         return False
@@ -81,4 +81,4 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
                 planning.save_plan(folder, plans.whole, plans.assumptions)
         except BadInput as error:
             say(f"note: the campaign cannot be planned here, so commands need --all to show its runs. {error}")
-    return True
+    return not conflicts

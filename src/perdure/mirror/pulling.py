@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from perdure.campaign.reading import Campaign, load
 from perdure.errors import Damaged
@@ -17,11 +18,22 @@ from perdure.store.ledgers import HUB, Ledger, stamp
 from perdure.store.records import State
 
 
-def pull(file: CampaignFile, folder: CampaignFolder, say: Callable[[str], None], *, force: bool = False) -> int:
-    """Fetch the runs that are missing here, or further on there. Returns how many. Raises `Damaged` after the rest."""
+class Pulled(NamedTuple):
+    fetched: int
+    #: Runs that were left, since the two places hold different trainings of them.
+    conflicts: int
+
+
+class _Conflict(Exception):
+    pass
+
+
+def pull(file: CampaignFile, folder: CampaignFolder, say: Callable[[str], None], *, force: bool = False) -> Pulled:
+    """Fetch the runs that are missing here, or further on there. Raises `Damaged` after the rest."""
     repository = Repository(file)
     heads, ledger = repository.heads(), Ledger(folder, HUB, repository.name)
     campaign, count, damage = load(folder.path, all=True) if folder.runs() else None, 0, []
+    conflicts = 0
     for id, head in heads.items():
         local, sent = campaign._folders.get(id) if campaign is not None else None, ledger.sent(id)
         # A run that --force has set aside is not wanted back.
@@ -29,9 +41,7 @@ def pull(file: CampaignFile, folder: CampaignFolder, say: Callable[[str], None],
             continue
         try:
             manifest = repository.manifest(head)
-            if manifest is None or (
-                campaign is not None and local and not _replaces(campaign, id, manifest, force, say)
-            ):
+            if manifest is None or (campaign is not None and local and not _replaces(campaign, id, manifest, force)):
                 continue
             if run := _fetch(file, folder, repository, id, head, manifest):
                 ledger.record(
@@ -39,14 +49,17 @@ def pull(file: CampaignFile, folder: CampaignFolder, say: Callable[[str], None],
                 )
                 say(f"{'pulled':<12}{run.spec().name}" + (f"  at step {manifest.step}" if manifest.step else ""))
                 count += 1
+        except _Conflict as conflict:
+            say(f"warning: {conflict}. This one stays; perdure pull --force takes that one.")
+            conflicts += 1
         except Damaged as error:
             damage.append(f"the branch {repository.branch(id)}: {error}")
     if damage:
         raise Damaged("; ".join(damage[:3]))
-    return count
+    return Pulled(count, conflicts)
 
 
-def _replaces(campaign: Campaign, id: str, theirs: Manifest, force: bool, say: Callable[[str], None]) -> bool:
+def _replaces(campaign: Campaign, id: str, theirs: Manifest, force: bool) -> bool:
     run = campaign._on_disk(id)
     assert run._run is not None
     try:
@@ -56,9 +69,7 @@ def _replaces(campaign: Campaign, id: str, theirs: Manifest, force: bool, say: C
     if run.state == State.RUNNING or ours.goes_on_from(theirs):
         return False
     if not (force or theirs.goes_on_from(ours)):
-        mend = "This one stays; perdure pull --force takes that one."
-        say(f"warning: the Hub has another training of {run.name}, {theirs.standing}. {mend}")
-        return False
+        raise _Conflict(f"the Hub has another training of {run.name}, {theirs.standing}")
     return True
 
 

@@ -11,6 +11,7 @@ import perdure
 
 Campaign = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="The campaign file, or its folder of runs.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id, or a unique prefix of one.")]
+Fen = Annotated[str, typer.Argument(metavar="FEN", help='A position, in quotes, or "startpos".')]
 Dir = Annotated[Path | None, typer.Option(help="The folder of runs, if not runs/<file's stem> beside the file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace a file that is there.")]

@@ -47,15 +47,23 @@ def _option(text: str) -> str:
 
 
 class Slurm(BaseModel, frozen=True):
+    #: As for sbatch.
     partition: Name | None = None
+    #: As for sbatch.
     account: Name | None = None
-    #: In minutes.
+    #: Of one job: a duration, or "1-12:00:00". A run may take longer.
     time: Annotated[int | None, PlainValidator(parse_minutes, json_schema_input_type=str)] = None
+    #: Of one job, such as "32G".
     memory: Annotated[str | None, PlainValidator(_memory, json_schema_input_type=str)] = None
+    #: Lines of bash, run first in the campaign's folder.
     setup: list[Text] = []
+    #: Others for sbatch, such as "--qos=high".
     options: list[Annotated[str, AfterValidator(_option)]] = []
+    #: Jobs at a time.
     max_jobs: int | None = Field(default=None, ge=1)
+    #: Runs in each job, for short ones.
     pack: int = Field(default=1, ge=1)
+    #: How long before the limit a run is told to save. By default "2m", or a quarter of a shorter time.
     warning: PositiveDuration | None = None
 
     @model_validator(mode="after")
@@ -70,6 +78,7 @@ class Slurm(BaseModel, frozen=True):
 
 
 class Ray(BaseModel, frozen=True):
+    #: The head's "host:port", or "auto". By default $RAY_ADDRESS, or else a cluster on this machine.
     address: Text | None = None
     #: Ray's custom resources, which each attempt asks for.
     resources: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}

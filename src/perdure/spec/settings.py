@@ -1,4 +1,4 @@
-"""The keys of a campaign file."""
+"""The keys of a campaign file. The comment on each is its description in campaign.schema.json."""
 
 import math
 from pathlib import Path
@@ -17,6 +17,7 @@ MAX_PROCESSES = 256
 
 
 def _interval(value: Any) -> int | float:
+    """An integer is a number of steps, and a float is seconds."""
     if isinstance(value, str):
         return positive(parse_duration(value))
     if type(value) not in (int, float) or not 1 <= value < math.inf or value % 1:
@@ -67,26 +68,37 @@ FunctionName = Annotated[Text, AfterValidator(_function)]
 
 
 class Experiment(BaseModel, frozen=True):
+    #: Labels for --groups.
     groups: list[str] = []
+    #: Its own values. One that is also an axis of [grid] fixes that axis.
     config: dict[str, Any] = {}
+    #: Further axes, or other values for the campaign's.
     grid: dict[str, Any] = {}
+    #: In place of the campaign's.
     seeds: Seeds | None = None
+    #: A list of some of the campaign's folds, or a count of its own.
     folds: Annotated[
         int | list[int] | None, PlainValidator(_experiment_folds, json_schema_input_type=int | list[int])
     ] = None
 
 
 class Checkpoints(BaseModel, frozen=True):
-    #: An integer is a number of steps, and a float is seconds.
+    #: A number of steps, or a duration. By default "5m".
     every: Annotated[int | float, PlainValidator(_interval, json_schema_input_type=int | DurationText)] = 300.0
+    #: With 1, a damaged checkpoint has none to fall back to.
     keep: int = Field(default=2, ge=1)
 
 
 class Resources(BaseModel, frozen=True):
+    #: For each process.
     threads: int = Field(default=1, ge=1, le=4096)
+    #: Cards for each run, or a fraction of one.
     gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
+    #: Torch's deterministic algorithms. Without them, runs on a GPU are not exact.
     deterministic: bool = True
+    #: Of each run, under torch.distributed.
     processes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
+    #: Whether one process will do, if they cannot form a group.
     fallback: bool = False
 
     @model_validator(mode="after")
@@ -103,9 +115,13 @@ class Resources(BaseModel, frozen=True):
 
 
 class WindowTable(BaseModel, frozen=True):
+    #: The last share of the steps. By default 0.1.
     window: Annotated[float, AfterValidator(_window)] = 0.1
+    #: Steps between snapshots, counted back from the last. By default, whatever gives at most 50.
     every: int | None = Field(default=None, ge=1)
+    #: For each snapshot.
     episodes: int = Field(default=8, ge=1, le=MAX_EPISODES)
+    #: The evaluator's own, the same for every run.
     seed: Seed = 30_000
 
     def evaluation(self, command: list[str] | None = None) -> Evaluation:
@@ -113,15 +129,20 @@ class WindowTable(BaseModel, frozen=True):
 
 
 class Evaluate(WindowTable, frozen=True):
+    #: Such as "train.py:evaluate". It is given a snapshot.
     function: FunctionName
 
 
 class Thermal(BaseModel, frozen=True):
-    #: Degrees Celsius.
+    #: Pause at this many degrees Celsius.
     pause_at: float = Field(default=93, gt=0, le=200)
+    #: Go on at or below this.
     resume_at: float = Field(default=85, gt=0, le=200)
+    #: Between readings.
     poll_seconds: float = Field(default=2, ge=0.01, le=3600)
+    #: Cool readings in a row that end a pause.
     safe_readings: int = Field(default=3, ge=1)
+    #: Failed readings in a row that begin one.
     query_failures: int = Field(default=2, ge=1)
     #: A program that prints the temperature, in place of NVML.
     sensor: Annotated[list[Text], Field(min_length=1)] | None = None
@@ -135,28 +156,51 @@ class Thermal(BaseModel, frozen=True):
 
 
 class Settings(BaseModel, frozen=True):
+    #: "file.py:function" or "package.module:function".
     train: FunctionName | None = None
+    #: In place of train: a program and its arguments, with placeholders such as {lr}, {seed} and {folder}.
     command: Annotated[list[Text], Field(min_length=1)] | None = None
+    #: A run for each. By default [0].
     seeds: Seeds = [0]
+    #: A count: 5 gives folds 0 to 4.
     folds: int | None = Field(default=None, ge=1)
+    #: "max METRIC" or "min METRIC". It keeps the best weights, and ranks the runs.
     goal: Annotated[str, AfterValidator(lambda text: str(Goal.parse(text)))] | None = None
+    #: End the loop once this many logged values of the goal in a row have not beaten the best.
     patience: int | None = Field(default=None, ge=1)
+    #: Files and folders whose content is part of each run's identity.
     inputs: list[Text] = []
+    #: Files that a run must leave in its folder to count as done.
     require: list[Text] = []
+    #: Modules to import once for all runs.
     preload: list[Text] = []
+    #: Further tries after a failure.
     retries: int = Field(default=1, ge=0)
+    #: How long a run may go without progress.
     timeout: PositiveDuration | None = None
+    #: How long a slot idles after each run.
     cooldown: Duration = 0.0
+    #: How long another driver's worker may be silent before its run is taken over. By default "30s".
     takeover: PositiveDuration = 30.0
+    #: Values that all runs share.
     config: dict[str, Any] = {}
+    #: A list of values for each key. Every combination is run.
     grid: dict[str, Any] = {}
+    #: Named variants. With any, only those are run.
     experiments: dict[str, Experiment] = {}
+    #: How often a run is saved, and how many saves stay.
     checkpoints: Checkpoints = Checkpoints()
+    #: What each run gets.
     resources: Resources = Resources()
+    #: Judge each run by its final window.
     evaluate: Evaluate | None = None
+    #: Pause the runs on a card that is too hot.
     thermal: Thermal | None = None
+    #: For --engine slurm.
     slurm: Slurm = Slurm()
+    #: For --engine ray.
     ray: Ray = Ray()
+    #: Copies on the Hugging Face Hub, in TensorBoard and in W&B.
     mirror: Mirror = Mirror()
 
     @model_validator(mode="after")

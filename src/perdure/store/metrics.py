@@ -45,6 +45,9 @@ def read_rows(history: History, *, system: bool = False) -> Iterator[Row]:
     """In order of step."""
     if system:
         return _loop_rows(history, layout.SYSTEM_METRICS)
+    for stretch in history.stretches:
+        if not (path := stretch.attempt / layout.METRICS).exists():  # A claim makes it, even if it stays empty.
+            warnings.warn(f"{path} is gone, and with it the rows of that attempt", stacklevel=2)
     if has_loop_rows(history):
         return _loop_rows(history, layout.METRICS)
     return iter(reported_rows(history))

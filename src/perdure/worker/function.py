@@ -168,6 +168,8 @@ class FunctionWork:
                 Cause.CONFIG,
             )
         step, last, skipped = (loop.step, loop.log.exact.last, []) if digest else last_reported(History(self._run))
+        if job.pause_after is not None and loop.total is None:
+            skipped.append("--pause-after did not hold it, since its function does not loop over run.steps")
         return Outcome(
             state=State.DONE if divergence is None else State.DIVERGED,
             error=divergence,

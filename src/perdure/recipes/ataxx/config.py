@@ -11,12 +11,11 @@ from perdure.recipes.ataxx.network import Shape
 from perdure.recipes.ataxx.notation import START, parse_fen
 from perdure.recipes.ataxx.states import LONGEST, Ataxx
 from perdure.recipes.extras import require
+from perdure.recipes.fields import Count, Precision, Share
 
 MAX_TRIALS = 1000
 
-Count = Annotated[int, Field(ge=1)]
 Games = Annotated[int, Field(ge=1, le=16_384)]
-Share = Annotated[float, Field(ge=0, le=1)]
 Simulations = Annotated[int, Field(ge=1, le=100_000)]
 Rate = Annotated[float, Field(gt=0, lt=0.5)]
 Levels = Annotated[tuple[Level, ...], Field(min_length=1, max_length=7)]
@@ -33,7 +32,7 @@ class Config:
     #: Every game begins at one of these, and then has `opening_plies` random clones.
     starts: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] = (START,)
     opening_plies: Annotated[int, Field(ge=0, le=100)] = 6
-    max_plies: Annotated[int, Field(ge=1, le=LONGEST)] = 400
+    max_ply: Annotated[int, Field(ge=1, le=LONGEST)] = 400
     threefold: bool = True
 
     #: A step plays in each of `games` games, and then makes `updates` updates.
@@ -49,7 +48,7 @@ class Config:
     self_play: tuple[Share, Share] = (0.8, 1.0)
 
     buffer: Annotated[int, Field(ge=1, le=100_000_000)] = 100_000
-    held_out: Annotated[float, Field(ge=0, le=0.5)] = 0.03
+    val_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.03
     validation_positions: Annotated[int, Field(ge=1, le=1_000_000)] = 4096
     td_lambda: Share = 0.8
     updates: Annotated[int, Field(ge=1, le=10_000)] = 4
@@ -58,7 +57,7 @@ class Config:
     weight_decay: float = perdure.steerable(0.01, min=0.0, max=10.0)
     clip: float = perdure.steerable(1.0, min=1e-6, max=1e6)
     log_every: int = perdure.steerable(10, min=1)
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Precision = "fp32"
     tf32: bool = False
     compile: bool = False
 
@@ -83,8 +82,8 @@ class Config:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         if len(set(self.levels)) < len(self.levels):
             raise ValueError("levels names a level twice")
-        if self.max_plies <= self.opening_plies:
-            raise ValueError(f"max_plies ({self.max_plies}) must be above opening_plies ({self.opening_plies})")
+        if self.max_ply <= self.opening_plies:
+            raise ValueError(f"max_ply ({self.max_ply}) must be above opening_plies ({self.opening_plies})")
         if self.iterations > MAX_TRIALS * self.evaluate_every:
             raise ValueError(f"a run may have {MAX_TRIALS:,} evaluations: raise evaluate_every")
         if self.buffer < self.batch_size:
@@ -99,4 +98,4 @@ class Config:
         return Shape(self.network, self.width, self.layers, self.heads, self.feed_forward)
 
     def game(self) -> Ataxx:
-        return Ataxx(self.max_plies, self.threefold)
+        return Ataxx(self.max_ply, self.threefold)

@@ -8,6 +8,7 @@ import perdure
 from perdure.recipes.ataxx.board import NAMED, NAMES, SIDE, SQUARES
 from perdure.recipes.ataxx.rules import CLOCK_LIMIT
 from perdure.recipes.ataxx.states import CLOCK, GAPS, THEM, TURN, US, Ataxx, state_of
+from perdure.recipes.fen import board_of, clock_of, read_fen
 from perdure.recipes.kernels import Integers, bitboard
 
 START = "x5o/7/7/7/7/7/o5x x 0 1"
@@ -17,31 +18,21 @@ _SPELLINGS = str.maketrans("XBbOWw", "xxxooo")
 
 def parse_fen(fen: str) -> Integers:
     """The two move counters may be left out, and "startpos" is the start. Raises `BadInput`."""
-    try:
-        return _state((START if fen.strip() == "startpos" else fen).translate(_SPELLINGS).split())
-    except ValueError as error:
-        raise perdure.BadInput(f"The FEN {fen!r:.120} cannot be used: {error}.") from None
+    return read_fen(fen, START, _state)
 
 
 def _state(fields: list[str]) -> Integers:
     if not 2 <= len(fields) <= 4:
         raise ValueError(f'it needs the board, the side to move and at most two counters, as in "{START}"')
-    placement, mover, *counters = fields
+    placement, mover, *counters = (field.translate(_SPELLINGS) for field in fields)
     if strange := re.search("[^-xo1-7/]", placement):
         raise ValueError(f"{strange[0]!r} is none of x, o, - for a gap, and 1 to 7 for empty squares")
-    ranks = re.sub("[1-7]", lambda run: "." * int(run[0]), placement).split("/")[::-1]
-    if len(ranks) != SIDE:
-        raise ValueError(f"its board should have {SIDE} ranks, not {len(ranks)}")
-    for number, rank in enumerate(ranks, 1):
-        if len(rank) != SIDE:
-            raise ValueError(f"rank {number} should have {SIDE} squares, not {len(rank)}")
+    board = board_of(placement, SIDE)
     if mover not in ("x", "o"):
         raise ValueError(f"the side to move is {mover!r:.20}, not x or o")
-    if not all(re.fullmatch("[0-9]{1,6}", counter) for counter in counters):
-        raise ValueError("its move counters are not whole numbers below a million")
-    turn, board = "xo".index(mover), "".join(ranks)
+    turn = "xo".index(mover)
     us, them, gaps = (bitboard(n for n, on in enumerate(board) if on == mark) for mark in (mover, "ox"[turn], "-"))
-    return state_of(us, them, gaps, turn, min(int(counters[0]), CLOCK_LIMIT) if counters else 0)
+    return state_of(us, them, gaps, turn, min(clock_of(counters), CLOCK_LIMIT))
 
 
 def _ranks(state: Integers) -> list[str]:

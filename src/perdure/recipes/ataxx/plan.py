@@ -39,9 +39,7 @@ class Plan:
                 self._add("warm-up", 0, 0, config.warmup_steps)
             if iteration % config.evaluate_every == 0 or iteration == config.iterations:
                 for number in range(1 + config.gate_rounds):
-                    self._add(
-                        "gate" if number else "ladder", iteration, number, -(-config.max_plies // self.match_plies)
-                    )
+                    self._add("gate" if number else "ladder", iteration, number, -(-config.max_ply // self.match_plies))
 
     def _add(self, stage: Stage, iteration: int, number: int, steps: int) -> None:
         self._spans.append(Span(stage, iteration, number, self.steps + 1, self.steps + steps))

@@ -29,7 +29,7 @@ class Practice:
         self._keys = np.zeros(config.games, np.int64)
         self._states = openings(self._game, config.starts, 0, self._keys)
         self._seats: list[list[str]] = []
-        self._record = np.zeros((config.games, config.max_plies), POSITION)
+        self._record = np.zeros((config.games, config.max_ply), POSITION)
 
     def restart(self, seating: Seating) -> None:
         """Drop the games in progress."""
@@ -61,7 +61,7 @@ class Practice:
         record = self._record[row, : state[PLY]]
         taught = record["policy"][:, 0] > 0
         record["value"] = _returns(np.where(taught, record["value"], np.nan), result, self._config.td_lambda)
-        held_out = (self._keys[row] >> 16) % 10_000 < 10_000 * self._config.held_out
+        held_out = (self._keys[row] >> 16) % 10_000 < 10_000 * self._config.val_fraction
         (self.validation if held_out else self.training).add(record[taught])
         stalled = not finished(state[US], state[THEM], state[GAPS])
         self._counts.update(games=1, plies=int(state[PLY]), stalled=int(stalled))
@@ -91,7 +91,7 @@ class Practice:
         self._record[self._played()] = state["record"].view(POSITION)
 
     def _played(self) -> np.ndarray[Any, Any]:
-        return np.arange(self._config.max_plies) < self._states[:, PLY, None]
+        return np.arange(self._config.max_ply) < self._states[:, PLY, None]
 
 
 def _positions(states: Integers, choice: Choice) -> Positions:

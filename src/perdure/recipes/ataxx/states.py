@@ -24,11 +24,11 @@ LONGEST = 5000
 class Ataxx:
     """Standard Ataxx, unless it has one of the two further draws."""
 
-    max_plies: int = LONGEST
+    max_ply: int = LONGEST
     threefold: bool = False
 
     def moves(self, states: Integers) -> Moves:
-        return Moves(*_moves(states, self.max_plies, self.threefold))
+        return Moves(*_moves(states, self.max_ply, self.threefold))
 
     def after(self, states: Integers, actions: Integers) -> Integers:
         return _after(states, actions)
@@ -55,14 +55,14 @@ def _code(us: int, them: int) -> int:
 
 
 @kernel
-def _moves(states: Integers, max_plies: int, threefold: bool) -> tuple[NDArray[np.int16], Integers, Integers]:
+def _moves(states: Integers, max_ply: int, threefold: bool) -> tuple[NDArray[np.int16], Integers, Integers]:
     actions = np.zeros((len(states), MOST_MOVES), np.int16)
     counts, results = np.zeros(len(states), np.int64), np.zeros(len(states), np.int64)
     for row in range(len(states)):
         s = states[row]
         if finished(s[US], s[THEM], s[GAPS]):
             results[row] = np.sign(count(s[US]) - count(s[THEM]))
-        elif s[CLOCK] < CLOCK_LIMIT and s[PLY] < max_plies and not (threefold and s[REPEATS] >= 2):
+        elif s[CLOCK] < CLOCK_LIMIT and s[PLY] < max_ply and not (threefold and s[REPEATS] >= 2):
             counts[row] = generate(s[US], s[THEM], s[GAPS], actions[row])
     return actions, counts, results
 

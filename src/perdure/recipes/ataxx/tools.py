@@ -41,7 +41,7 @@ def _network(campaign: Path, run: str, dir: Path | None, threads: int = 1) -> "N
 
 @app.command()
 def perft(
-    fen: Annotated[str, typer.Argument(metavar="FEN", help='A position, in quotes, or "startpos".')],
+    fen: tools.Fen,
     depth: Annotated[int, typer.Argument(metavar="DEPTH", min=0, max=rules.MAX_DEPTH)],
 ) -> None:
     """Count the ways to play DEPTH plies."""

@@ -12,8 +12,7 @@ from perdure.recipes.chess.generator import Generator
 from perdure.recipes.chess.model import SIZES, Shape
 from perdure.recipes.chess.tokens import MAX_PLY
 from perdure.recipes.chess.weights import check_weights
-
-Count = Annotated[int, Field(ge=1)]
+from perdure.recipes.fields import Count, Precision, Share
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Config:
     start_from: Path | None = None
 
     max_ply: Annotated[int, Field(ge=1, le=MAX_PLY)] = MAX_PLY
-    mate_boost: Annotated[float, Field(ge=0, le=1)] = 0.0
+    mate_boost: Share = 0.0
     discard_ply_limit: bool = False
     no_outcome_token: bool = False
     generator_threads: Annotated[int, Field(ge=1, le=256)] = 1
@@ -39,8 +38,8 @@ class Config:
     #: A step learns from `accumulate` batches of `batch_size` games.
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 256
     accumulate: Annotated[int, Field(ge=1, le=1024)] = 1
-    warmup: Annotated[int, Field(ge=0)] = 1000
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    warmup_steps: Annotated[int, Field(ge=0)] = 1000
+    precision: Precision = "fp32"
     compile: bool = False
 
     lr: float = perdure.steerable(3e-4, min=0.0, max=1.0)

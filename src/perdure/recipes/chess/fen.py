@@ -2,9 +2,9 @@
 
 import re
 
-import perdure
 from perdure.recipes.chess.rules import RANKS, Position, checkers, turned
 from perdure.recipes.chess.tokens import SQUARES
+from perdure.recipes.fen import board_of, clock_of, read_fen
 from perdure.recipes.kernels import bitboard
 
 START = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR w KQkq - 0 1"
@@ -14,10 +14,7 @@ _HOMES = {"K": (4, 7), "Q": (4, 0), "k": (60, 63), "q": (60, 56)}
 
 def parse_fen(fen: str) -> Position:
     """The two move counters may be left out, and "startpos" is the start. Raises `BadInput`."""
-    try:
-        return _position((START if fen.strip() == "startpos" else fen).split())
-    except ValueError as error:
-        raise perdure.BadInput(f"The FEN {fen!r:.120} cannot be used: {error}.") from None
+    return read_fen(fen, START, _position)
 
 
 def _position(fields: list[str]) -> Position:
@@ -27,8 +24,6 @@ def _position(fields: list[str]) -> Position:
     board = _board(placement)
     if mover not in ("w", "b"):
         raise ValueError(f"the side to move is {mover!r:.20}, not w or b")
-    if not all(re.fullmatch("[0-9]{1,6}", counter) for counter in counters):
-        raise ValueError("its move counters are not whole numbers below a million")
 
     def pieces(letters: str) -> int:
         return bitboard(square for square, letter in enumerate(board) if letter in letters)
@@ -45,7 +40,7 @@ def _position(fields: list[str]) -> Position:
         castling=_castling(board, rights),
         passant=_passant(board, passant, side),
         side=side,
-        clock=int(counters[0]) if counters else 0,
+        clock=clock_of(counters),
     )
     if position.pawns & int(RANKS[0] | RANKS[7]):
         raise ValueError("a pawn stands on the first or the last rank")
@@ -63,13 +58,7 @@ def _board(placement: str) -> str:
     """A letter or a dot for each square."""
     if stray := re.search("[^1-8/PNBRQKpnbrqk]", placement):
         raise ValueError(f"{stray[0]!r} is not a piece, or a count of empty squares")
-    ranks = re.sub("[1-8]", lambda digit: "." * int(digit[0]), placement).split("/")[::-1]
-    if len(ranks) != 8:
-        raise ValueError(f"it has {len(ranks)} ranks, not 8")
-    for number, rank in enumerate(ranks, 1):
-        if len(rank) != 8:
-            raise ValueError(f"rank {number} has {len(rank)} squares, not 8")
-    board = "".join(ranks)
+    board = board_of(placement, 8)
     for king, colour in (("K", "White"), ("k", "Black")):
         if board.count(king) != 1:
             raise ValueError(f"{colour} has {board.count(king)} kings")

@@ -35,7 +35,7 @@ def _player(campaign: Path, run: str, dir: Path | None, best: bool, outcome: str
 
 @app.command()
 def perft(
-    fen: Annotated[str, typer.Argument(metavar="FEN", help='A position, in quotes, or "startpos".')],
+    fen: tools.Fen,
     depth: Annotated[int, typer.Argument(metavar="DEPTH", min=0, max=10)],
 ) -> None:
     """Count the ways to play DEPTH plies."""

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import time
 
 import psutil
@@ -41,13 +42,16 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
     def logits_of(batch: Batch) -> Tensor:
         return model.head.forward(model.vectors(batch.sequences, batch.positions))
 
-    def validated() -> Validation:
+    @functools.lru_cache(1)
+    def validated(step: int) -> Validation:
         return validate(logits_of, config.generator(), config.validation_seed, config.validation_games)
 
     with contextlib.closing(feed):
         for step in run.steps(config.steps, model=model, optimizer=optimizer, update=update, feed=feed):
             config, began = run.config, time.perf_counter()
-            rate = config.lr * perdure.schedules.warmup_cosine(step, config.steps, warmup=config.warmup, floor=0.1)
+            rate = config.lr * perdure.schedules.warmup_cosine(
+                step, config.steps, warmup=config.warmup_steps, floor=0.1
+            )
             optimizer.param_groups[0].update(lr=rate, weight_decay=config.weight_decay)
             update.clip = config.clip
             logged = step % config.log_every == 0 or step == config.steps
@@ -66,11 +70,11 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
                 speed = config.batch_size * config.accumulate / (time.perf_counter() - began)
                 run.log_system(games_per_second=speed, memory_mb=_memory(run.device) / 1e6)
             if run.rank == 0 and (step % config.validate_every == 0 or step == config.steps):
-                run.log(validated().metrics)
+                run.log(validated(step).metrics)
 
     if run.rank > 0:
         return {}
-    metrics, shares = validated()
+    metrics, shares = validated(step)
     line = {"top prediction": {"x": range(len(shares)), "y": shares}}
     perdure.save_figure(run.folder, "Legal predictions through a game", lines=line, x="moves so far", y="legal share")
     return metrics

@@ -7,8 +7,7 @@ from pydantic import Field
 
 import perdure
 from perdure.recipes.classify.sources import find_source
-
-Count = Annotated[int, Field(ge=1)]
+from perdure.recipes.fields import Count
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,5 @@ class Config:
     augmentation_strength: float = perdure.steerable(0.5, min=0.0, max=1.0)
 
     def __post_init__(self) -> None:
-        find_source(
-            self.data, self.data_dir, self.image_size
-        )  # So that missing data is refused before anything trains.
+        # So that missing data is refused before anything trains.
+        find_source(self.data, self.data_dir, self.image_size)

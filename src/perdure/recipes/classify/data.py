@@ -1,7 +1,5 @@
 """A run's images: decoded once into a cache, which all runs map into memory."""
 
-import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +7,7 @@ import numpy as np
 import torch
 
 import perdure
-from perdure.recipes.caches import cache_folder
+from perdure.recipes.caches import cache_folder, stamp_of
 from perdure.recipes.classify import readers, splits
 from perdure.recipes.classify.config import Config
 from perdure.recipes.classify.sources import Source, find_source
@@ -66,14 +64,6 @@ def cached(source: Source) -> readers.Arrays:
         for name, array in source.read().items():
             np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
 
-    folder = made_once(cache_folder("classify") / f"{source.name}-v{CACHE_VERSION}-{_stamp(source)}", store)
+    stamp = stamp_of(file for path in source.paths for file in (readers.image_files(path) if path.is_dir() else [path]))
+    folder = made_once(cache_folder("classify") / f"{source.name}-v{CACHE_VERSION}-{stamp}", store)
     return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.glob("*.npy")}
-
-
-def _stamp(source: Source) -> str:
-    digest = hashlib.sha256()
-    for path in source.paths:
-        for file in readers.image_files(path) if path.is_dir() else [path]:
-            status = file.stat()
-            digest.update(repr((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()[:16]

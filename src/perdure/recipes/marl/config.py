@@ -6,9 +6,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 import perdure
+from perdure.recipes.fields import Count, Share
 from perdure.recipes.marl.environments import check_environment
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
@@ -17,10 +16,10 @@ class Config:
     env: str = "mpe2.simple_spread_v4"
     env_args: dict[str, Any] = field(default_factory=dict)
     #: A step collects `episodes` whole episodes, and then learns from them.
-    steps: Annotated[int, Field(ge=1)] = 1000
+    steps: Count = 1000
     episodes: Annotated[int, Field(ge=1, le=4096)] = 32
     #: An episode that goes on for this long is cut off, as by a time limit.
-    max_length: Annotated[int, Field(ge=1)] = 10_000
+    max_length: Count = 10_000
     hidden: Annotated[int, Field(ge=1, le=8192)] = 64
     gamma: Share = 0.99
     gae_lambda: Share = 0.95

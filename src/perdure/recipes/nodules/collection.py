@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 import perdure
-from perdure.recipes.caches import cache_folder
+from perdure.recipes.caches import cache_folder, stamp_of
 from perdure.recipes.nodules import tables, volumes
 from perdure.recipes.nodules.froc import FILES, FOLDS, Reference
 
@@ -45,11 +44,8 @@ def open_collection(folder: Path) -> Collection:
     if missing := [f"subset{n}" for n in range(FOLDS) if not (folder / f"subset{n}").is_dir()]:
         raise perdure.BadInput(f'"data" is {folder}, which lacks LUNA16\'s folders {", ".join(missing)}.')
     csvs = [_csv(folder, name) for name in FILES]
-    digest = xxhash.xxh3_64(str(folder.resolve()).encode(errors="replace"))
-    for file in csvs + [file for n in range(FOLDS) for file in sorted((folder / f"subset{n}").rglob("*"))]:
-        status = file.stat() if file.exists() else file.lstat()
-        digest.update(repr((str(file.relative_to(folder)), status.st_size, status.st_mtime_ns)).encode())
-    return _surveyed(folder.absolute(), tuple(csvs), digest.hexdigest())
+    scans = [file for n in range(FOLDS) for file in sorted((folder.resolve() / f"subset{n}").rglob("*"))]
+    return _surveyed(folder.absolute(), tuple(csvs), stamp_of([*map(Path.resolve, csvs), *scans]))
 
 
 def _csv(folder: Path, name: str) -> Path:

@@ -17,6 +17,9 @@ from perdure.recipes.nodules.study import WEIGHTS, Pool, is_synthetic, pools_of
 app = tools.toolbox("The lung-nodule recipe's tools. They are for research, and not for clinical use.")
 
 
+Output = Annotated[Path, typer.Option("--output", "-o", help="The folder for SCAN.csv and SCAN.png.")]
+
+
 def _cpm(froc: Froc) -> str:
     return f"CPM {froc.cpm:.3f} ({froc.low:.3f} to {froc.high:.3f})"
 
@@ -114,9 +117,7 @@ def detect(
     scan: Annotated[
         Path, typer.Argument(metavar="SCAN", help="A MetaImage or NIfTI file, or a folder of DICOM files.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder for SCAN.csv and SCAN.png.")] = Path(
-        "candidates"
-    ),
+    output: Output = Path("candidates"),
     top: Annotated[int, typer.Option(min=1, max=150, help="How many to list and to picture.")] = 8,
     force: tools.Force = False,
     dir: tools.Dir = None,
