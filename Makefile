@@ -31,7 +31,7 @@ demo: .venv/installed
 	@cd demo && ../$(BIN)/perdure report digits.toml
 
 test: .venv/installed
-	tests/loopback-only $(BIN)/pytest --numprocesses 2 -m "not services and not yolo"
+	tests/loopback-only $(BIN)/pytest --numprocesses 3 --dist worksteal -m "not services and not yolo"
 
 services:
 	dpkg -s $(SERVICES) >/dev/null 2>&1 || \

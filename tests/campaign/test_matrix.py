@@ -39,8 +39,7 @@ def test_twelve_runs_with_the_driver_killed_after_five(project):
     driver.kill()
     assert [run.state for run in project.runs()] == ["done"] * 5 + ["interrupted"] + ["pending"] * 6
     before = [files_of(run) for run in project.runs()[:5]]
-    project.run()
-    assert [run.state for run in project.runs()] == ["done"] * 12
+    assert [run.state for run in project.inline()] == ["done"] * 12
     assert [files_of(run) for run in project.runs()[:5]] == before
 
 
@@ -53,7 +52,7 @@ def test_one_of_six_raises_and_only_that_one_runs_next_time(project):
     assert failed.error == "RuntimeError: boom at 2"
     assert 'train.py", line 13, in train' in project.cli("logs", "c.toml", "seed=1").stdout
     project.trained()
-    project.run()
+    assert project.inline().complete
     assert trained_runs(project) == {failed.id}
 
 

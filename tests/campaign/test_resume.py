@@ -50,7 +50,7 @@ def test_sigkill_at_ten_random_moments(project, straight):
             driver = None
         else:
             project.kill_worker(project.only().pid)
-    project.run()
+    project.inline()
     assert project.only().attempts == 11
     assert bits(project.only()) == straight()
 
@@ -68,7 +68,7 @@ def test_resumed_around_the_end_of_an_epoch_and_inside_one(project, straight):
     assert bits(project.only()) == straight()
 
 
-def test_two_loader_workers_killed_mid_epoch_and_resumed_with_none(project, straight):
+def test_two_loader_workers_killed_mid_epoch_and_resumed_with_none(project, straight, capsys):
     project.f()
     project.edit("f.py", "workers=run.config.workers", "workers=2")
     driver = project.start(faults={19: "gate"})
@@ -76,7 +76,8 @@ def test_two_loader_workers_killed_mid_epoch_and_resumed_with_none(project, stra
     project.saved(16)
     driver.kill()
     project.edit("f.py", "workers=2", "workers=0")
-    assert "from step 16" in project.run().stderr
+    project.inline()
+    assert "from step 16" in capsys.readouterr().err
     assert bits(project.only()) == straight()
 
 
@@ -112,7 +113,7 @@ def test_a_resume_at_batch_9000_loads_no_consumed_row(project):
 
 
 def test_gradient_accumulation_killed_between_two_updates_of_the_last_epoch(project, straight):
-    project.f(tables="[config]\naccumulate = 3").killed_at(58, saved=56).run()
+    project.f(tables="[config]\naccumulate = 3").killed_at(58, saved=56).inline()
     run = project.only()
     assert bits(run) == straight(accumulate=3)
     assert run.checkpoints[-1].name == "000000065.final.safetensors"
@@ -131,7 +132,7 @@ SCORED = """
 
 def test_the_best_and_the_patience_count_survive_a_kill(project):
     toml = 'goal = "max score"\npatience = 3\nconfig.scores = [0.5, 0.9, 0.6, 0.7, 0.6, 0.99]\ncheckpoints.every = 1'
-    project.function(SCORED, toml).killed_at(4, saved=3).run()
+    project.function(SCORED, toml).killed_at(4, saved=3).inline()
     run = project.only()
     assert (run.state, run.step, run.best) == ("done", 5, {"step": 2, "score": 0.9})
     assert run.results == {"best_bias": 2, "step": 5}
@@ -154,7 +155,7 @@ def test_each_step_is_logged_once_after_a_kill_that_tore_a_line(project, straigh
     with log.open("a") as file:
         file.write('{"step": 27, "lo')
     assert project.only().metrics()[-1]["step"] == 26
-    project.run()
+    project.inline()
     printed = project.cli("metrics", "c.toml")
     assert [json.loads(line)["step"] for line in printed.stdout.splitlines()] == list(range(66))
     assert printed.stderr == ""
@@ -164,7 +165,7 @@ def test_each_step_is_logged_once_after_a_kill_that_tore_a_line(project, straigh
 def test_a_finished_campaign_trains_no_step(project):
     project.f().inline()
     assert len(project.trained()) == 65
-    project.run()
+    project.inline()
     assert project.trained() == []
     assert project.only().attempts == 1
 
@@ -192,7 +193,7 @@ def test_a_crash_after_the_loop_redoes_the_last_step(project, straight, monkeypa
 def test_a_fresh_interpreter_gives_the_bits_of_a_fork(project, straight):
     project.f().killed_at(30, saved=28)
     project.environment["PERDURE_FORK"] = "0"
-    project.killed_at(42, saved=40).run()
+    project.killed_at(42, saved=40).inline()
     assert project.only().attempts == 3
     assert bits(project.only()) == straight()
 

@@ -320,7 +320,7 @@ def test_the_exported_network_runs_in_onnxruntime(tmp_path, learnt, kind):
 def test_the_examples_plan(project):
     for example in ("ataxx", "ataxx-gpu"):
         project.cli("init", example)
-        assert "1 run to train" in project.cli("run", f"{example}.toml", "--dry-run").stdout
+        assert len(perdure.run_campaign(project.root / f"{example}.toml", dry_run=True, inline=True)) == 1
 
 
 @pytest.mark.services

@@ -251,10 +251,9 @@ def test_a_sampled_game_is_legal_up_to_its_length(learnt):
 
 
 def test_the_examples_plan(project):
-    for example, runs in [("chess", "1 run to"), ("chess-gpu", "3 runs to")]:
+    for example, runs in [("chess", 1), ("chess-gpu", 3)]:
         project.cli("init", example)
-        done = project.cli("run", f"{example}.toml", "--dry-run")
-        assert runs in done.stdout + done.stderr
+        assert len(perdure.run_campaign(project.root / f"{example}.toml", dry_run=True, inline=True)) == runs
 
 
 @pytest.mark.services

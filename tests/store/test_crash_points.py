@@ -33,7 +33,7 @@ def test_a_driver_that_crashes_at_each_of_its_own_operations_in_turn(project):
         environment = os.environ | {"CRASH_AT": str(point), "PYTHONPATH": str(PROGRAMS)}
         if subprocess.run([sys.executable, "-c", code, "run", project.file], env=environment).returncode == 0:
             break
-        project.run()
+        project.inline()
         assert (project.only().state, project.only().attempts) == ("done", 1)
         assert list(project.root.glob("runs/**/.tmp-*")) == []
     assert point > 8

@@ -1,4 +1,6 @@
+import gc
 import itertools
+import multiprocessing
 import random
 
 import numpy as np
@@ -64,6 +66,17 @@ def test_workers_change_no_batch(count, seed, workers, changing):
     for size in changing:
         alone.size = helped.size = size
         assert take(helped, 7) == take(alone, 7)
+
+
+def test_workers_leave_without_being_terminated_when_their_batches_are_collected_in_a_cycle(monkeypatch):
+    terminated, terminate = [], multiprocessing.process.BaseProcess.terminate
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "terminate", lambda p: terminated.append(terminate(p)))
+    batches, others = perdure.Batches(Noisy(9), 2, 0, workers=1), set(multiprocessing.active_children())
+    batches.cycle = next(batches), batches
+    (worker,) = set(multiprocessing.active_children()) - others
+    del batches
+    gc.collect()
+    assert (worker.is_alive(), terminated) == (False, [])
 
 
 @pytest.mark.parametrize("workers", [0, 1])

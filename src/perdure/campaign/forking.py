@@ -39,7 +39,10 @@ def fork(
         raise BadInput(f"{parent.name} does not use the campaign's training function, so it cannot be forked.")
     step, overrides = _checked_step(parent, history, at, values), from_dotted(values)
     here = Here(file, 1) if train else None
-    with Progress(bars=True) as progress, planned(file, folder, Selection(), {}, progress, inline=False) as plans:
+    with (
+        Progress(bars=True) as progress,
+        planned(file, folder, Selection(), {}, progress, inline=False, trains=train) as plans,
+    ):
         spec = _fork_spec(file, plans, parent, history, step, overrides)
         plans = dataclasses.replace(plans, chosen=dataclasses.replace(plans.chosen, variants=[]), forks=[spec])
         view = functools.partial(plans.campaign, folder)

@@ -74,8 +74,10 @@ def run_campaign(
         mirrors = stack.enter_context(Mirrors(campaign_file, folder, progress))
         if not dry_run:
             mirrors.open(pull=pull)  # Before planning, which looks for older runs that still count.
-        overrides = from_dotted(set or {})
-        plans = stack.enter_context(planned(campaign_file, folder, selection, overrides, progress, inline=inline))
+        overrides, here = from_dotted(set or {}), isinstance(placement, Here)
+        plans = stack.enter_context(
+            planned(campaign_file, folder, selection, overrides, progress, inline=inline, trains=here)
+        )
         if not set:
             plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection))
         before = plans.campaign(folder)

@@ -58,11 +58,12 @@ def planned(
     progress: Progress,
     *,
     inline: bool,
+    trains: bool = True,
     evaluation: Evaluation | None = None,
 ) -> Iterator[Planned]:
     """All bad input is refused by the time this yields, and nothing has been written.
 
-    `evaluation` replaces the file's own, for the chosen runs alone.
+    `evaluation` replaces the file's own, for the chosen runs alone. Unless its engine `trains`, it starts sooner.
     """
     settings = file.settings
     evaluation = evaluation or settings.evaluation
@@ -72,7 +73,7 @@ def planned(
     selection.check(file, trial)
     inputs = planning.input_digests(file, folder)
     with DriverSignals() as signals:
-        engine = InlineEngine() if inline else start_engine(file, progress, signals)
+        engine = InlineEngine() if inline else start_engine(file, progress, signals, trains=trains)
         with contextlib.closing(engine):
             resolved = planning.resolve(
                 file, variants, engine, signals.check, evaluation.function if evaluation else None
@@ -97,12 +98,12 @@ def planned(
             yield Planned(engine, signals, whole, chosen, assumptions, resolved.fields)
 
 
-def server_setup(file: CampaignFile) -> ServerSetup:
-    return ServerSetup(str(file.root), file.settings.train, file.settings.preload)
+def server_setup(file: CampaignFile, *, trains: bool = True) -> ServerSetup:
+    return ServerSetup(str(file.root), file.settings.train, file.settings.preload, trains)
 
 
-def start_engine(file: CampaignFile, progress: Progress, signals: DriverSignals) -> Engine:
-    return local_engine(server_setup(file), file.settings.resources.threads, progress.say, signals.check)
+def start_engine(file: CampaignFile, progress: Progress, signals: DriverSignals, *, trains: bool = True) -> Engine:
+    return local_engine(server_setup(file, trains=trains), file.settings.resources.threads, progress.say, signals.check)
 
 
 def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:

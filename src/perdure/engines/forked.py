@@ -20,6 +20,8 @@ class ServerSetup:
     #: None for a command, whose server has no need of torch.
     function: str | None
     preload: list[str]
+    #: False if it will only plan.
+    trains: bool = True
 
 
 class ForkedEngine:

@@ -23,14 +23,7 @@ from perdure.engines.channel import Channel
 from perdure.errors import BadInput
 
 #: An optimizer imports torch._dynamo on first use, which would cost every worker most of a second.
-WARM_MODULES = (
-    "torch",
-    "torch._dynamo",
-    "perdure.worker.resolve",
-    "perdure.worker.function",
-    "perdure.worker.evaluator",
-    "perdure.training.batches",
-)
+TRAINING_MODULES = ("torch._dynamo", "perdure.worker.function", "perdure.worker.evaluator", "perdure.training.batches")
 
 
 @dataclass(frozen=True)
@@ -111,12 +104,14 @@ class Server:
             time.sleep(0.001)
 
 
-def warm_up(stack: contextlib.ExitStack, root: str, function: str | None, preload: list[str]) -> str | None:
+def warm_up(
+    stack: contextlib.ExitStack, root: str, function: str | None, preload: list[str], trains: bool
+) -> str | None:
     """Import what all workers need. Returns the reason, if that has made forking unsafe."""
     importlib.import_module("perdure.worker.serve")
     if function is None:
         return None
-    for name in WARM_MODULES:
+    for name in ("torch", "perdure.worker.resolve", *(TRAINING_MODULES if trains else ())):
         importlib.import_module(name)
     from perdure.spec.configs import ConfigType
     from perdure.worker.computing import warm_up_imports

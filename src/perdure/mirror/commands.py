@@ -76,7 +76,7 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
         try:
             with (
                 Progress(bars=False) as progress,
-                planned(file, folder, Selection(), {}, progress, inline=False) as plans,
+                planned(file, folder, Selection(), {}, progress, inline=False, trains=False) as plans,
             ):
                 planning.save_plan(folder, plans.whole, plans.assumptions)
         except BadInput as error:

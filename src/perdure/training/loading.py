@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,18 +44,21 @@ class KeyedLoader:
     def __init__(self, dataset: Any, seed: int, workers: int, collate: Collate | None) -> None:
         self._keyed = _Keyed(dataset, seed, collate or default_collate)
         self._workers = workers
-        self._ahead: Iterator[tuple[Request, Any]] | None = None
+        #: The workers' iterator, if they have started. Collected as part of a cycle, it would lose its queues first, and
+        #: then wait 5 s for each worker. So the finalizer holds it, outside any cycle.
+        self._ahead: list[Iterator[tuple[Request, Any]]] = []
+        weakref.finalize(self, self._ahead.clear).atexit = False
 
     def load(self, request: Request, upcoming: Iterator[Request]) -> Any:
         """One batch. `upcoming` begins with `request`, and is used when the workers must start, or start again."""
         if not self._workers:
             with _like_a_worker():
                 return self._keyed[request][1]
-        ahead, self._ahead = self._ahead, None
-        if ahead is not None:
+        if self._ahead:
+            ahead = self._ahead.pop()
             loaded, batch = next(ahead)
             if loaded == request:  # Otherwise the size or the offset has changed since.
-                self._ahead = ahead
+                self._ahead.append(ahead)
                 return batch
         ahead = iter(
             DataLoader(
@@ -69,7 +73,7 @@ class KeyedLoader:
             )
         )
         _, batch = next(ahead)
-        self._ahead = ahead
+        self._ahead.append(ahead)
         return batch
 
 
