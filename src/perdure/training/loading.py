@@ -44,8 +44,8 @@ class KeyedLoader:
     def __init__(self, dataset: Any, seed: int, workers: int, collate: Collate | None) -> None:
         self._keyed = _Keyed(dataset, seed, collate or default_collate)
         self._workers = workers
-        #: The workers' iterator, if they have started. Collected as part of a cycle, it would lose its queues first, and
-        #: then wait 5 s for each worker. So the finalizer holds it, outside any cycle.
+        #: The workers' iterator, if they have started. Collected as part of a cycle, it would lose its queues first,
+        #: and then wait 5 s for each worker. So the finalizer holds it, outside any cycle.
         self._ahead: list[Iterator[tuple[Request, Any]]] = []
         weakref.finalize(self, self._ahead.clear).atexit = False
 
