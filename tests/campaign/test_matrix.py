@@ -136,6 +136,12 @@ def test_a_short_trial_does_not_count_as_the_real_run(project):
     assert [run.id for run in project.runs(all=True)] == [real.id, trial.id]
 
 
+def test_a_trial_at_a_point_of_the_grid_is_that_point(project):
+    project.function(SMALL, "grid.lr = [0.1, 0.2]").inline(set={"lr": 0.2})
+    assert [run.state for run in project.runs(all=True)] == ["pending", "done"]
+    assert "no run is paused" in project.cli("resume", "c.toml").stderr
+
+
 def test_another_rate_under_the_same_name_is_another_run(project):
     project.function(SMALL, "experiments.main.config.lr = 0.1").inline()
     (run,) = project.function(SMALL, "experiments.main.config.lr = 0.3").inline().runs
@@ -256,6 +262,7 @@ SELECTABLE = """
         (["--seeds", "0", "3"], "there is no seed 3. Its seeds: 0, 1, 7."),
         (["--exp", "wdie"], 'Its experiments: deep, tiny, wide. Did you mean "wide"?'),
         (["--groups", "mian"], 'Its groups: extra, main. Did you mean "main"?'),
+        (["--groups", "lr=1"], "For one point of the grid, pass --set lr=1."),
         (["--exp", "deep", "--folds", "1"], "no run matches all of the selection"),
     ],
 )

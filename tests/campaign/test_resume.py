@@ -119,6 +119,17 @@ def test_gradient_accumulation_killed_between_two_updates_of_the_last_epoch(proj
     assert run.checkpoints[-1].name == "000000065.final.safetensors"
 
 
+def test_a_plain_loader_may_stay_in_a_loop_whose_step_is_an_epoch(project):
+    source = """
+        def train(run):
+            loader = torch.utils.data.DataLoader(range(9), shuffle=True, num_workers=1)
+            for epoch in run.steps(3):
+                run.log(order=int("".join(str(int(row)) for row in loader)))
+    """
+    project.function(source).inline(pause_after=1).resume("default")
+    assert bits(project.done_inline()) == bits(project.inline(dir=project.root / "straight").runs[0])
+
+
 SCORED = """
     def train(run):
         model = torch.nn.Linear(1, 1)

@@ -77,6 +77,8 @@ def test_a_run_is_found_by_name_id_or_unique_prefix(finished):
     campaign = perdure.load(finished.file)
     run = campaign.runs[1]
     assert campaign[run.name] == campaign[run.id] == campaign[run.id[:7]] == run
+    assert campaign[f"seed=2,x=1e0,{run.name.partition(',')[0]}"] == run
+    assert "The run comes before the values" in finished.cli("steer", "c.toml", "x=5", status=2).stderr
     assert finished.cli("logs", "c.toml", run.name).stdout == "hello from 2\ngoodbye\n"
     assert "could be any of" in finished.cli("logs", "c.toml", "a", status=2).stderr
     assert 'There is no run "zzz"' in finished.cli("logs", "c.toml", "zzz", status=2).stderr

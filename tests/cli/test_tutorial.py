@@ -1,12 +1,15 @@
 """The tutorial's files and commands, as they stand in the manual."""
 
+import contextlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import perdure
 
@@ -43,3 +46,6 @@ def test_the_fine_tuning_is_exact_and_runs(project, tmp_path):
     (campaign,) = re.findall(r"# tune\.toml\n(.*?)```", TEXT, re.DOTALL)
     project.write("tune.toml", f'{campaign}config.pretrained = "{tmp_path}"')
     assert [(run.state, run.step) for run in follow(project, "tune.toml")] == [("done", 40)] * 4
+    with contextlib.chdir(project.root):
+        model = runpy.run_path("use.py")["model"].from_pretrained("tuned")
+    torch.testing.assert_close(model.state_dict(), perdure.load(project.root / "tune.toml").runs[2].weights())

@@ -205,6 +205,24 @@ def test_export_writes_plain_weights_with_the_config_that_trained_them(project):
     assert "--force" in project.cli("export", "c.toml", "default", status=2).stderr
 
 
+def test_export_takes_any_state_of_the_best_or_of_a_pin(project, capsys):
+    source = """
+        def train(run):
+            model, ema = torch.zeros(1), torch.zeros(1)
+            for step in run.steps(3, model=model, ema=ema, other=torch.zeros(1), snapshot=["ema"]):
+                ema += 10
+                run.log(score=-abs(step - 2))
+                run.pin(f"at {step}")
+    """
+    run = project.function(source, 'goal = "max score"').done_inline()
+    assert "by the last score that it logged, not by its best" in capsys.readouterr().out
+    assert (run.weights("best", state="ema"), run.weights(state="ema")) == ({"ema": 20}, {"ema": 30})
+    written = project.cli("export", "c.toml", "default", "--pin", "at 1", "--state", "ema").stdout.split()
+    assert safetensors.torch.load_file(project.root / written[0]) == {"ema": 10}
+    with pytest.raises(perdure.BadInput, match='no state named "other" in these weights, which have: model, ema'):
+        run.weights("best", state="other")
+
+
 @pytest.mark.parametrize(
     ("figure", "message"),
     [

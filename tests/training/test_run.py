@@ -178,12 +178,23 @@ def test_a_late_import_does_not_shift_the_generator(project):
             ],
             'given "schedule" but not its optimizer',
         ),
+        (
+            [
+                "optimizer = torch.optim.SGD(model.parameters()); torch.optim.lr_scheduler.StepLR(optimizer, 1)",
+                "for step in run.steps(2, model=model, optimizer=optimizer): run.log(a=1)",
+            ],
+            'given "optimizer" but not its scheduler',
+        ),
     ],
 )
 def test_a_likely_mistake_is_a_warning(project, capsys, body, said):
     (warning,) = one_run(project, body, 'goal = "max a"').warnings
     assert said in warning
     assert said in capsys.readouterr().err
+
+
+def test_a_setting_that_is_taken_from_the_run_itself_is_pointed_to_its_config(project):
+    assert "Did you mean run.config.lr?" in one_run(project, ["run.lr"], "config.lr = 1").error
 
 
 def test_a_progress_bar_may_ask_for_the_length_at_any_time(project):

@@ -1,6 +1,7 @@
 """`perdure export`."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -14,35 +15,34 @@ from perdure.store.history import History
 from perdure.store.records import State
 
 
-def export(run: RunRecord, output: Path | None, *, best: bool, force: bool) -> tuple[Path, Path, int]:
+def export(
+    run: RunRecord, output: Path | None, *, best: bool, pin: str | None, state: str, force: bool
+) -> tuple[Path, Path, int]:
     """The two files that it has written, and the weights' step. `output` is a folder, or a .safetensors file."""
     if run._run is None or run._spec is None:
         raise BadInput(f"{run.name} has not begun, so it has no weights.")
     if output is not None and output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         raise BadInput(f"{output} would be a pickle. Name a folder, or a file that ends in .safetensors.")
-    which = "best" if best else "last"
-    output = output or Path(f"{run._run.path.name[:-8]}-{which}")
-    named = output.suffix == ".safetensors"
-    weights, config = (
-        (output, output.with_suffix(".json")) if named else (output / "model.safetensors", output / "config.json")
-    )
+    if best and pin is not None:
+        raise BadInput("Give either --best or --pin.")
+    which = pin or ("best" if best else "last")
+    label = re.sub(r"[^\w-]+", "_", which if state == "model" else f"{which}-{state}")[:80]
+    output = output or Path(f"{run._run.path.name[:-8]}-{label}")
+    weights = output if output.suffix == ".safetensors" else output / "model.safetensors"
+    config = weights.with_suffix(".json")  # Not config.json, which transformers would take for a model's own.
     if not force and (there := [path for path in (weights, config) if path.exists()]):
         raise BadInput(f"{there[0]} is already there. Pass --force to replace it, or another --output.")
 
     from perdure.training.export import plain_safetensors  # Only these need torch.
-    from perdure.training.snapshots import stored_snapshot
+    from perdure.training.snapshots import stored_snapshot, weights_of
 
     history, identity = History(run._run), run._spec.identity
-    snapshot = stored_snapshot(history, run.name, best=best, pin=None)
-    about = {
-        "run": run.id,
-        "name": run.name,
-        "weights": which,
-        "step": snapshot.step,
-        "seed": run.seed,
-        "fold": run.fold,
-    }
-    content, left_out = plain_safetensors(snapshot.weights, {key: str(value) for key, value in about.items()})
+    snapshot = stored_snapshot(history, run.name, best=best, pin=pin)
+    about = {"run": run.id, "name": run.name, "seed": run.seed, "fold": run.fold}
+    about |= {"weights": which, "state": state, "step": snapshot.step}
+    content, left_out = plain_safetensors(
+        weights_of(snapshot, state), {key: str(value) for key, value in about.items()}
+    )
     first, changes = merge(identity.config, run.config), steered_values(read_journal(history))
     values = config_at(snapshot.step, first, changes, identity.lineage or [])
     try:

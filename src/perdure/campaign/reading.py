@@ -14,6 +14,7 @@ from perdure.campaign.record import Entry, RunRecord, read_record
 from perdure.errors import BadInput, Damaged, listing, suggest
 from perdure.spec.identity import text_digest
 from perdure.spec.sources import CurrentCode
+from perdure.spec.values import name_parts
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
 from perdure.store.ledgers import HUB, Ledger
@@ -96,7 +97,7 @@ class Campaign:
             [entry for entry in entries.values() if entry.name.startswith(wanted) or entry.id.startswith(wanted)]
             for entries in (self._planned, self._others)
         )
-        matches = exact or planned or others
+        matches = exact or planned or others or self._respelt(wanted)
         if len(matches) > 1:
             raise BadInput(f'"{wanted}" could be any of {listing((f"{e.name} ({e.id})" for e in matches), 10)}.')
         if not matches and self._plan is None:
@@ -104,6 +105,10 @@ class Campaign:
         if not matches:
             raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names)}')
         return self._read(matches[0])
+
+    def _respelt(self, wanted: str) -> list[Entry]:
+        parts = name_parts(wanted)
+        return [entry for entry in (self._planned | self._others).values() if name_parts(entry.name) == parts]
 
     def runs_frame(self) -> "pd.DataFrame":
         """A row for each run: its id as `run`, its state, its `config.KEY` values, and its value for each metric."""

@@ -109,15 +109,17 @@ class RunRecord:
         """What the evaluator returned: a dict of `step`, `episode` and its values for each episode of the window."""
         return list(episode_rows(self._window.folder, self._window.digests)) if self._window else []
 
-    def weights(self, which: Literal["last", "best"] = "last", *, pin: str | None = None) -> "dict[str, torch.Tensor]":
-        """The model's state dict on the CPU: at the newest checkpoint, at the goal's best, or as pinned."""
-        from perdure.training.snapshots import stored_snapshot  # Only this needs torch.
+    def weights(
+        self, which: Literal["last", "best"] = "last", *, pin: str | None = None, state: str = "model"
+    ) -> "dict[str, torch.Tensor]":
+        """The state dict of `state`, on the CPU: at the newest checkpoint, at the goal's best, or as pinned."""
+        from perdure.training.snapshots import stored_snapshot, weights_of  # Only this needs torch.
 
         if which not in ("last", "best"):
             raise BadInput(f'The weights are "last" or "best", not {which!r}.')
         if self._run is None:
             raise BadInput(f"{self.name} has not begun, so it has no weights.")
-        return stored_snapshot(History(self._run), self.name, best=which == "best", pin=pin).weights
+        return weights_of(stored_snapshot(History(self._run), self.name, best=which == "best", pin=pin), state)
 
     @property
     def _finished(self) -> bool:

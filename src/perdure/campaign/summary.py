@@ -34,18 +34,27 @@ def summary(plan: Plan, campaign: Campaign) -> str:
         + [_remarks(members)]
         for name, members in groups[:MAX_ROWS]
     ]
-    lines = [table(["experiment", "done", *metrics, ""], rows, right=[1])]
+    lines = [table(["group", "done", *metrics, ""], rows, right=[1])]
     if len(groups) > MAX_ROWS:
         lines.append(f"and {len(groups) - MAX_ROWS:,} more")
     if any("±" in cell for row in rows for cell in row[2:]):
         lines.append("Means over the runs that are done, ± their standard deviation.")
     done = [run for run in runs.values() if run.state == State.DONE and run._complete and not run.steered]
+    if goal is not None and any(_has_fallen_back(run, goal) for run in done):
+        lines.append(f"A run counts by the last {goal.metric} that it logged, not by its best.")
     if goal is not None and done and not _values(done, goal.metric):
         logged = [name for run in done if run._outcome for name in run._outcome.last]
         lines.append(
             f'No run logged or returned the goal, "{goal.metric}". They have: {listing(sorted({*results, *logged}))}.'
         )
     return "\n".join(lines)
+
+
+def _has_fallen_back(run: RunRecord, goal: Goal) -> bool:
+    logged_only = goal.metric not in (run.results or {}) and goal.metric not in (run.evaluation or {}).get(
+        "metrics", {}
+    )
+    return logged_only and run.best is not None and run.best["score"] != run.value(goal.metric)
 
 
 def _values(runs: list[RunRecord], metric: str) -> list[float]:

@@ -17,7 +17,7 @@ _FOREIGN_ONLY = ("command", "output_dir", "steps", "cuda", "timeout", "retries",
 def evaluate(
     context: typer.Context,
     what: Annotated[
-        str | None, typer.Argument(metavar="[CAMPAIGN | PATTERN]", help="A pattern has {step}: 'runs/*/ep{step}.pt'.")
+        str | None, typer.Argument(metavar="CAMPAIGN|PATTERN", help="A pattern has {step}: 'runs/*/ep{step}.pt'.")
     ] = None,
     function: Annotated[str | None, typer.Option(help='The evaluator, such as "judge.py:evaluate".')] = None,
     fraction: Annotated[
@@ -59,7 +59,7 @@ def evaluate(
     sensor: guard.SensorCommand = None,
     status_file: guard.GuardStatus = None,
 ) -> None:
-    """Evaluate the final window of a campaign's runs, or of checkpoints that another trainer wrote.
+    """Evaluate final windows. They are of a campaign's runs, or of checkpoints that another trainer wrote.
 
     The flags from --stage on are for another trainer's. A campaign takes its defaults from [evaluate].
     """

@@ -44,7 +44,7 @@ def thermal_flags(given: dict[str, Any]) -> dict[str, Any]:
 
 def guard(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program and its arguments, after --.")],
     gpu: Gpu = "0",
     pause_at: PauseAt = None,
     resume_at: ResumeAt = None,

@@ -19,7 +19,7 @@ def push(
     force: Annotated[bool, typer.Option("--force", help="Replace other trainings of these runs on the Hub.")] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Send all that the mirrors lack, also of runs that finished before there was one."""
+    """Send all that the mirrors lack. That includes runs that finished before there was one."""
     from perdure.mirror import commands
 
     raise typer.Exit(0 if commands.push(campaign, dir, _say, squash=squash, force=force) else 1)

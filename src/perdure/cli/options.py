@@ -13,7 +13,9 @@ Dir = Annotated[
 ]
 All = Annotated[bool, typer.Option("--all", help="Also forks, trials, and runs that have left the plan.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Groups = Annotated[list[str] | None, typer.Option(metavar="GROUP...", help="Only these groups.")]
+Groups = Annotated[
+    list[str] | None, typer.Option(metavar="GROUP...", help="Only experiments with these labels in their groups.")
+]
 Experiments = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Only these experiments.")]
 Folds = Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these folds.")]
 Seeds = Annotated[list[int] | None, typer.Option(metavar="N...", help="Only these seeds.")]

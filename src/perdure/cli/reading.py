@@ -95,7 +95,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Print a run's output, from all of its attempts, replays and evaluations."""
+    """Print a run's output. That is of all its attempts, replays and evaluations."""
     record = opened(campaign, dir)[run]
     printed: dict[Path, int] = {}
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -130,7 +130,7 @@ def _print_from(path: Path, offset: int, decoder: codecs.IncrementalDecoder) -> 
 
 def metrics(
     campaign: options.CampaignPath,
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="One run. By default, all.")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all.")] = None,
     format: Annotated[Literal["jsonl", "csv"], typer.Option(help="How to print the rows.")] = "jsonl",
     system: Annotated[bool, typer.Option("--system", help="The rows of run.log_system instead.")] = False,
     window: Annotated[bool, typer.Option("--window", help="The episodes of the final window instead.")] = False,

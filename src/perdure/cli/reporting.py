@@ -39,7 +39,7 @@ def report(
     all: options.All = False,
     dir: options.Dir = None,
 ) -> None:
-    """Rank the experiments with intervals and tests, and write a page of figures that opens offline."""
+    """Rank the experiments, with intervals and tests. It also writes a page of figures that opens offline."""
     if json and format is not None:
         raise BadInput("Give either --json or --format.")
     if comparisons and format != "csv":
@@ -80,7 +80,7 @@ def ui(
     all: options.All = False,
     dir: options.Dir = None,
 ) -> None:
-    """Watch a campaign in a browser, and steer, pause and resume its runs. It listens on this machine alone."""
+    """Watch and steer a campaign in a browser. It listens on this machine alone."""
     found = opened(campaign, dir, all=all)
 
     from perdure.report import dashboard, groups, ranking
@@ -101,16 +101,21 @@ def export(
     campaign: options.CampaignPath,
     run: options.RunName,
     best: Annotated[bool, typer.Option("--best/--last", help="At the goal's best, or at the end.")] = False,
+    pin: Annotated[str | None, typer.Option(metavar="NAME", help="Or those that the run has pinned.")] = None,
+    state: Annotated[str, typer.Option(metavar="NAME", help="Which of the state given to run.steps.")] = "model",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A folder, or a .safetensors file. By default a new folder.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace files that are there.")] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Write a run's weights as plain safetensors, with its config as JSON."""
+    """Write a run's weights as plain safetensors. Its config goes beside them, as JSON."""
     from perdure.campaign import exporting
 
     record = opened(campaign, dir)[run]
-    weights, config, step = exporting.export(record, output, best=best, force=force)
-    print(printable(f"{record.name}: its {'best' if best else 'last'} weights, from step {step}"), file=sys.stderr)
+    weights, config, step = exporting.export(record, output, best=best, pin=pin, state=state, force=force)
+    print(
+        printable(f"{record.name}: its {pin or ('best' if best else 'last')} weights, from step {step}"),
+        file=sys.stderr,
+    )
     print(printable(f"{weights}\n{config}"))

@@ -15,8 +15,9 @@ from perdure.errors import BadInput, printable
 from perdure.spec.values import parse_assignments, strict_json
 from perdure.store.records import State
 
-Values = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...", help="A value is TOML, or else text.")]
-AnyRun = Annotated[str | None, typer.Argument(metavar="[RUN]", help="One run. By default, all that are unfinished.")]
+Values = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="A value is TOML, or else text.")]
+AnyRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that are unfinished.")]
+BegunRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that have begun.")]
 By = Annotated[str | None, typer.Option(help="Who to record as having asked. By default, user@host.")]
 
 
@@ -30,7 +31,11 @@ def steer(
 ) -> None:
     """Change a run's steerable values. Returns once the change is durable, with the first step that uses it."""
     found, changes = load(campaign, dir=dir), parse_assignments(values or [])
-    record = found[run]
+    try:
+        record = found[run]
+    except BadInput as error:
+        order = "The run comes before the values: perdure steer CAMPAIGN RUN KEY=VALUE."
+        raise error if values else BadInput(f"{order} {error}") from None
     step = found.steer(record.id, changes, by=by)
     if json:
         print(strict_json({"run": record.id, "step": step, "values": changes}))
@@ -66,7 +71,7 @@ def _note_idle(runs: list[RunRecord], what: str) -> None:
 
 
 def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
-    """Save a run at its next boundary, free its slot, and hold it until resume."""
+    """Hold a run until resume. It saves at its next boundary, and frees its slot."""
     found, runs = _each(campaign, dir, run)
     # All are held before any is waited for, and those that wait in the queue first, or they would take the freed slots.
     for record in sorted(runs, key=lambda record: record.state == State.RUNNING) if run is None else ():
@@ -79,17 +84,19 @@ def resume(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, di
     """Lift a pause."""
     found, runs = _each(campaign, dir, run)
     runs = [record for record in runs if run is not None or record.state == State.PAUSED]
+    if not runs:
+        print("note: no run is paused. After a kill or a failure, perdure run goes on by itself", file=sys.stderr)
     _tell(runs, lambda id: found.resume(id, by=by), "goes on from step {step}")
     _note_idle(runs, "picks it up")
 
 
-def save(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
+def save(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
     """Write a checkpoint at a run's next boundary."""
     found, runs = _each(campaign, dir, run, begun=True)
     _tell(runs, lambda id: found.save(id, by=by), "saved at step {step}")
 
 
-def stop(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
+def stop(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
     """End a run's loop at its next boundary, as break would. It is then done, and steered."""
     found, runs = _each(campaign, dir, run, begun=True)
     _tell(runs, lambda id: found.stop(id, by=by), "ends after step {step}")

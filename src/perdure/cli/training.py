@@ -85,11 +85,11 @@ def run(
 
 def verify(
     file: options.File,
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="Which run. By default, the first.")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="Which run. By default, the first.")] = None,
     steps: Annotated[int | None, typer.Option(help="End the loop after this many steps.")] = None,
     assignments: options.Set = None,
 ) -> None:
-    """Train a run straight and with kills, in scratch space, and name the first state that differs."""
+    """Check that a run resumes exactly. It trains in scratch space, and names the first state that a kill changes."""
     from perdure.campaign import verify
 
     verdict = verify.verify(file, run, steps, from_dotted(parse_assignments(assignments or [])))

@@ -61,6 +61,8 @@ def parse_campaign(path: Path, raw: bytes) -> CampaignFile:
         complaint = problem.complaint
         if tables and key in Settings.model_fields and complaint.startswith(", which"):
             complaint = ", which belongs above the first [table]. Move it up."
+        if not tables and key in ("sweep", "sweeps", "matrix", "search"):
+            complaint = ', which a campaign file does not. Did you mean "grid"?'
         has = "lacks" if "no default" in complaint else "has"
         raise BadInput(f'{path}: {where} {has} "{key}"{complaint}') from None
     return CampaignFile(path.parent.resolve() / path.name, str(path), text_digest(raw), text, settings)

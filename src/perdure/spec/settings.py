@@ -237,6 +237,8 @@ class Settings(BaseModel, frozen=True):
         for table, grid in grids.items():
             for path, axis in flatten(grid):
                 try:
+                    if not isinstance(axis, list) and len(path) == 1 and path[0] in Settings.model_fields:
+                        raise ValueError("it should be a list, or else belongs above the first [table]")
                     if not isinstance(axis, list):
                         raise ValueError("it should be a list of values, such as [1, 2]")
                     _distinct(axis)

@@ -95,6 +95,17 @@ def parse_assignments(assignments: list[str]) -> Values:
     return parsed
 
 
+def name_parts(name: str) -> set[tuple[str, str | float]]:
+    """The same for a run's name in any order, and however its numbers are spelt."""
+    parts: set[tuple[str, str | float]] = set()
+    for key, _, text in (part.strip().partition("=") for part in name.split(",")):
+        try:
+            parts.add((key, float(text)))
+        except ValueError:
+            parts.add((key, text))
+    return parts
+
+
 def from_dotted(values: Mapping[str, Any]) -> Values:
     """Tables from keys such as `optimizer.lr`."""
     if any(key.count(".") >= MAX_DEPTH or too_deep(value) for key, value in values.items()):

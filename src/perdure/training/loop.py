@@ -8,10 +8,13 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
+from torch.optim import Optimizer
+
 from perdure.errors import BadInput, Interrupted, suggest
 from perdure.spec.goal import Goal
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Cause, Handover
+from perdure.training import doubts
 from perdure.training.checkpoints import Checkpoint, CheckpointWriter
 from perdure.training.codec import Packed
 from perdure.training.digest import state_digest
@@ -21,7 +24,7 @@ from perdure.training.ranks import Followers, RankLost, parts_of
 from perdure.training.snapshots import MODEL, Snapshots
 from perdure.training.state import TrackedState
 from perdure.training.steering import Steering
-from perdure.training.steps import LISTED, Steps, doubts
+from perdure.training.steps import LISTED, Steps
 from perdure.training.window import WindowPlan, WindowSaver
 
 #: No keyword argument can have this name.
@@ -102,6 +105,9 @@ class Loop:
         self._saved_at = self._chores_at = 0.0
         self._failure: BaseException | None = None
         self._doubts: list[str] = []
+        self._overwritten: dict[str, str] = {}
+        #: Whether the loop's body has read `run.config`.
+        self.reads_config = False
         #: Whether the steps were put in a list, which uses them up before any is trained.
         self.listed = False
 
@@ -130,12 +136,12 @@ class Loop:
                 mend = "Fork it again with more steps, or at an earlier step."
             raise BadInput(f"run.steps was given {total} steps, but the run has already done {self.step}. {mend}")
         self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
-        self._capture_own()  # What cannot be saved is refused now, and not at the first checkpoint.
+        packed = self._capture_own()  # What cannot be saved is refused now, and not at the first checkpoint.
         names = [name for name in objects if name == MODEL or name in snapshot]
         kept = {name: objects[name] for name in names}
         self.snapshots = Snapshots(self._run, self.writer, kept)
         self._window = WindowSaver(self._attempt, self.writer, kept, self._rules.window(total))
-        self._doubts = doubts(objects, self._state, wants_best=self._rules.goal is not None and not names)
+        self._doubts = doubts.about_state(objects, self._state, packed, wants_best=bool(self._rules.goal and not names))
         self.total = total
         return Steps(self._iterate(total), total - self.step, self._on_list if objects else lambda: None)
 
@@ -146,7 +152,18 @@ class Loop:
     def warnings(self) -> list[str]:
         name = self.log.exact.repeated
         repeat = f'"{name}" was logged more than once for one step, and only the last value is kept'
-        return self._doubts + self.steering.warnings + ([] if name is None else [repeat])
+        return self._doubts + self.steering.warnings + self._idle_changes() + ([] if name is None else [repeat])
+
+    def _idle_changes(self) -> list[str]:
+        """A loop that reads its config may set an optimizer's values anew, but hardly a scheduler's."""
+        found = [
+            doubts.undone(field, name)
+            for field, name in self._overwritten.items()
+            if self.completed > self.steering.forked_at
+            and not (self.reads_config and isinstance(self._state.objects[name], Optimizer))
+        ]
+        unread = [] if self.reads_config else [f for f, step in self.steering.applied.items() if step <= self.completed]
+        return found + list(map(doubts.unread, unread))
 
     def _iterate(self, total: int) -> Generator[int, None, None]:
         try:
@@ -171,7 +188,10 @@ class Loop:
         if resume is None:
             self.log.close_row(0)
         else:
+            made = doubts.settings_of(self._state.objects)
             self._state.restore(parts_of(resume.state)[0])
+            restored = doubts.settings_of(self._state.objects)
+            self._overwritten = doubts.overwritten(self.steering.forked_with, made, restored)
             self.snapshots.restore(resume.about)
             self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
             if self.snapshots.waited >= (self._rules.patience or math.inf):

@@ -39,7 +39,18 @@ class Run(Generic[ConfigT]):
     @property
     def config(self) -> ConfigT:
         """Steering replaces it between steps, so read steerable values from here at every step."""
-        return typing.cast(ConfigT, self._loop.steering.config)
+        loop = self._loop
+        if loop.phase is Phase.LOOP:
+            loop.reads_config = True
+        return typing.cast(ConfigT, loop.steering.config)
+
+    if not typing.TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """For a function that still takes its argument to be the parsed command line."""
+            is_setting = not name.startswith("_") and name != "config" and hasattr(self.config, name)
+            mend = f" Did you mean run.config.{name}?" if is_setting else " Its settings are in run.config."
+            raise AttributeError(f'A run has no "{name}".{mend}')
 
     def steps(self, n: int, /, *, snapshot: Sequence[str] = (), **state: Any) -> Steps:
         """Restore `state` and the global generators, then yield the steps still to do, from 1 to `n`.

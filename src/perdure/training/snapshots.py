@@ -35,10 +35,17 @@ class Snapshot:
     @property
     def weights(self) -> dict[str, torch.Tensor]:
         """The model's flat state dict."""
-        if MODEL not in self.state:
-            given = listing(name for name in self.state if name.isidentifier())
-            raise BadInput(f'Weights are the state named "{MODEL}", but run.steps was given {given}.')
-        return _flat(self.state[MODEL], MODEL)
+        return weights_of(self, MODEL)
+
+
+def weights_of(snapshot: Snapshot, name: str) -> dict[str, torch.Tensor]:
+    if name not in snapshot.state:
+        held = listing(name for name in snapshot.state if name.isidentifier())
+        raise BadInput(
+            f'There is no state named "{name}" in these weights, which have: {held}. '
+            f'The best and the pins hold "{MODEL}", and what snapshot=(...) lists in run.steps.'
+        )
+    return _flat(snapshot.state[name], name)
 
 
 def _flat(value: Any, name: str) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from typing import Any
 from perdure.errors import BadInput, listing
 from perdure.spec.configs import ConfigType
 from perdure.spec.identity import Identity
-from perdure.spec.steering import check_changes, steered
+from perdure.spec.steering import check_changes, config_at, steered
 from perdure.spec.validation import Invalid
-from perdure.spec.values import lookup
+from perdure.spec.values import flatten, lookup
 from perdure.store import commands, files, layout
 from perdure.store.commands import Command, Inbox, Kind
 from perdure.store.layout import AttemptFolder, RunFolder
@@ -36,6 +36,14 @@ class Steering:
         self._kind = kind
         self._own = identity.config
         self.forked_at = identity.forked_at
+        #: In the attempt that begins a fork's own steps: each value that differs from its parent's, from and to.
+        self.forked_with: dict[str, tuple[Any, Any]] = {}
+        if identity.lineage and resumed == self.forked_at:
+            theirs = config_at(resumed, {}, [], identity.lineage)
+            pairs = {".".join(path): (lookup(theirs, path), value) for path, value in flatten(identity.config)}
+            self.forked_with = {name: (old, new) for name, (old, new) in pairs.items() if old != new}
+        #: The fields that this attempt is the first to change, each with its step. It is read from another thread.
+        self.applied: dict[str, int] = {}
         #: Of refusals, which whoever steered a run that was not running would not see otherwise.
         self.warnings: list[str] = []
         # The loop does at least one step, so that the code after it finds the loop's variables.
@@ -109,7 +117,10 @@ class Steering:
         """Make `config` that of the next step."""
         changes = []
         while self._coming and self._coming[0][0] <= completed + 1:
-            changes.append(self._coming.popleft()[1])
+            step, values = self._coming.popleft()
+            changes.append(values)
+            if step >= self._first_own_step:
+                self.applied = dict.fromkeys(values, step) | self.applied
         if changes:
             self.values = steered(self.values, changes)
             self.config = self._build()

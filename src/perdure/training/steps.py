@@ -1,16 +1,9 @@
-"""What `run.steps` returns, and the mistakes that can be seen in how it is called."""
+"""What `run.steps` returns."""
 
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any
-
-import torch
-from torch.optim.lr_scheduler import LRScheduler
+from collections.abc import Callable, Generator, Iterator
 
 from perdure.errors import BadInput
-from perdure.training.snapshots import MODEL
-from perdure.training.state import TrackedState
-from perdure.training.update import Updater
 
 LISTED = "list(run.steps(...)) uses up the steps, and records the state, before any is trained. Loop over it directly"
 
@@ -51,14 +44,3 @@ class Steps:
 def _callers_place() -> tuple[int, int]:
     frame = sys._getframe(2)
     return id(frame.f_code), frame.f_lasti
-
-
-def doubts(objects: Mapping[str, Any], state: TrackedState, *, wants_best: bool) -> list[str]:
-    """Likely mistakes in what was given to `run.steps`."""
-    found = []
-    for name, value in objects.items():
-        if isinstance(value, LRScheduler | Updater) and not state.tracks(value.optimizer):
-            found.append(f'run.steps was given "{name}" but not its optimizer, so a resume may not be exact')
-    if wants_best and any(isinstance(value, torch.nn.Module) for value in objects.values()):
-        found.append(f'run.steps was given no state named "{MODEL}", so the best weights are not kept')
-    return found

@@ -53,7 +53,7 @@ def duel(
     player: Annotated[
         str, typer.Argument(metavar="PLAYER", help=f"One of {', '.join(LEVELS)}, or a run. {_SNAPSHOTS}")
     ],
-    opponents: Annotated[list[str], typer.Argument(metavar="OPPONENT...", help="The same.")],
+    opponents: Annotated[list[str], typer.Argument(metavar="OPPONENT", help="The same.")],
     campaign: Annotated[
         list[Path] | None,
         typer.Option("--campaign", "-c", help="The runs' campaign. Give it twice if the opponents have another."),

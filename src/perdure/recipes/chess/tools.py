@@ -46,7 +46,7 @@ def perft(
 def predict(
     campaign: tools.Campaign,
     run: tools.Run,
-    moves: Annotated[list[str] | None, typer.Argument(metavar="[MOVE]...", help="The game so far.")] = None,
+    moves: Annotated[list[str] | None, typer.Argument(metavar="MOVE", help="The game so far.")] = None,
     top: Annotated[int, typer.Option(min=1, max=VOCABULARY, help="How many moves to list.")] = 10,
     outcome: Outcome = None,
     best: Best = False,

@@ -1,0 +1,65 @@
+"""A change that a torch optimizer or scheduler would swallow is named, and the manual's way round it works."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import perdure
+
+MANUAL = (Path(__file__).parents[2] / "docs/steering.md").read_text()
+FOLLOW = re.search(r"```python\n(def follow.*?)```", MANUAL, re.DOTALL)[1]
+SOURCE = """
+    from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
+
+    @dataclass(frozen=True)
+    class Config:
+        steps: int = 6
+        lr: float = perdure.steerable(0.1)
+
+    def train(run: perdure.Run[Config]):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=run.config.lr)
+        scheduler = {scheduler}
+        for step in run.steps(run.config.steps, model=model, optimizer=optimizer, scheduler=scheduler):
+            {top}
+            run.log(rate=optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        return {{"lr": run.config.lr}}
+"""
+COSINE, FOLLOWING = "CosineAnnealingLR(optimizer, run.config.steps)", "follow(scheduler, run.config.lr)"
+
+
+def written(project, top, scheduler=COSINE):
+    return project.function(FOLLOW + textwrap.dedent(SOURCE).format(top=top, scheduler=scheduler))
+
+
+def steered(project):
+    campaign = project.inline(pause_after=3)
+    campaign.steer("default", {"lr": 0.2})
+    campaign.resume("default")
+    return project.done_inline()
+
+
+def test_a_loop_that_never_reads_what_was_steered_is_told_so(project):
+    (warning,) = steered(written(project, "pass")).warnings
+    assert warning.startswith('"lr" was steered, but the loop has not read run.config')
+
+
+@pytest.mark.parametrize("scheduler", [COSINE, "LambdaLR(optimizer, lambda step: 1 / (1 + step))"])
+def test_the_manuals_function_scales_a_schedule(project, scheduler):
+    (straight,) = written(project, FOLLOWING, scheduler).inline(dir=project.root / "straight")
+    run = steered(project)
+    ratios = [ours["rate"] / theirs["rate"] for ours, theirs in zip(run.metrics(), straight.metrics(), strict=True)]
+    assert (ratios, run.warnings) == (pytest.approx([1, 1, 1, 2, 2, 2]), [])
+
+
+@pytest.mark.parametrize(
+    ("top", "undone"), [("pass", {"lr": "optimizer", "steps": "scheduler"}), (FOLLOWING, {"steps": "scheduler"})]
+)
+def test_a_fork_is_told_which_of_its_values_its_parents_state_has_replaced(project, top, undone):
+    written(project, top).inline()
+    perdure.load(project.file).fork("default", {"lr": 0.5, "steps": 9}, at=3, train=False)
+    assert dict(re.findall(r'"(\w+)"', warning) for warning in project.inline().runs[1].warnings) == undone
