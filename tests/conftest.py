@@ -40,7 +40,9 @@ def straight(tmp_path_factory):
     def bits_of(**config):
         key = tuple(sorted(config.items()))
         if key not in known:
-            (run,) = Project(tmp_path_factory.mktemp("straight")).f().inline(set=config).runs
+            with pytest.MonkeyPatch.context() as patch:
+                patch.delenv("FAULTS", raising=False)  # Those of whichever test is the first to ask.
+                (run,) = Project(tmp_path_factory.mktemp("straight")).f().inline(set=config).runs
             assert run.attempts == 1
             known[key] = bits(run)
         return known[key]
