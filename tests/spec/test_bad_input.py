@@ -56,6 +56,8 @@ def refusal(project, **options):
             '[experiments.a] has "grups", which a campaign file does not. Did you mean "groups"?',
         ),
         ("[checkpoints]\nseeds = [1]", "belongs above the first [table]"),
+        ('[grid]\ngoal = "max a"', "above the first [table]"),
+        ("[sweep]\nsteps = [1]", 'has "sweep", which a campaign file does not. Did you mean "grid"?'),
         (
             "[grid]\nlearning_rat = [1]",
             '[grid] has "learning_rat", which Config does not. Did you mean "learning_rate"?',

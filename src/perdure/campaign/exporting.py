@@ -40,9 +40,8 @@ def export(
     snapshot = stored_snapshot(history, run.name, best=best, pin=pin)
     about = {"run": run.id, "name": run.name, "seed": run.seed, "fold": run.fold}
     about |= {"weights": which, "state": state, "step": snapshot.step}
-    content, left_out = plain_safetensors(
-        weights_of(snapshot, state), {key: str(value) for key, value in about.items()}
-    )
+    metadata = {key: str(value) for key, value in about.items()}
+    content, left_out = plain_safetensors(weights_of(snapshot, state), metadata)
     first, changes = merge(identity.config, run.config), steered_values(read_journal(history))
     values = config_at(snapshot.step, first, changes, identity.lineage or [])
     try:

@@ -51,9 +51,7 @@ def summary(plan: Plan, campaign: Campaign) -> str:
 
 
 def _has_fallen_back(run: RunRecord, goal: Goal) -> bool:
-    logged_only = goal.metric not in (run.results or {}) and goal.metric not in (run.evaluation or {}).get(
-        "metrics", {}
-    )
+    logged_only = goal.metric not in {*(run.results or {}), *(run.evaluation or {}).get("metrics", {})}
     return logged_only and run.best is not None and run.best["score"] != run.value(goal.metric)
 
 

@@ -59,9 +59,10 @@ def evaluate(
     sensor: guard.SensorCommand = None,
     status_file: guard.GuardStatus = None,
 ) -> None:
-    """Evaluate final windows. They are of a campaign's runs, or of checkpoints that another trainer wrote.
+    """Evaluate final windows.
 
-    The flags from --stage on are for another trainer's. A campaign takes its defaults from [evaluate].
+    Give it a campaign, which takes its defaults from [evaluate], or checkpoints that another trainer wrote. The flags
+    from --stage on are only for such checkpoints.
     """
     from perdure.campaign.judging import evaluate_campaign
     from perdure.foreign.patterns import STEP

@@ -95,7 +95,10 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Print a run's output. That is of all its attempts, replays and evaluations."""
+    """Print a run's output.
+
+    It covers every attempt, replay and evaluation.
+    """
     record = opened(campaign, dir)[run]
     printed: dict[Path, int] = {}
     decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -38,9 +38,8 @@ _HEADERS = {"X-Frame-Options": "DENY", "X-Content-Type-Options": "nosniff", "Cac
 
 def refusal(method: str, headers: Headers, token: str) -> tuple[int, str] | None:
     host = headers.get("host", "")  # On any port, for an SSH tunnel.
-    if not access.names_loopback(f"//{host}") or any(
-        origin != f"http://{host}" for origin in headers.getlist("origin")
-    ):
+    foreign = any(origin != f"http://{host}" for origin in headers.getlist("origin"))
+    if foreign or not access.names_loopback(f"//{host}"):
         return 403, "The Host must be this machine, and the Origin this page."
     if method in ("GET", "HEAD"):
         return None

@@ -22,7 +22,7 @@ Name = Annotated[str, matching(r"[\w.,@+-]{1,200}", "a name of letters, digits a
 
 
 def parse_minutes(text: Any) -> int:
-    """From a duration, or from Slurm's own "days-hours:minutes:seconds"."""
+    """Whole minutes, from a duration or from Slurm's own "days-hours:minutes:seconds"."""
     if isinstance(text, str) and (clock := _CLOCK.fullmatch(text)):
         days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
         text = f"{days}d{hours}h{minutes}m{seconds}s"

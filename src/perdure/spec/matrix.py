@@ -75,11 +75,8 @@ class Selection:
                 if value not in known:
                     near = suggest(value, known) if isinstance(value, str) else ""
                     near = f" {near}" if near.startswith("Did") else ""
-                    near += (
-                        f" For one point of the grid, pass --set {value.replace(',', ' ')}."
-                        if "=" in str(value)
-                        else ""
-                    )
+                    if "=" in str(value):
+                        near += f" For one point of the grid, pass --set {value.replace(',', ' ')}."
                     raise file.error(
                         f"there is no {noun} {json.dumps(value)}. Its {noun}s: {listing(sorted(known))}.{near}"
                     )

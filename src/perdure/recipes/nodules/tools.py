@@ -15,8 +15,6 @@ from perdure.recipes.nodules.froc import FOLDS, Froc, Reference, save_curves
 from perdure.recipes.nodules.study import WEIGHTS, Pool, is_synthetic, pools_of
 
 app = tools.toolbox("The lung-nodule recipe's tools. They are for research, and not for clinical use.")
-
-
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder for SCAN.csv and SCAN.png.")]
 
 
