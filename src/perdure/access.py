@@ -13,12 +13,12 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-def names_loopback(address: str) -> bool:
+def host_of(address: str) -> str | None:
     """Any web page can make a browser call loopback, directly or under a name that it has pointed there."""
     try:
-        return is_loopback(urlsplit(address).hostname) and "@" not in address
+        return None if "@" in address else urlsplit(address).hostname
     except ValueError:
-        return False
+        return None
 
 
 def has_token(headers: Mapping[str, str], token: str) -> bool:

@@ -43,6 +43,7 @@ def test_it_listens_on_loopback_alone(served):
         ("{run}/resume", "{}", {}, 401),
         ("{run}/resume", "{}", {"Authorization": "Bearer x{token}"}, 401),
         ("{run}/resume", "{}", {"Authorization": "Bearer {token}", "Host": "rebound.invalid"}, 403),
+        ("{run}/resume", "{}", {"Authorization": "Bearer {token}", "Host": "127.0.0.2"}, 403),
         ("{run}/resume", "{}", {"Authorization": "Bearer {token}", "Origin": "http://elsewhere.invalid"}, 403),
         ("{run}/resume", "{}", {"Authorization": "Bearer {token}", "Origin": "http://127.0.0.1:1"}, 403),
         ("{run}/steer", " " * 70_000, {"Authorization": "Bearer {token}"}, 413),

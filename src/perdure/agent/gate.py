@@ -13,7 +13,7 @@ def refusal(headers: Headers, token: str | None) -> tuple[int, str] | None:
     addresses = [f"//{headers.get('host', '')}", *headers.getlist("origin")]
     if token is not None and not access.has_token(headers, token):
         return 401, "Send the server's token in the header Authorization: Bearer TOKEN."
-    if token is None and not all(map(access.names_loopback, addresses)):
+    if token is None and not all(access.is_loopback(access.host_of(address)) for address in addresses):
         return 403, "Without a token, the Host and the Origin must be this machine."
     if not access.fits(headers, MAX_MESSAGE_BYTES):
         return 413, f"A request needs a Content-Length of at most {MAX_MESSAGE_BYTES:,} bytes."

@@ -28,6 +28,7 @@ from perdure.spec.values import parse_assignments
 from perdure.store.commands import MAX_COMMAND_BYTES, whoever
 
 USUAL_PORT = 8470
+HOSTS = ("127.0.0.1", "localhost", "::1")
 #: How long a change waits for a running worker's answer. It is durable either way.
 ANSWER_SECONDS = 5.0
 #: Reading the campaign may take at most this share of the time, however many pages are open.
@@ -39,7 +40,7 @@ _HEADERS = {"X-Frame-Options": "DENY", "X-Content-Type-Options": "nosniff", "Cac
 def refusal(method: str, headers: Headers, token: str) -> tuple[int, str] | None:
     host = headers.get("host", "")  # On any port, for an SSH tunnel.
     foreign = any(origin != f"http://{host}" for origin in headers.getlist("origin"))
-    if foreign or not access.names_loopback(f"//{host}"):
+    if foreign or access.host_of(f"//{host}") not in HOSTS:
         return 403, "The Host must be this machine, and the Origin this page."
     if method in ("GET", "HEAD"):
         return None
@@ -124,7 +125,7 @@ def _error(request: Request, error: Exception) -> Response:
 def listen(port: int | None) -> socket.socket:
     """Without a `port`, the usual one, or any if that is taken."""
     try:
-        return socket.create_server(("127.0.0.1", USUAL_PORT if port is None else port))
+        return socket.create_server((HOSTS[0], USUAL_PORT if port is None else port))
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
             return listen(0)
