@@ -1,6 +1,9 @@
 """On a real cluster of two nodes."""
 
 import json
+import os
+import shutil
+import signal
 import sys
 
 import pytest
@@ -84,6 +87,59 @@ def test_detached_runs_are_packed_split_capped_and_submitted_once(project, slurm
         until(lambda: slurm("squeue", "--noheader", "--array", "--format=%T|%K") != live)
     assert (most, len(calls(project)), len(set(calls(project)))) == (1, 7, 4)
     assert {run["state"] for run in status(project)} == {"done"}
+
+
+def slow_submitter(project, then=""):
+    """A driver whose first array is held at sbatch until the file `go` exists."""
+    script = f"""\
+        #!/bin/sh
+        case "$*" in *--test-only*) ;; *--array*) touch held; until [ -e go ]; do sleep 0.05; done; {then} ;; esac
+        exec {shutil.which("sbatch")} "$@"
+        """
+    project.write("bin/sbatch", script).chmod(0o755)
+    driver = project.start(*SLURM, "--detach", prefix=["env", f"PATH={project.root / 'bin'}:{os.environ['PATH']}"])
+    until((project.root / "held").exists)
+    return driver
+
+
+def late_driver(project):
+    driver = project.start(*SLURM, "--detach")
+    until(lambda: "another driver" in driver.output or driver.process.poll() is not None)
+    return driver
+
+
+def test_the_cap_counts_an_array_that_another_driver_is_still_submitting(project, slurm, held):
+    commands(project, 'seeds = [0, 1, 2, 3]\n[slurm]\npartition = "closed"\nmax_jobs = 1')
+    drivers = [slow_submitter(project), late_driver(project)]
+    assert [run["state"] for run in status(project)] == ["queued", "queued", "queued", "pending"]
+    project.write("go", "")
+    for driver in drivers:
+        driver.wait()
+    *_, first, last = [run["job"]["id"] for run in status(project)]
+    (needs,) = slurm("squeue", "--noheader", f"--jobs={last}", "--format=%E")
+    assert f"afterany:{first.partition('_')[0]}_*" in needs
+
+
+def test_a_detached_driver_submits_the_runs_that_another_has_failed_to(project, slurm, held):
+    commands(project, 'slurm.partition = "closed"')
+    failing = slow_submitter(project, then="echo 'the controller is down' >&2; exit 1")
+    patient, interrupted = late_driver(project), late_driver(project)
+    interrupted.process.send_signal(signal.SIGINT)
+    until(lambda: interrupted.process.poll() is not None)
+    project.write("go", "")
+    assert "the controller is down" in failing.wait(1)
+    assert "submitted   1 run" in patient.wait()
+    assert "submitted   " not in interrupted.wait(130)
+    assert [run["state"] for run in status(project)] == ["queued"]
+
+
+def test_status_sees_past_an_answer_that_was_asked_for_before_a_submission(project, slurm, held):
+    commands(project, 'slurm.partition = "closed"').run(*SLURM, "--detach")
+    answer = project.root / "runs/c/slurm/queue.json"
+    earlier = answer.read_text()
+    commands(project, 'seeds = [0, 1]\nslurm.partition = "closed"').run(*SLURM, "--detach")
+    answer.write_text(earlier)
+    assert [run["state"] for run in status(project)] == ["queued", "queued"]
 
 
 def test_a_detached_job_evaluates_under_the_file_as_it_was_submitted(project, slurm):

@@ -53,7 +53,7 @@ class Attendant:
         self._runs = {task.key: Watched(task) for task in tasks}
         for task in tasks:
             task.take_baseline()
-        self._queue.ask()
+        self._ask()
         began = asked = now = time.monotonic()
         waiting = self._place()
         while not detach and waiting and self._signals.number is None:
@@ -65,12 +65,21 @@ class Attendant:
             if due:
                 asked = now
                 try:
-                    self._queue.ask()
+                    self._ask()
                 except SlurmError as error:
                     self._progress.warn_once("Slurm", [f"{error}. It will be asked again"])
                     continue
             self._look()
             waiting = self._place() if due or not any(run.pack for run in self._runs.values()) else True
+
+    def _ask(self) -> None:
+        """Waits out another driver's sbatch: until it answers, that array may fail, and ours cannot queue behind it."""
+        self._queue.ask()
+        while not self._queue.is_whole and self._signals.number is None:
+            self._progress.event("waiting", "another driver", "it is submitting jobs")
+            while self._queue.being_submitted() and self._signals.number is None:
+                time.sleep(0.1)
+            self._queue.ask()
 
     def _place(self) -> bool:
         """Find or submit a job for each run that needs one. Returns whether any run is in someone's hands."""
@@ -81,11 +90,11 @@ class Attendant:
             wanted = [id for id, run in unplaced.items() if run.pack is None and self._needs_job(id, run)]
             if not wanted or self._signals.number is not None:
                 return any(run.pack or run.told == "held" for run in self._runs.values())
-            self._queue.ask()
-            wanted = [id for id in wanted if not self._has_job(id)]
+            self._ask()
+            wanted = [id for id in wanted if not self._has_job(id) and self._signals.number is None]
             for spec in self._submitter.submit([self._specs[id] for id in wanted]):
                 self._runs[spec.id].pack = self._queue.submissions.packs[spec.id]
-            self._queue.ask()
+            self._ask()
 
     def _has_job(self, id: str) -> bool:
         pack = self._queue.submissions.packs.get(id)

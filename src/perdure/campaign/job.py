@@ -43,7 +43,7 @@ def is_out_of_time(signals: DriverSignals, name: str, index: str) -> bool:
     """A SIGTERM may be the time limit, or scancel, or a preemption, after which Slurm requeues by its own rules."""
     if signal.SIGTERM not in signals.seen:
         return signal.SIGUSR2 in signals.seen
-    job = slurm.jobs([name]).get(name, {}).get(index)
+    job = slurm.jobs([name])[name].get(index)
     return job is not None and (job.state == "TIMEOUT" or job.reason == "TimeLimit")
 
 

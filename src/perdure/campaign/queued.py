@@ -27,7 +27,7 @@ class Queue:
         self._folder = folder
         self.submissions = Submissions(folder)
         self._jobs: Jobs = {}
-        #: The names of the submissions whose owners may not have had sbatch's answer yet.
+        #: What `being_submitted` gave before the last answer.
         self._submitting: set[str] = set()
         #: For a reader: when it last read the submissions, and whether it has had an answer since.
         self._read_at, self._answered = -FRESH_SECONDS, False
@@ -35,25 +35,37 @@ class Queue:
     def ask(self) -> None:
         """Raises `SlurmError`."""
         self.submissions.refresh()
-        self._note_submitting()
-        found = [pack.submission for pack in self.submissions.packs.values()]
-        self._jobs = slurm.jobs({name for submission in found for name in (submission.name, submission.check)})
+        self._submitting = self.being_submitted()
+        self._jobs = slurm.jobs(self._submitted())
         with contextlib.suppress(OSError):  # A reader may have no right to write.
             files.write_json(self.submissions.queue_file, self._jobs, durable=False)
 
-    def _note_submitting(self) -> None:
-        self._submitting = set()
-        for folder, submission in {pack.folder: pack.submission for pack in self.submissions.packs.values()}.items():
-            recent = abs(time.time() - submission.time) < SUBMITTING_SECONDS
-            if recent and not folder.id_file.exists() and submission.owner.is_alive() is not False:
-                self._submitting.add(submission.name)
+    def being_submitted(self) -> set[str]:
+        """The names of the submissions whose owners may not have had sbatch's answer yet. Slurm is not asked."""
+        return {
+            submission.name
+            for folder, submission in self.submissions.current().items()
+            if abs(time.time() - submission.time) < SUBMITTING_SECONDS
+            and not folder.id_file.exists()
+            and submission.owner.is_alive() is not False
+        }
+
+    def _submitted(self) -> set[str]:
+        """The names of the arrays that sbatch has answered for, and of their checks."""
+        found = [each for each in self.submissions.current().values() if each.name not in self._submitting]
+        return {name for submission in found for name in (submission.name, submission.check)}
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the last answer left out no array that was still being submitted."""
+        return not self._submitting
 
     def job(self, pack: Pack) -> Job | None:
         """As of the last answer. None if Slurm does not know it."""
         submission = pack.submission
-        job = self._jobs.get(submission.name, {}).get(str(pack.index))
-        if job is None and submission.name in self._submitting:
+        if submission.name in self._submitting:
             return BEING_SUBMITTED
+        job = self._jobs.get(submission.name, {}).get(str(pack.index))
         if problem := self._failed_check(submission):
             return Job(job.id if job else "", REFUSED, problem)
         return job
@@ -95,12 +107,14 @@ class Queue:
         return None
 
     def _recall_or_ask(self) -> None:
-        cache = self.submissions.queue_file
+        cache, self._submitting = self.submissions.queue_file, self.being_submitted()
         with contextlib.suppress(OSError, Damaged, AttributeError, TypeError):
             if abs(time.time() - cache.stat().st_mtime) < FRESH_SECONDS:
                 known = files.read_json(cache).items()
                 self._jobs = {name: {index: Job(*job) for index, job in jobs.items()} for name, jobs in known}
-                return
+                # However new the file is, its question may have been asked before the latest submission.
+                if self._submitted() <= self._jobs.keys():
+                    return
         with contextlib.suppress(SlurmError):  # Such as on a machine that only shares the disk.
             self._jobs = {}
             self.ask()

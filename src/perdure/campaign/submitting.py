@@ -112,7 +112,6 @@ class Submitter:
             id = slurm.submit(str(script), [*script.options, scripts.output_option(place.path), *waits])
         finally:
             files.write_file(place.id_file, [id.encode()])
-            submissions.queue_file.unlink(missing_ok=True)
         jobs = counted(len(submission.packs), "job")
         self._progress.event("submitted", counted(len(specs), "run"), f"as {jobs} of the array {id}")
         return id

@@ -94,8 +94,8 @@ def submit(script: str, options: Sequence[str]) -> str:
 
 
 def jobs(names: Collection[str]) -> Jobs:
-    """Slurm forgets a job some minutes after its end."""
-    found: Jobs = {}
+    """Every name is in the answer. Slurm forgets a job some minutes after its end."""
+    found: Jobs = {name: {} for name in names}
     flags = ["--noheader", "--all", "--array", "--states=all", "--format=%j|%K|%i|%T|%r"]
     for line in _call("squeue", *flags, f"--name={','.join(sorted(names))}").splitlines() if names else ():
         if len(parts := line.split("|", 4)) == 5:

@@ -110,6 +110,10 @@ class Submissions:
     def _folder(self, number: int) -> SubmissionFolder:
         return SubmissionFolder(self.path / f"{number:04d}")
 
+    def current(self) -> dict[SubmissionFolder, Submission]:
+        """Those that are the authority for some run."""
+        return {pack.folder: pack.submission for pack in self.packs.values()}
+
     def following(self) -> SubmissionFolder:
         return self._folder(self._last + 1)
 
