@@ -93,7 +93,11 @@ def slow_submitter(project, then=""):
     """A driver whose first array is held at sbatch until the file `go` exists."""
     script = f"""\
         #!/bin/sh
-        case "$*" in *--test-only*) ;; *--array*) touch held; until [ -e go ]; do sleep 0.05; done; {then} ;; esac
+        case "$*" in *--test-only*) ;; *--array*)
+            touch held
+            until [ -e go ]; do kill -0 $PPID || exit 1; sleep 0.05; done
+            {then} ;;
+        esac
         exec {shutil.which("sbatch")} "$@"
         """
     project.write("bin/sbatch", script).chmod(0o755)
