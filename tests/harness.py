@@ -178,6 +178,21 @@ class Project:
         until((self.root / f"at-{moment}").exists)
         return psutil.Process(int((self.root / f"at-{moment}").read_text()))
 
+    def gate_start(self, *words):
+        """Hold a Python with these arguments at the gate "start", before it has run a line of its program."""
+        source = f"""
+            import os, sys, time
+            from pathlib import Path
+            if {set(words)} <= set(sys.orig_argv):
+                root, parent = Path({str(self.root)!r}), os.getppid()
+                (root / "pid-start").write_text(str(os.getpid()))
+                (root / "pid-start").rename(root / "at-start")
+                while os.getppid() == parent and not (root / "pass-start").exists():
+                    time.sleep(0.01)
+            """
+        folders = [self.write("site/sitecustomize.py", source).parent, self.environment.get("PYTHONPATH")]
+        self.environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
+
     def release(self, moment):
         (self.root / f"pass-{moment}").touch()
 

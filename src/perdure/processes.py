@@ -184,6 +184,17 @@ def block_leave_signals(blocked: bool) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, LEAVE_SIGNALS)
 
 
+@contextlib.contextmanager
+def leave_signals_blocked() -> Iterator[None]:
+    """A process that is started meanwhile inherits the block. Its own would come too late, after Python's start-up."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS) if POSIX else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def leave_only_for_parent() -> None:
     """Ignore the leave signals, unless it is this process's parent that tells it to end."""
     if sys.platform == "linux":

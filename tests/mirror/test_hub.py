@@ -163,12 +163,15 @@ def test_a_run_that_failed_before_it_saved_does_not_begin_again_while_the_hub_is
     assert project.trained() == []
 
 
-def test_sigterm_leaves_the_last_checkpoint_on_the_hub(project, hub):
+def test_sigterm_leaves_the_last_checkpoint_on_the_hub_even_if_the_mirror_is_still_starting(project, hub):
+    project.gate_start("perdure.mirror", "serve")
     driver = project.f(MIRROR, every=1000).start(faults={17: "gate", "pace": 0.02})
     project.at(17)
+    project.at("start")
     for process in driver.family():
         process.send_signal(signal.SIGTERM)
     driver.signal_group(signal.SIGTERM)
+    project.release("start")
     project.release(17)
     driver.wait(143)
     assert hub.steps() == [project.only().step]

@@ -103,7 +103,10 @@ def test_a_signal_reaches_a_paused_command_and_its_exit_status_comes_back(cards,
 
 
 def test_a_guard_that_is_killed_does_not_leave_its_command_stopped(cards):
+    cards.gate_start("perdure.thermal.brake")
     guard, family = guarded(cards)
+    cards.at("start").terminate()  # A signal to a whole job also reaches the guard's watchdog.
+    cards.release("start")
     heat(cards, "99 40 40 40")
     until(lambda: all(stopped(*family)))
     guard.signal_group(signal.SIGKILL)

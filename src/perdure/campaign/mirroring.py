@@ -51,8 +51,10 @@ class Mirrors:
     def _start(self, ledger: Ledger, verb: str) -> "subprocess.Popen[str]":
         command = [sys.executable, "-P", "-m", "perdure.mirror", verb, ledger.kind, str(self._folder.path)]
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
-        self._processes.append(process)
+        # A machine that shuts down signals all, and the last checkpoint is yet to go.
+        with processes.leave_signals_blocked():
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+            self._processes.append(process)
         _tell(process, json.dumps([str(self._file.path), self._file.text]))
         return process
 

@@ -51,6 +51,5 @@ def main(verb: str, kind: str, path: str) -> int:
 
 
 if __name__ == "__main__":
-    processes.block_leave_signals(True)  # A machine that shuts down signals all, and the last checkpoint is yet to go.
     processes.lower_priority()
     sys.exit(main(*sys.argv[1:]))

@@ -14,13 +14,14 @@ class Brake:
         self._leader = leader
         #: Remembered, since they are no longer found below the leader if that is killed while they stand still.
         self._held: list[int] = []
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(leader)],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        with processes.leave_signals_blocked():
+            self._watchdog = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(leader)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
 
     def set(self, stopped: bool) -> None:
         number = processes.SUSPEND_SIGNAL if stopped else processes.CONTINUE_SIGNAL
@@ -37,7 +38,6 @@ class Brake:
 
 
 if __name__ == "__main__":
-    processes.block_leave_signals(True)
     held: list[int] = []
     for line in sys.stdin:
         held = [int(pid) for pid in line.split()]

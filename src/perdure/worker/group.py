@@ -101,17 +101,13 @@ class Group:
 
     def _start(self, number: int) -> Rank:
         ours, theirs = socket.socketpair()
-        processes.block_leave_signals(True)  # It inherits that, until it can take them.
-        try:
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "perdure.worker.rank", str(theirs.fileno())],
-                    stdin=subprocess.PIPE,
-                    pass_fds=[theirs.fileno()],
-                    env=os.environ | variables(number, self._job.processes),
-                )
-        finally:
-            processes.block_leave_signals(False)
+        with processes.leave_signals_blocked(), theirs:  # Until it can take them.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "perdure.worker.rank", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | variables(number, self._job.processes),
+            )
         return Rank(number, process, Link(ours.detach()))
 
     def _ended(self) -> list[Rank]:
