@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from perdure.campaign.launch import run_campaign
-    from perdure.campaign.reading import Campaign, load
-    from perdure.campaign.record import RunRecord
+    from perdure.campaign.api import Campaign, load
+    from perdure.campaign.run import run_campaign
+    from perdure.config.fields import steerable
     from perdure.errors import BadInput, Diverged
     from perdure.evaluation.snapshot import WindowSnapshot
-    from perdure.spec.fields import steerable
+    from perdure.results.record import RunRecord
     from perdure.store.figures import save_figure
     from perdure.training import schedules
-    from perdure.training.batches import Batches
+    from perdure.training.checkpoint.snapshots import Snapshot
+    from perdure.training.data import Batches
     from perdure.training.run import Run
-    from perdure.training.snapshots import Snapshot
     from perdure.training.update import Updater
 
 __version__ = "0.1.0"
@@ -39,18 +39,18 @@ __all__ = [
 # Names are imported on first use, so that `perdure status` never pays for torch.
 _HOMES = {
     "BadInput": "errors",
-    "Batches": "training.batches",
-    "Campaign": "campaign.reading",
+    "Batches": "training.data",
+    "Campaign": "campaign.api",
     "Diverged": "errors",
     "Run": "training.run",
-    "RunRecord": "campaign.record",
-    "Snapshot": "training.snapshots",
+    "RunRecord": "results.record",
+    "Snapshot": "training.checkpoint.snapshots",
     "Updater": "training.update",
     "WindowSnapshot": "evaluation.snapshot",
-    "load": "campaign.reading",
-    "run_campaign": "campaign.launch",
+    "load": "campaign.api",
+    "run_campaign": "campaign.run",
     "save_figure": "store.figures",
-    "steerable": "spec.fields",
+    "steerable": "config.fields",
 }
 
 if not TYPE_CHECKING:

@@ -13,8 +13,8 @@ from perdure.agent.baselines import acting
 from perdure.agent.episode import SETTINGS, Episode
 from perdure.agent.tasks import TASKS, task_named
 from perdure.agent.training import Setup
+from perdure.config.schema import ConfigType
 from perdure.recipes import classify
-from perdure.spec.configs import ConfigType
 
 TASK = TASKS["easy_digits"]
 

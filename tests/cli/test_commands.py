@@ -11,8 +11,8 @@ import pytest
 
 import perdure
 from harness import PERDURE, Project, until
-from perdure.campaign.progress import Bar, seconds_left
 from perdure.cli.app import repeat_flags
+from perdure.scheduler.progress import Bar, seconds_left
 
 LOGGING = """
     def train(run):

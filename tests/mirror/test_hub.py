@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import perdure
 from harness import bits, until
 from hub import READER, REPO, WRITER, Hub, Refusal
-from perdure.mirror.uploading import budget_delay
+from perdure.mirror.push import budget_delay
 
 MIRROR = f'mirror.hub = "{REPO}"\nmirror.commits_per_hour = 100000\n'
 

@@ -13,9 +13,9 @@ import perdure
 from perdure.agent import campaign_tools, episode
 from perdure.cli.app import application
 from perdure.cli.recipes import TOOLS
-from perdure.spec import settings
-from perdure.spec.command import RESERVED
-from perdure.spec.settings import Settings
+from perdure.config import settings
+from perdure.config.command import RESERVED
+from perdure.config.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 RECORD = Path(__file__).with_name("names.txt")

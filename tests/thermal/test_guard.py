@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness import PROGRAMS, alive, bits, until
-from perdure.spec.settings import Thermal
+from perdure.config.settings import Thermal
 from perdure.thermal.rule import Heat
 from surface.recorded import assert_keys
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from perdure.store.metrics import RowWriter, read_lines
-from perdure.training.log import Rows
+from perdure.training.metrics import Rows
 
 
 def one_run(project, body, toml=""):

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agent.toolbox import CALL_SECONDS, Tool, tool_named
-from perdure.campaign.reading import Campaign, load
+from perdure.campaign.api import Campaign, load
+from perdure.config.goal import Goal
 from perdure.errors import BadInput
-from perdure.spec.goal import Goal
 from perdure.store import files, layout
 from perdure.store.records import State
 

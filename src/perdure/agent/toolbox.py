@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from perdure.config.steering import admits, allowed
 from perdure.errors import BadInput, listing, suggest
-from perdure.spec.steering import admits, allowed
 
 #: Clients give up on a call after 30 s. One that needs longer than this answers with how to wait for it.
 CALL_SECONDS = 20.0

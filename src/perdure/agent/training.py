@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agent.tasks import TASKS, Task, task_named
+from perdure.campaign.backends import Here
 from perdure.campaign.execution import drive, prepare
-from perdure.campaign.placing import Here
-from perdure.campaign.preparation import Planned, planned
-from perdure.campaign.progress import Progress
-from perdure.campaign.record import RunRecord
+from perdure.campaign.session import Planned, planned
+from perdure.config.file import read_campaign
+from perdure.config.grid import Selection
+from perdure.config.values import Values
 from perdure.errors import BadInput, Damaged, suggest
-from perdure.spec.file import read_campaign
-from perdure.spec.matrix import Selection
-from perdure.spec.values import Values
+from perdure.results.record import RunRecord
+from perdure.scheduler.progress import Progress
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import State

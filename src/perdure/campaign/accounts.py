@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from perdure.campaign.wording import number, table
 from perdure.errors import listing
-from perdure.store.windows import Window
+from perdure.formatting import number, table
+from perdure.store.evaluations import Window
 
 ACCOUNTS = ("planned", "available", "completed", "missing")
 MAX_ROWS = 200

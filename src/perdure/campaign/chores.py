@@ -5,20 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from perdure.campaign.preparation import job_settings, train_job
-from perdure.campaign.tasks import Begin, Next, Retry, Rules, Settled, Task
-from perdure.campaign.wording import duration, number
+from perdure.campaign.session import job_settings, train_job
+from perdure.config.file import CampaignFile
+from perdure.config.goal import Goal
+from perdure.config.window import Evaluation
 from perdure.errors import Damaged
-from perdure.spec.file import CampaignFile
-from perdure.spec.goal import Goal
-from perdure.spec.window import Evaluation
+from perdure.formatting import duration, number
+from perdure.scheduler.tasks import Begin, Next, Retry, Rules, Settled, Task
 from perdure.store import files, replays
+from perdure.store.evaluations import Window, read_window
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.records import Outcome, Spec, State
 from perdure.store.replays import Replay
 from perdure.store.status import read_status
-from perdure.store.windows import Window, read_window
 from perdure.worker.jobs import EvaluateJob, Job
 
 

@@ -2,12 +2,12 @@
 
 import shlex
 
-from perdure.campaign import accounts
-from perdure.campaign.preparation import Planned
-from perdure.campaign.progress import Progress
-from perdure.campaign.reading import Campaign
+from perdure.campaign.accounts import episodes_line
+from perdure.campaign.api import Campaign
+from perdure.campaign.session import Planned
 from perdure.campaign.summary import summary
 from perdure.errors import counted, listing
+from perdure.scheduler.progress import Progress
 from perdure.store.records import Cause, State
 
 #: Failed runs that the closing lines name.
@@ -25,7 +25,7 @@ def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -
             "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
         )
     if campaign._windows:
-        progress.say(f"\n{accounts.episodes_line(campaign._windows.values())}")
+        progress.say(f"\n{episodes_line(campaign._windows.values())}")
         window_advice(campaign, shown, progress)
     if not all(run._finished for run in campaign):
         paused = any(run.state == State.PAUSED for run in campaign)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from perdure.spec.values import canonical
+from perdure.config.values import canonical
 from perdure.store import layout
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from perdure.config.steering import Steerable, check_changes
+from perdure.config.values import as_data, flatten, too_deep
 from perdure.errors import BadInput
-from perdure.spec.steering import Steerable, check_changes
-from perdure.spec.values import as_data, flatten, too_deep
-from perdure.store import commands, files, layout
-from perdure.store.commands import Command, Inbox, Kind
+from perdure.store import files, layout
 from perdure.store.history import History
+from perdure.store.inbox import Command, Inbox, Kind, earliest_change, hold_step, read_journal, send_command, whoever
 from perdure.store.layout import RunFolder
 from perdure.store.records import Spec, State
 from perdure.store.status import Status, read_status
@@ -30,7 +30,7 @@ class Control:
         self._run = run
         #: Makes the folder of a run that has not begun.
         self._create = create
-        self._by = by or commands.whoever()
+        self._by = by or whoever()
         self._wait = wait
 
     def steer(self, values: Mapping[str, Any], steerable: Steerable) -> int | None:
@@ -62,14 +62,14 @@ class Control:
     def pause(self) -> int | None:
         """The step at which it is held."""
         self._unfinished("paused")
-        if commands.hold_step(Inbox(self._run).commands()) != 0:
+        if hold_step(Inbox(self._run).commands()) != 0:
             self._send(Kind.PAUSE)
         return self._until(lambda history, status: None if status.state is State.RUNNING else status.step)
 
     def resume(self) -> int:
         """The step that it will go on from."""
         history, _ = self._unfinished("resumed")
-        if commands.hold_step(Inbox(self._run).commands()) is not None:
+        if hold_step(Inbox(self._run).commands()) is not None:
             self._send(Kind.RESUME)
         return history.resume_step()
 
@@ -86,20 +86,20 @@ class Control:
     def _send(self, kind: Kind, **details: Any) -> Command:
         if not self._run.path.is_dir():
             self._create()
-        return commands.send(self._run, kind, self._by, **details)
+        return send_command(self._run, kind, self._by, **details)
 
     def _next_change(self, history: History) -> int:
-        journal = commands.read_journal(history)
+        journal = read_journal(history)
         known = {entry.id for entry in journal}
         waiting = [command for command in Inbox(self._run).commands() if command.id not in known]
-        return commands.earliest_change(journal + waiting, max(history.resume_step(), self._spec.identity.forked_at))
+        return earliest_change(journal + waiting, max(history.resume_step(), self._spec.identity.forked_at))
 
     def _last_step(self, history: History) -> int:
         return max(self._next_change(history) - 1, self._spec.identity.forked_at + 1)
 
     def _answer(self, command: Command, foresee: Callable[[History], int]) -> int | None:
         def answered(history: History, status: Status) -> int | None:
-            entry = next((entry for entry in commands.read_journal(history) if entry.id == command.id), None)
+            entry = next((entry for entry in read_journal(history) if entry.id == command.id), None)
             if entry is not None:
                 files.sync(history.attempts[-1] / layout.JOURNAL)  # The worker may be just about to.
                 if entry.refused is not None:

@@ -4,23 +4,23 @@ import contextlib
 import time
 from collections.abc import Iterable
 
-from perdure.campaign import planning
+from perdure.campaign.api import Campaign
+from perdure.campaign.backends import Placement, rules_of
 from perdure.campaign.chores import Orders, Training, judging
-from perdure.campaign.placing import Placement, rules_of
-from perdure.campaign.preparation import Planned
-from perdure.campaign.progress import Progress
-from perdure.campaign.reading import Campaign
-from perdure.campaign.record import RunRecord
-from perdure.campaign.staleness import OnStale, accept, refresh_evaluation
-from perdure.campaign.tasks import Task
+from perdure.campaign.plan import save_plan
+from perdure.campaign.session import Planned
+from perdure.config.file import CampaignFile
+from perdure.config.grid import Selection
 from perdure.errors import BadInput, Damaged, counted, listing, out_of_room
-from perdure.spec.file import CampaignFile
-from perdure.spec.matrix import Selection
+from perdure.results.record import RunRecord
+from perdure.results.stale import OnStale, accept, refresh_evaluation
+from perdure.scheduler.progress import Progress
+from perdure.scheduler.tasks import Task
+from perdure.store.evaluations import read_window
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import Spec, State
 from perdure.store.status import read_status
-from perdure.store.windows import read_window
 
 
 def unfinished_forks(
@@ -70,7 +70,7 @@ def prepare(
     waiting = False
     while True:
         try:
-            planning.save_plan(folder, plans.whole, plans.assumptions)
+            save_plan(folder, plans.whole, plans.assumptions)
             break
         except OSError as error:
             if not out_of_room(error):

@@ -4,9 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
-from perdure.campaign.reading import load
+from perdure.campaign.api import load
+from perdure.config.file import CampaignFile, read_campaign
 from perdure.errors import BadInput, Damaged
-from perdure.spec.file import CampaignFile, read_campaign
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
 

@@ -4,11 +4,11 @@ import math
 import statistics
 from collections import Counter
 
-from perdure.campaign.reading import Campaign
-from perdure.campaign.record import RunRecord
-from perdure.campaign.wording import number, table
+from perdure.campaign.api import Campaign
+from perdure.config.goal import Goal
 from perdure.errors import listing
-from perdure.spec.goal import Goal
+from perdure.formatting import number, table
+from perdure.results.record import RunRecord
 from perdure.store.plan import Plan
 from perdure.store.records import State
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from perdure.campaign.api import Campaign
 from perdure.campaign.comparison import Difference, first_difference
-from perdure.campaign.preparation import planned, slots_for, train_job
-from perdure.campaign.progress import Progress
-from perdure.campaign.reading import Campaign
-from perdure.campaign.signals import DriverSignals
+from perdure.campaign.session import planned, slots_for, train_job
+from perdure.config.file import CampaignFile, read_campaign
+from perdure.config.grid import Selection, label
+from perdure.config.values import Values, flatten
 from perdure.engines.engine import Engine
 from perdure.engines.fresh import FreshEngine
 from perdure.errors import BadInput, counted, listing
-from perdure.spec.file import CampaignFile, read_campaign
-from perdure.spec.matrix import Selection, label
-from perdure.spec.values import Values, flatten
+from perdure.scheduler.progress import Progress
+from perdure.scheduler.signals import DriverSignals
 from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder, RunFolder

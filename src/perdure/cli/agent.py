@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from perdure.config.values import parse_assignments, strict_json
 from perdure.errors import BadInput, missing_extra, printable
-from perdure.spec.values import parse_assignments, strict_json
 
 app = typer.Typer(help="Let an agent tune a model, or steer your own runs.", no_args_is_help=True)
 

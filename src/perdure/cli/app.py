@@ -16,12 +16,12 @@ from perdure.errors import BadInput, Damaged, printable
 
 #: The module of each, in the order of the help.
 COMMANDS = {
-    **dict.fromkeys(("init", "run", "verify"), "training"),
-    **dict.fromkeys(("status", "logs", "metrics"), "reading"),
-    **dict.fromkeys(("steer", "pause", "resume", "save", "stop", "fork"), "steering"),
-    "eval": "evaluation",
-    **dict.fromkeys(("report", "ui", "export"), "reporting"),
-    **dict.fromkeys(("push", "pull"), "mirroring"),
+    **dict.fromkeys(("init", "run", "verify"), "train"),
+    **dict.fromkeys(("status", "logs", "metrics"), "inspect"),
+    **dict.fromkeys(("steer", "pause", "resume", "save", "stop", "fork"), "control"),
+    "eval": "evaluate",
+    **dict.fromkeys(("report", "ui", "export"), "report"),
+    **dict.fromkeys(("push", "pull"), "mirror"),
     "guard": "guard",
     "agent": "agent",
     **dict.fromkeys(recipes.TOOLS, "recipes"),

@@ -55,8 +55,8 @@ def guard(
     status_file: GuardStatus = None,
 ) -> None:
     """Run any command, and hold it still while a GPU is too hot."""
-    from perdure.spec.file import from_flags
-    from perdure.spec.settings import Thermal
+    from perdure.config.file import from_flags
+    from perdure.config.settings import Thermal
     from perdure.thermal import guard
 
     limits = from_flags(Thermal, thermal_flags(context.params))

@@ -5,7 +5,7 @@ import time
 
 from perdure.engines.engine import Ended, Stop
 from perdure.worker.jobs import Job
-from perdure.worker.serve import do_job
+from perdure.worker.main import do_job
 
 
 class InlineEngine:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from perdure import processes
 from perdure.engines.engine import Engine
-from perdure.engines.forked import ForkedEngine, ServerSetup
+from perdure.engines.forkserver import ForkedEngine, ServerSetup
 from perdure.engines.fresh import FreshEngine
 
 

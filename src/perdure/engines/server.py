@@ -23,7 +23,7 @@ from perdure.engines.channel import Channel
 from perdure.errors import BadInput
 
 #: An optimizer imports torch._dynamo on first use, which would cost every worker most of a second.
-TRAINING_MODULES = ("torch._dynamo", "perdure.worker.function", "perdure.worker.evaluator", "perdure.training.batches")
+TRAINING_MODULES = ("torch._dynamo", "perdure.worker.train", "perdure.worker.evaluate", "perdure.training.data")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Server:
 
     def _fork(self, key: str, job: dict[str, Any]) -> None:
         from perdure.worker.jobs import parse_job
-        from perdure.worker.serve import serve_and_exit
+        from perdure.worker.main import serve_and_exit
 
         parsed, (lifeline, held), reply = parse_job(job), os.pipe(), os.memfd_create("reply")
         pid = os.fork()
@@ -108,13 +108,13 @@ def warm_up(
     stack: contextlib.ExitStack, root: str, function: str | None, preload: list[str], trains: bool
 ) -> str | None:
     """Import what all workers need. Returns the reason, if that has made forking unsafe."""
-    importlib.import_module("perdure.worker.serve")
+    importlib.import_module("perdure.worker.main")
     if function is None:
         return None
     for name in ("torch", "perdure.worker.resolve", *(TRAINING_MODULES if trains else ())):
         importlib.import_module(name)
-    from perdure.spec.configs import ConfigType
-    from perdure.worker.computing import warm_up_imports
+    from perdure.config.schema import ConfigType
+    from perdure.worker.torch_setup import warm_up_imports
     from perdure.worker.usercode import UserCode
 
     ConfigType(Worker)  # Pydantic loads most of itself at its first dataclass, which takes longer than a fork.

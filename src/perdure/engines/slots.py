@@ -4,7 +4,7 @@ import math
 import os
 
 from perdure import processes
-from perdure.engines.gpus import visible_cards
+from perdure.engines.devices import visible_cards
 from perdure.errors import BadInput, counted
 
 

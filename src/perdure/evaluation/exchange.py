@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from perdure.config import yamlfile
+from perdure.config.values import Values
 from perdure.errors import BadInput, counted
-from perdure.spec import yamlfile
-from perdure.spec.values import Values
 from perdure.store import files
 from perdure.store.layout import AttemptFolder, WindowFile
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from perdure.errors import BadInput
-from perdure.training.snapshots import Snapshot
+from perdure.training.checkpoint.snapshots import Snapshot
 
 ConfigT = TypeVar("ConfigT")
 

@@ -7,12 +7,12 @@ import threading
 from pathlib import Path
 
 from perdure import processes
-from perdure.campaign.mirroring import ledgers
+from perdure.campaign.mirrors import ledgers
+from perdure.config.file import parse_campaign
 from perdure.errors import BadInput, Damaged
-from perdure.mirror.serving import Server, Unavailable, mirror_of
-from perdure.spec.file import parse_campaign
+from perdure.mirror.sync import Server, Unavailable, mirror_of
 from perdure.store.layout import CampaignFolder
-from perdure.store.ledgers import HUB
+from perdure.store.mirrors import HUB
 
 
 def main(verb: str, kind: str, path: str) -> int:
@@ -38,9 +38,9 @@ def main(verb: str, kind: str, path: str) -> int:
     try:
         mirror.check()
         if verb == "pull" and kind == HUB:
-            from perdure.mirror.pulling import pull
+            from perdure.mirror.pull import pull_runs
 
-            pull(file, folder, answer)
+            pull_runs(file, folder, answer)
         mirror.review(force=False)
     except BadInput as error:
         answer(str(error), "refused")

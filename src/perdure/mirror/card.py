@@ -3,9 +3,9 @@
 import json
 import textwrap
 
-from perdure.campaign.record import RunRecord
+from perdure.config.values import strict_json
 from perdure.mirror.manifest import RUN, Manifest
-from perdure.spec.values import strict_json
+from perdure.results.record import RunRecord
 
 
 def model_card(run: RunRecord, manifest: Manifest) -> bytes:

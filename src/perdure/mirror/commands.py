@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from perdure.campaign import planning
 from perdure.campaign.locating import located
-from perdure.campaign.mirroring import ledgers
-from perdure.campaign.preparation import planned
-from perdure.campaign.progress import Progress
+from perdure.campaign.mirrors import ledgers
+from perdure.campaign.plan import save_plan
+from perdure.campaign.session import planned
+from perdure.config.file import CampaignFile
+from perdure.config.grid import Selection
 from perdure.errors import BadInput, counted
-from perdure.mirror.serving import Server, Unavailable, mirror_of
-from perdure.spec.file import CampaignFile
-from perdure.spec.matrix import Selection
+from perdure.mirror.sync import Server, Unavailable, mirror_of
+from perdure.scheduler.progress import Progress
 from perdure.store.layout import CampaignFolder
-from perdure.store.ledgers import HUB, Ledger
+from perdure.store.mirrors import HUB, Ledger
 
 #: Failures in a row after which `push` gives up.
 TRIES = 4
@@ -63,10 +63,10 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
     file, folder = located(path, dir)
     if HUB not in [ledger.kind for ledger in ledgers(file, folder)]:
         raise file.error('it has no Hub to pull from. Add [mirror] hub = "user/repo".')
-    from perdure.mirror import pulling
+    from perdure.mirror.pull import pull_runs
 
     try:
-        count, conflicts = pulling.pull(file, folder, say, force=force)
+        count, conflicts = pull_runs(file, folder, say, force=force)
     except Unavailable as error:
         say(f"The Hub cannot be read: {error}")
         return False
@@ -78,7 +78,7 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
                 Progress(bars=False) as progress,
                 planned(file, folder, Selection(), {}, progress, inline=False, trains=False) as plans,
             ):
-                planning.save_plan(folder, plans.whole, plans.assumptions)
+                save_plan(folder, plans.whole, plans.assumptions)
         except BadInput as error:
             say(f"note: the campaign cannot be planned here, so commands need --all to show its runs. {error}")
     return not conflicts

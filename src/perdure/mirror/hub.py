@@ -12,11 +12,11 @@ import huggingface_hub as hf
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers  # type: ignore[attr-defined]
 
+from perdure.config.file import CampaignFile
+from perdure.config.identity import ID_LENGTH
 from perdure.errors import BadInput
 from perdure.mirror.manifest import MANIFEST, Manifest, read_manifest
-from perdure.mirror.serving import Unavailable
-from perdure.spec.file import CampaignFile
-from perdure.spec.identity import ID_LENGTH
+from perdure.mirror.sync import Unavailable
 
 #: The Hub may take a minute over a commit. Reading has the client's own, shorter, HF_HUB_DOWNLOAD_TIMEOUT.
 WRITE_SECONDS = 120

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.campaign.record import RunRecord
-from perdure.spec.values import flatten
+from perdure.config.values import flatten
+from perdure.results.record import RunRecord
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:

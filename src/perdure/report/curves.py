@@ -3,10 +3,10 @@
 import numpy as np
 
 from perdure.report.thinning import Curve
-from perdure.store.following import Follower
+from perdure.store.evaluations import Window
 from perdure.store.history import History
 from perdure.store.metrics import Row
-from perdure.store.windows import Window
+from perdure.store.tail import Follower
 
 #: Of one run, besides the one that is ranked by.
 MAX_METRICS = 40

@@ -18,14 +18,14 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from perdure import access
-from perdure.campaign.reading import Campaign
+from perdure.campaign.api import Campaign
+from perdure.config.identity import text_digest
+from perdure.config.values import parse_assignments
 from perdure.errors import BadInput, Damaged, printable
 from perdure.report import page
 from perdure.report.groups import Choices
 from perdure.report.views import Views
-from perdure.spec.identity import text_digest
-from perdure.spec.values import parse_assignments
-from perdure.store.commands import MAX_COMMAND_BYTES, whoever
+from perdure.store.inbox import MAX_COMMAND_BYTES, whoever
 
 USUAL_PORT = 8470
 HOSTS = ("127.0.0.1", "localhost", "::1")

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from perdure.campaign.reading import Campaign
-from perdure.campaign.record import RunRecord
+from perdure.campaign.api import Campaign
+from perdure.config.goal import Goal
+from perdure.config.values import canonical
 from perdure.errors import BadInput, suggest
 from perdure.report.statistics import Estimate, Place, Sample, estimate
-from perdure.spec.goal import Goal
-from perdure.spec.values import canonical
+from perdure.results.record import RunRecord
 from perdure.store.records import State
 
 #: Squares of larger values would overflow.

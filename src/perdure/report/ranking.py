@@ -7,10 +7,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from perdure.config.goal import Goal
 from perdure.errors import BadInput, suggest
 from perdure.report.groups import Choices, Group, Members, judge
 from perdure.report.statistics import LEVEL, Difference, compare, holm, probability_higher
-from perdure.spec.goal import Goal
 
 #: With more groups than this, only the first is compared with the others.
 MAX_ALL_PAIRS = 50

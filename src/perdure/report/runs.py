@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from perdure.campaign.record import RunRecord
-from perdure.campaign.wording import duration
-from perdure.spec.steering import Steerable, allowed, steered
-from perdure.spec.values import Values, flatten, lookup, strict_json
+from perdure.config.steering import Steerable, allowed, steered
+from perdure.config.values import Values, flatten, lookup, strict_json
+from perdure.formatting import duration
+from perdure.results.record import RunRecord
 from perdure.store import files
 from perdure.store.history import History
 from perdure.store.layout import RunFolder, log_files

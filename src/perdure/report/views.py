@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from perdure.campaign.reading import Campaign
-from perdure.campaign.record import RunRecord
-from perdure.campaign.wording import duration
+from perdure.campaign.api import Campaign
+from perdure.config.values import flatten, strict_json
 from perdure.errors import Damaged, counted
+from perdure.formatting import duration
 from perdure.report import prose, runs
 from perdure.report.curves import MAX_METRICS, Curves, window_curves
 from perdure.report.groups import Choices, Group, Members, goal_for, members_of, metric_names
 from perdure.report.ranking import Ranking, rank
 from perdure.report.thinning import band
-from perdure.spec.values import flatten, strict_json
+from perdure.results.record import RunRecord
 from perdure.store.figures import read_figures
 from perdure.store.forks import INHERITED
 from perdure.store.history import History

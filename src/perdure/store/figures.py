@@ -9,10 +9,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
+from perdure.config.identity import text_digest
+from perdure.config.validation import Invalid, validate
+from perdure.config.values import strict_json
 from perdure.errors import BadInput
-from perdure.spec.identity import text_digest
-from perdure.spec.validation import Invalid, validate
-from perdure.spec.values import strict_json
 from perdure.store import files
 
 FOLDER = "figures"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import xxhash
 
+from perdure.config.fingerprints import Sources
+from perdure.config.values import canonical
 from perdure.processes import Process
-from perdure.spec.sources import Sources
-from perdure.spec.values import canonical
 from perdure.store import claims, files, layout
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from perdure.config.fingerprints import Sources
 from perdure.errors import Damaged
-from perdure.spec.sources import Sources
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.store.records import Start
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from perdure.config.fingerprints import Sources
+from perdure.config.identity import ID_LENGTH
+from perdure.config.values import Values
 from perdure.errors import Damaged
-from perdure.spec.identity import ID_LENGTH
-from perdure.spec.sources import Sources
-from perdure.spec.values import Values
 from perdure.store import files
 from perdure.store.records import Heartbeat, Outcome, Spec, Start
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perdure.spec.identity import Identity
-from perdure.spec.sources import Sources
-from perdure.spec.steering import Steerable
-from perdure.spec.values import Values
-from perdure.spec.window import Evaluation
+from perdure.config.fingerprints import Sources
+from perdure.config.identity import Identity
+from perdure.config.steering import Steerable
+from perdure.config.values import Values
+from perdure.config.window import Evaluation
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import FORMAT, Record, Spec
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from perdure.config.identity import Identity
 from perdure.errors import BadInput, Damaged, Interrupted
 from perdure.processes import Process
-from perdure.spec.identity import Identity
 from perdure.store.files import read_json
 
 FORMAT = 1

@@ -5,12 +5,13 @@ import shutil
 import time
 from dataclasses import dataclass
 
+from perdure.config.identity import text_digest
+from perdure.config.values import canonical
 from perdure.errors import Damaged
 from perdure.processes import Process
-from perdure.spec.identity import text_digest
-from perdure.spec.values import canonical
-from perdure.store import claims, commands, files, forks, layout
+from perdure.store import claims, files, forks, layout
 from perdure.store.history import History
+from perdure.store.inbox import journal_bytes, read_journal
 from perdure.store.layout import RunFolder
 from perdure.store.records import Cause, Outcome, Record, Start, State
 
@@ -57,7 +58,7 @@ def create(run: RunFolder, folder: RunFolder, replay: Replay) -> None:
             start = Start(token=forks.INHERITED, owner=owner, time=time.time(), resumed=0, environment={}, warnings=[])
             claims.claim(prepared, 1, start)
             files.write_json(prepared.attempt(1) / layout.OUTCOME, Outcome(state=State.INTERRUPTED, cause=Cause.FORK))
-        files.write_file(prepared.attempt(1) / layout.JOURNAL, [commands.journal_bytes(commands.read_journal(history))])
+        files.write_file(prepared.attempt(1) / layout.JOURNAL, [journal_bytes(read_journal(history))])
 
     folder.create(fill)
 

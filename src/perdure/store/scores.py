@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.spec.sources import Sources
+from perdure.config.fingerprints import Sources
 from perdure.store import files, layout
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.metrics import Row, RowWriter, read_lines

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.store import layout
-from perdure.store.commands import Command, Inbox, Kind, is_held, read_journal
 from perdure.store.forks import INHERITED
 from perdure.store.history import History
+from perdure.store.inbox import Command, Inbox, Kind, is_held, read_journal
 from perdure.store.layout import AttemptFolder, CheckpointFile
 from perdure.store.records import Heartbeat, Outcome, Start, State
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from perdure import processes
+from perdure.config.settings import Thermal
 from perdure.errors import BadInput, printable
-from perdure.spec.settings import Thermal
 from perdure.store import files
 from perdure.thermal.brake import Brake
 from perdure.thermal.watcher import Watcher, check_sensor

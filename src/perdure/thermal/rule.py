@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from perdure.spec.settings import Thermal
+from perdure.config.settings import Thermal
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import Any, Self
 
+from perdure.config.settings import Thermal
 from perdure.errors import BadInput
-from perdure.spec.settings import Thermal
 from perdure.thermal.rule import Heat
 from perdure.thermal.sensors import READ_SECONDS, Sensor
 

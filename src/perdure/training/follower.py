@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from perdure.config.schema import ConfigType
 from perdure.errors import BadInput, Interrupted
-from perdure.spec.configs import ConfigType
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
-from perdure.training.codec import Packed
-from perdure.training.generators import GlobalGenerators, seed_globals
+from perdure.training.checkpoint.codec import Packed
+from perdure.training.checkpoint.file import read_state
+from perdure.training.checkpoint.snapshots import Snapshot, pinned_key, read_snapshot
+from perdure.training.checkpoint.state import TrackedState
+from perdure.training.distributed import Link, Message, parts_of, place
 from perdure.training.loop import CALLED_TWICE, GENERATORS
-from perdure.training.ranks import Link, Message, parts_of, place
+from perdure.training.rng import GlobalGenerators, seed_globals
 from perdure.training.run import Run
-from perdure.training.snapshots import Snapshot, pinned_key, read_snapshot
-from perdure.training.state import TrackedState
-from perdure.training.statefile import read_state
 from perdure.training.steps import Steps
 
 _RULE = "All ranks must leave the loop at the same step, and none but rank 0 may call run.pin or run.best alone."

@@ -12,7 +12,7 @@ import xxhash
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from perdure import processes
-from perdure.training.generators import GlobalGenerators
+from perdure.training.rng import GlobalGenerators
 
 Collate = Callable[[list[Any]], Any]
 #: The position of a batch's first sample in the endless stream, and its samples' indices.

@@ -10,19 +10,19 @@ from typing import Any, NoReturn, Protocol
 
 from torch.optim import Optimizer
 
+from perdure.config.goal import Goal
 from perdure.errors import BadInput, Interrupted, suggest
-from perdure.spec.goal import Goal
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Cause, Handover
-from perdure.training import doubts
-from perdure.training.checkpoints import Checkpoint, CheckpointWriter
-from perdure.training.codec import Packed
-from perdure.training.digest import state_digest
-from perdure.training.generators import GlobalGenerators
-from perdure.training.log import Log
-from perdure.training.ranks import Followers, RankLost, parts_of
-from perdure.training.snapshots import MODEL, Snapshots
-from perdure.training.state import TrackedState
+from perdure.training import checks
+from perdure.training.checkpoint.codec import Packed
+from perdure.training.checkpoint.digest import state_digest
+from perdure.training.checkpoint.snapshots import MODEL, Snapshots
+from perdure.training.checkpoint.state import TrackedState
+from perdure.training.checkpoint.writer import Checkpoint, CheckpointWriter
+from perdure.training.distributed import Followers, RankLost, parts_of
+from perdure.training.metrics import Log
+from perdure.training.rng import GlobalGenerators
 from perdure.training.steering import Steering
 from perdure.training.steps import LISTED, Steps
 from perdure.training.window import WindowPlan, WindowSaver
@@ -141,7 +141,7 @@ class Loop:
         kept = {name: objects[name] for name in names}
         self.snapshots = Snapshots(self._run, self.writer, kept)
         self._window = WindowSaver(self._attempt, self.writer, kept, self._rules.window(total))
-        self._doubts = doubts.about_state(objects, self._state, packed, wants_best=bool(self._rules.goal and not names))
+        self._doubts = checks.about_state(objects, self._state, packed, wants_best=bool(self._rules.goal and not names))
         self.total = total
         return Steps(self._iterate(total), total - self.step, self._on_list if objects else lambda: None)
 
@@ -157,13 +157,13 @@ class Loop:
     def _idle_changes(self) -> list[str]:
         """A loop that reads its config may set an optimizer's values anew, but hardly a scheduler's."""
         found = [
-            doubts.undone(field, name)
+            checks.undone(field, name)
             for field, name in self._overwritten.items()
             if self.completed > self.steering.forked_at
             and not (self.reads_config and isinstance(self._state.objects[name], Optimizer))
         ]
         unread = [] if self.reads_config else [f for f, step in self.steering.applied.items() if step <= self.completed]
-        return found + list(map(doubts.unread, unread))
+        return found + list(map(checks.unread, unread))
 
     def _iterate(self, total: int) -> Generator[int, None, None]:
         try:
@@ -188,10 +188,10 @@ class Loop:
         if resume is None:
             self.log.close_row(0)
         else:
-            made = doubts.settings_of(self._state.objects)
+            made = checks.settings_of(self._state.objects)
             self._state.restore(parts_of(resume.state)[0])
-            restored = doubts.settings_of(self._state.objects)
-            self._overwritten = doubts.overwritten(self.steering.forked_with, made, restored)
+            restored = checks.settings_of(self._state.objects)
+            self._overwritten = checks.overwritten(self.steering.forked_with, made, restored)
             self.snapshots.restore(resume.about)
             self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
             if self.snapshots.waited >= (self._rules.patience or math.inf):

@@ -8,11 +8,11 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from perdure.config.identity import Identity
 from perdure.errors import BadInput
-from perdure.spec.identity import Identity
+from perdure.training.checkpoint.snapshots import Snapshot, pinned_key
+from perdure.training.distributed import place
 from perdure.training.loop import Loop, Phase
-from perdure.training.ranks import place
-from perdure.training.snapshots import Snapshot, pinned_key
 from perdure.training.steps import LISTED, Steps
 
 ConfigT = TypeVar("ConfigT")

@@ -6,14 +6,23 @@ import os
 from collections import deque
 from typing import Any
 
+from perdure.config.identity import Identity
+from perdure.config.schema import ConfigType
+from perdure.config.steering import check_changes, config_at, steered
+from perdure.config.validation import Invalid
+from perdure.config.values import flatten, lookup
 from perdure.errors import BadInput, listing
-from perdure.spec.configs import ConfigType
-from perdure.spec.identity import Identity
-from perdure.spec.steering import check_changes, config_at, steered
-from perdure.spec.validation import Invalid
-from perdure.spec.values import flatten, lookup
-from perdure.store import commands, files, layout
-from perdure.store.commands import Command, Inbox, Kind
+from perdure.store import files, layout
+from perdure.store.inbox import (
+    Command,
+    Inbox,
+    Kind,
+    earliest_change,
+    hold_step,
+    journal_bytes,
+    send_command,
+    steered_values,
+)
 from perdure.store.layout import AttemptFolder, RunFolder
 
 
@@ -55,7 +64,7 @@ class Steering:
         self.replay_until: float = math.inf
         self.stop_after: float = min((e.step for e in journal if e.kind is Kind.STOP), default=math.inf)
 
-        self.values, changes = self._own, commands.steered_values(self._journal)
+        self.values, changes = self._own, steered_values(self._journal)
         if (era := next((era for era in identity.lineage or [] if era["until"] > resumed), None)) is not None:
             self.replay_until, self.values, changes = era["until"], era["config"], era["changes"]
         self._coming = deque((step, values) for step, values in changes)
@@ -73,11 +82,11 @@ class Steering:
     def look(self, completed: int) -> None:
         """Journal the commands that are new."""
         inbox = self._inbox.commands()
-        self._hold = commands.hold_step(inbox)
+        self._hold = hold_step(inbox)
         new = [command for command in inbox if command.id not in self._journalled]
         self._saves = [command for command in new if command.kind is Kind.SAVE]
         for command in new:
-            earliest = commands.earliest_change(self._journal, max(completed, self._first_own_step - 1))
+            earliest = earliest_change(self._journal, max(completed, self._first_own_step - 1))
             if command.kind is Kind.STEER:
                 self._steer(dataclasses.replace(command, step=max(command.step, earliest)))
             elif command.kind is Kind.STOP:
@@ -91,7 +100,7 @@ class Steering:
             if command.step > self.stop_after:
                 raise BadInput(f"The run stops after step {self.stop_after}.")
             check_changes(command.values, self._kind.steerable())
-            earlier = [values for _, values in commands.steered_values(self._journal)]
+            earlier = [values for _, values in steered_values(self._journal)]
             resolved = self._kind.resolve(steered(self._own, [*earlier, command.values]))
         except Exception as error:  # The user's own validators may raise anything, and the run must go on.
             self._record(dataclasses.replace(command, refused=str(error)))
@@ -106,7 +115,7 @@ class Steering:
         """Durable before it is applied, or a crash could leave steps that no journal explains."""
         descriptor = files.open_for_append(self._file)
         try:
-            files.write_all(descriptor, commands.journal_bytes([entry]))
+            files.write_all(descriptor, journal_bytes([entry]))
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
@@ -127,8 +136,8 @@ class Steering:
         if completed == self._pause_after:
             if self._hold is None:
                 # Before the save: a run that is killed in between then stops here again, and does not run on.
-                commands.send(self._run, Kind.PAUSE, "--pause-after", step=completed)
-                self._hold = commands.hold_step(self._inbox.commands())
+                send_command(self._run, Kind.PAUSE, "--pause-after", step=completed)
+                self._hold = hold_step(self._inbox.commands())
             self._pause_after = None
         steps = [self.stop_after, self._pause_after, self._hold, self._coming[0][0] - 1 if self._coming else None]
         self.due = min(step for step in steps if step is not None)

@@ -9,7 +9,7 @@ import torch
 
 from perdure.errors import BadInput, Diverged, suggest
 from perdure.training.averaging import average
-from perdure.training.ranks import place
+from perdure.training.distributed import place
 
 BatchT = TypeVar("BatchT")
 

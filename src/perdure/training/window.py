@@ -5,13 +5,13 @@ from typing import Any
 
 from perdure.errors import BadInput
 from perdure.store import files, layout
+from perdure.store.evaluations import saved_snapshots
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
-from perdure.store.windows import saved_snapshots
-from perdure.training.checkpoints import CheckpointWriter
-from perdure.training.digest import state_digest
-from perdure.training.snapshots import MODEL, pack
-from perdure.training.statefile import write_state
+from perdure.training.checkpoint.digest import state_digest
+from perdure.training.checkpoint.file import write_state
+from perdure.training.checkpoint.snapshots import MODEL, pack
+from perdure.training.checkpoint.writer import CheckpointWriter
 
 #: From the loop's length, the steps to save.
 WindowPlan = Callable[[int], Collection[int]]

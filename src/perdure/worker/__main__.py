@@ -9,7 +9,7 @@ from perdure import processes
 if __name__ == "__main__":
     processes.block_leave_signals(True)
     from perdure.worker.jobs import parse_job
-    from perdure.worker.serve import serve_and_exit
+    from perdure.worker.main import serve_and_exit
 
     job = parse_job(json.loads(sys.stdin.buffer.readline()))
     lifeline, reply_to = os.dup(0), os.dup(1)

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from perdure import processes
 from perdure.errors import NO_ROOM, BadInput, Damaged, Interrupted, listing, out_of_room
-from perdure.store import claims, commands, files, layout
-from perdure.store.commands import Inbox
+from perdure.store import claims, files, layout
 from perdure.store.history import History
+from perdure.store.inbox import Inbox, hold_step, is_held, journal_bytes, read_journal
 from perdure.store.layout import RunFolder
 from perdure.store.records import Cause, Handover, Heartbeat, Outcome, Start, State
+from perdure.worker.command import ProgramWork
+from perdure.worker.heartbeat import Pulse
 from perdure.worker.jobs import AttemptJob, EvaluateJob, Reply, TrainJob
-from perdure.worker.leave import LeaveSignals
 from perdure.worker.output import flush_open_files, note, output_to
-from perdure.worker.program import ProgramWork
-from perdure.worker.pulse import Pulse
+from perdure.worker.signals import LeaveSignals
 from perdure.worker.usercode import user_traceback
 from perdure.worker.work import Failure, Work, describe_error
 
@@ -45,17 +45,17 @@ def _work_for(job: TrainJob | EvaluateJob, leave: LeaveSignals, afterwards: cont
     """Each is imported when it is needed, since a command's worker has no need of torch."""
     if isinstance(job, EvaluateJob):
         if job.evaluation.command is not None:
-            from perdure.worker.evaluator_command import EvaluatorCommandWork
+            from perdure.worker.evaluate_command import EvaluatorCommandWork
 
             return EvaluatorCommandWork(job, leave)
-        from perdure.worker.evaluator import EvaluatorWork
+        from perdure.worker.evaluate import EvaluatorWork
 
         return EvaluatorWork(job, leave)
     run = RunFolder(Path(job.run))
     spec = run.spec()
     if spec.identity.command is not None:
         return ProgramWork(job, run, spec, leave, inline=inline)
-    from perdure.worker.function import FunctionWork
+    from perdure.worker.train import FunctionWork
 
     return FunctionWork(job, run, spec, leave, afterwards, inline=inline)
 
@@ -70,15 +70,15 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals
         resumed, warnings = work.open(history)
     except Damaged as error:
         resumed, warnings, damage = None, [], error
-    journal, inbox = commands.read_journal(history), Inbox(run)
+    journal, inbox = read_journal(history), Inbox(run)
     environment = work.environment()
-    if leave.poll() or _has_moved_on(history, job) or commands.is_held(inbox.commands(), history):
+    if leave.poll() or _has_moved_on(history, job) or is_held(inbox.commands(), history):
         return
     owner = processes.Process.current()
     start = Start(
         token=job.token, owner=owner, time=time.time(), resumed=resumed, environment=environment, warnings=warnings
     )
-    attempt = claims.claim(run, job.number, start, commands.journal_bytes(journal))
+    attempt = claims.claim(run, job.number, start, journal_bytes(journal))
     if attempt is None:
         return
 
@@ -90,7 +90,7 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals
 
     def report() -> Heartbeat:
         beat = work.report()
-        if beat.steps is None and commands.hold_step(inbox.commands()) == 0:
+        if beat.steps is None and hold_step(inbox.commands()) == 0:
             leave.pause()
         return beat
 

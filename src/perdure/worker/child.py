@@ -11,7 +11,7 @@ from perdure import processes
 from perdure.errors import Interrupted
 from perdure.store.records import Cause
 from perdure.worker.jobs import AttemptJob
-from perdure.worker.leave import LeaveSignals
+from perdure.worker.signals import LeaveSignals
 from perdure.worker.work import Failure
 
 #: How long the programs under a wrapper script get to save, once the script itself has left.

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.spec.values import Values
-from perdure.spec.window import Evaluation
+from perdure.config.values import Values
+from perdure.config.window import Evaluation
 from perdure.store.records import Record
 
 

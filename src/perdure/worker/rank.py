@@ -7,20 +7,20 @@ import sys
 import threading
 from pathlib import Path
 
+from perdure.config.schema import ConfigType
 from perdure.errors import Diverged, Interrupted
-from perdure.spec.configs import ConfigType
 from perdure.store import layout
 from perdure.store.layout import RunFolder
 from perdure.store.records import Cause
+from perdure.training.distributed import Link
 from perdure.training.follower import Follower
-from perdure.training.generators import imports_draw_nothing, seed_globals
-from perdure.training.ranks import Link
-from perdure.worker.computing import Computing, load_function
-from perdure.worker.group import is_echo, join_group
+from perdure.training.rng import imports_draw_nothing, seed_globals
+from perdure.worker.distributed import is_echo, join_group
 from perdure.worker.jobs import TrainJob
-from perdure.worker.leave import LeaveSignals
+from perdure.worker.main import shut_down
 from perdure.worker.output import flush_open_files, note, output_to
-from perdure.worker.serve import shut_down
+from perdure.worker.signals import LeaveSignals
+from perdure.worker.torch_setup import Computing, load_function
 from perdure.worker.usercode import UserCode, config_class, user_traceback
 from perdure.worker.work import describe_error
 

@@ -4,11 +4,11 @@ import contextlib
 import sys
 from pathlib import Path
 
+from perdure.config.schema import ConfigType
+from perdure.config.validation import Invalid
 from perdure.errors import BadInput
-from perdure.spec.configs import ConfigType
-from perdure.spec.validation import Invalid
-from perdure.worker.computing import load_function
 from perdure.worker.jobs import Reply, ResolveJob
+from perdure.worker.torch_setup import load_function
 from perdure.worker.usercode import UserCode, config_class, user_traceback
 
 

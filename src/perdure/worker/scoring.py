@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from perdure.spec.identity import content_digest
+from perdure.config.identity import content_digest
 from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, WindowFile
 from perdure.store.records import Cause, Heartbeat, Outcome, State
 from perdure.store.scores import Numbers, Score, ScoreWriter, stamp_of
 from perdure.worker.jobs import EvaluateJob
-from perdure.worker.leave import LeaveSignals
+from perdure.worker.signals import LeaveSignals
 from perdure.worker.work import Failure
 
 

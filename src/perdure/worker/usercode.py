@@ -18,8 +18,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
+from perdure.config.fingerprints import Source, Sources, fingerprint
 from perdure.errors import BadInput, suggest
-from perdure.spec.sources import Source, Sources, fingerprint
 
 _PERDURE = Path(__file__).parent.parent
 _RECIPES = "perdure.recipes."

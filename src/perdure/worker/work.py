@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, Protocol
 
+from perdure.config.values import MAX_DEPTH
 from perdure.errors import BadInput
-from perdure.spec.values import MAX_DEPTH
-from perdure.store.commands import Command
 from perdure.store.history import History
+from perdure.store.inbox import Command
 from perdure.store.layout import AttemptFolder
 from perdure.store.metrics import reported_rows
 from perdure.store.records import Cause, Heartbeat, Outcome

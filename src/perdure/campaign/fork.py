@@ -1,0 +1,98 @@
+"""`perdure fork`: a new run that goes on from a step of another."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.campaign.api import Campaign
+from perdure.campaign.backends import Here
+from perdure.campaign.closing import report
+from perdure.campaign.execution import drive, prepare
+from perdure.campaign.plan import resolve_configs
+from perdure.campaign.session import Planned, planned
+from perdure.config.file import CampaignFile, read_campaign
+from perdure.config.grid import Selection, Variant, label
+from perdure.config.identity import Era, complete
+from perdure.config.steering import steered
+from perdure.config.values import Values, flatten, from_dotted
+from perdure.errors import BadInput
+from perdure.results.record import RunRecord
+from perdure.scheduler.progress import Progress
+from perdure.store import forks
+from perdure.store.history import History
+from perdure.store.inbox import read_journal, steered_values
+from perdure.store.layout import CampaignFolder
+from perdure.store.records import Spec, State
+
+
+def fork(
+    campaign: Campaign, parent: RunRecord, at: int | None, values: Mapping[str, Any], *, train: bool, force: bool
+) -> RunRecord:
+    """The same arguments give the same fork, so after an interruption the same command goes on with it."""
+    if campaign._file is None:
+        raise BadInput(f"A fork needs the campaign file and its code, and {campaign.folder} has been moved from them.")
+    file, folder = read_campaign(campaign._file), CampaignFolder(campaign.folder)
+    if parent._run is None:
+        raise BadInput(f"{parent.name} has not begun, so there is nothing to fork. Try other values with run --set.")
+    history, function = History(parent._run), parent._run.spec().identity.function
+    if function is None or function != file.settings.train:
+        raise BadInput(f"{parent.name} does not use the campaign's training function, so it cannot be forked.")
+    step, overrides = _checked_step(parent, history, at, values), from_dotted(values)
+    here = Here(file, 1) if train else None
+    with (
+        Progress(bars=True) as progress,
+        planned(file, folder, Selection(), {}, progress, inline=False, trains=train) as plans,
+    ):
+        spec = _fork_spec(file, plans, parent, history, step, overrides)
+        plans = dataclasses.replace(plans, chosen=dataclasses.replace(plans.chosen, variants=[]), forks=[spec])
+        view = functools.partial(plans.campaign, folder)
+        prepare(folder, plans, view(), view().runs if force else [], "keep", progress)
+        if spec.id not in folder.runs():
+            folder.create(spec, functools.partial(forks.inherit, history, step))
+        if here is not None:
+            drive(file, folder, plans, here, progress)
+    if train:
+        report(plans, view(), str(campaign._file), progress)
+    return view().runs[0]
+
+
+def _checked_step(parent: RunRecord, history: History, at: int | None, values: Mapping[str, Any]) -> int:
+    if parent.steps is None and not parent.checkpoints:
+        raise BadInput(f"{parent.name} has not looped over run.steps, so it has no state to fork.")
+    if parent._finished:
+        last = parent.step - (parent.state == State.DIVERGED)
+    else:
+        logged = max((row["step"] for row in parent.rows()), default=0)
+        last = max(logged, history.resume_step(), parent.step if parent.state == State.RUNNING else 0)
+        last = last if parent.steps is None else min(last, parent.steps - 1)
+    if at is None:
+        at = last if parent._finished else history.resume_step()
+    if not 1 <= at <= last:
+        have = f"its steps 1 to {last}" if last else "no step yet"
+        raise BadInput(f"{parent.name} cannot be forked at step {at}: it can be forked at {have}. Pass --at STEP.")
+    if at == parent.steps and not values:
+        raise BadInput(f"Step {at} is the last of {parent.name}. Give the fork more steps, as in steps={2 * at}.")
+    return at
+
+
+def _fork_spec(
+    file: CampaignFile, plans: Planned, parent: RunRecord, history: History, step: int, overrides: Values
+) -> Spec:
+    spec = history.run.spec()
+    own = complete(spec.identity.config, history.run.assumed(), plans.fields, {})[0]
+    journal = steered_values(read_journal(history))
+    eras = [*(spec.identity.lineage or []), Era(until=step, config=own, changes=list(map(list, journal)))]
+    last = next(era for era in eras if era["until"] >= step)
+    changes = [change for change in last["changes"] if change[0] <= step]
+    lineage = [era for era in eras if era["until"] < step] + [Era(until=step, config=last["config"], changes=changes)]
+
+    # It begins with what the parent had at that step, steering included.
+    layers = {"the parent's config": steered(last["config"], [values for _, values in changes]), "fork": overrides}
+    name = ",".join([f"{parent.name}@{step}", *(label(path, value) for path, value in flatten(overrides))])
+    variant = Variant(name, spec.experiment, [], layers, [], [], None)
+    (config,) = resolve_configs(file, [variant], plans.engine, plans.signals.check).configs
+    identity = dataclasses.replace(spec.identity, config=config, lineage=lineage)
+    rows_until, rows = forks.rows_digest(history, step)
+    origin = {"id": spec.id, "step": step, "rows_until": rows_until, "rows": rows}
+    return dataclasses.replace(spec, id=identity.hashed(), name=name, identity=identity, parent=origin)

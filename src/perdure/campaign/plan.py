@@ -1,0 +1,204 @@
+"""From a campaign file to runs with ids."""
+
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perdure import processes
+from perdure.config import command
+from perdure.config.file import CampaignFile
+from perdure.config.fingerprints import Sources
+from perdure.config.grid import Variant
+from perdure.config.identity import complete, content_digest
+from perdure.config.settings import Settings
+from perdure.config.steering import Steerable
+from perdure.config.values import KeyPath, Values
+from perdure.engines.engine import Engine
+from perdure.errors import BadInput, Damaged, suggest
+from perdure.store import files
+from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.plan import Plan, PlannedRun, PlannedVariant
+from perdure.worker.jobs import Reply, ResolveJob
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """What the user's code says of a list of variants."""
+
+    configs: list[Values]
+    fields: list[KeyPath]
+    defaults: Values
+    sources: Sources
+    steerable: Steerable
+
+
+def input_digests(file: CampaignFile, folder: CampaignFolder) -> dict[str, str]:
+    digests = {}
+    for name in file.settings.inputs:
+        path = file.root / Path(name).expanduser()
+        if not path.exists():
+            others = (
+                [str(Path(name).with_name(other)) for other in files.names_in(path.parent)]
+                if path.parent.is_dir()
+                else []
+            )
+            mend = suggest(name, sorted(others)) if others else "Its path is relative to the campaign file."
+            raise file.error(f'"inputs" has "{name}", which is not there. {mend}')
+        if folder.path.is_relative_to(path.resolve()):
+            raise file.error(f'"inputs" has "{name}", which holds the runs themselves. Name only the data.')
+        try:
+            digests[Path(name).as_posix()] = content_digest(path)
+        except OSError as error:
+            raise file.error(f'"inputs" has "{name}", but {error.filename} cannot be read: {error.strerror}.') from None
+    return digests
+
+
+def ask_worker(job: ResolveJob, engine: Engine, check: Callable[[], None]) -> Reply:
+    engine.start("resolve", job)
+    while not (ended := engine.wait(0.1)):
+        check()
+    if ended[0].reply is None:
+        check()
+        raise Damaged(
+            f"The process that imported {job.function or job.evaluator} {processes.describe_exit(ended[0].status)}."
+        )
+    return ended[0].reply
+
+
+def resolve_configs(
+    file: CampaignFile, variants: list[Variant], engine: Engine, check: Callable[[], None], evaluator: str | None = None
+) -> Resolved:
+    """Validate every variant's config. `check` is called while a worker does so, and may raise to give up."""
+    settings = file.settings
+    values: list[Values] = json.loads(json.dumps([variant.values for variant in variants], default=str))
+    if settings.train is None:
+        return _resolve_command(file, variants, values)
+    job = ResolveJob(
+        root=str(file.root), function=settings.train, evaluator=evaluator, preload=settings.preload, values=values
+    )
+    reply = ask_worker(job, engine, check)
+    answer = reply.resolved
+    if reply.error is None:
+        fields = [tuple(path) for path in answer["fields"]]
+        return Resolved(answer["configs"], fields, answer["defaults"], answer["sources"], answer["steerable"])
+    if "index" not in answer:
+        raise file.error(reply.error)
+    variant, path = variants[answer["index"]], tuple(answer["path"])
+    if not path:
+        raise file.error(f"the config of {variant.name}: {reply.error}")
+    table = variant.table_of(path)
+    if table and len(path) == 1 and path[0] in Settings.model_fields and reply.error.startswith(", which"):
+        raise file.error(f'{table} has "{path[0]}", which belongs above the first [table]. Move it up.')
+    where = f"{table} has" if table else "[config] lacks" if "no default" in reply.error else "the config's default has"
+    raise file.error(f'{where} "{".".join(path)}"{reply.error}')
+
+
+def doubtful_keys(file: CampaignFile, variants: list[Variant], overrides: Values) -> list[str]:
+    """Without a dataclass no key is wrong, but some are unlikely."""
+    written = {key for variant in variants for key in variant.values}
+    unset = {"seeds", "goal", "inputs", "require", "retries", "preload"} - file.settings.model_fields_set
+    notes = [
+        f'"{key}" is a config value here. As a key of the campaign it goes above the first [table]'
+        for key in sorted(unset & written)
+    ]
+    return notes + [
+        f'--set has "{key}", which the file does not. {suggest(key, written)}'
+        for key in overrides
+        if key not in written
+    ]
+
+
+def _resolve_command(file: CampaignFile, variants: list[Variant], configs: list[Values]) -> Resolved:
+    arguments = file.settings.command
+    assert arguments is not None
+    programs = set()
+    for variant, config in zip(variants, configs, strict=True):
+        try:
+            values = command.placeholders(config, variant.seeds[0], variant.folds[0], variant.fold_count, "", "")
+            programs.add(command.substitute(arguments, values)[0])
+        except BadInput as error:
+            raise file.error(str(error)) from None
+    for program in programs:
+        if shutil.which(file.root / program if os.sep in program else program) is None:
+            mend = (
+                'Give each argument apart, as in ["python", "fit.py"].'
+                if " " in program
+                else "Check its path and mode."
+            )
+            raise file.error(f'"command" begins with "{program}", which is not a program that can be run. {mend}')
+    script = next((name for name in arguments[1:2] if name.endswith((".py", ".sh")) and "{" not in name), None)
+    if script is not None and not (file.root / script).exists():
+        raise file.error(f'"command" names {script}, which is not there. Its path is relative to the campaign file.')
+    return Resolved(configs, [], {}, command.scripts(arguments, file.root), {})
+
+
+def make_plan(
+    file: CampaignFile, folder: CampaignFolder, variants: list[Variant], resolved: Resolved, inputs: dict[str, str]
+) -> tuple[Plan, dict[Path, Any]]:
+    """The plan, and the files to write for older runs that lack a field which has just appeared."""
+    settings = file.settings
+    plan = Plan(
+        file=[os.path.relpath(file.path, folder.path), str(file.path)],
+        file_digest=file.digest,
+        function=settings.train,
+        command=settings.command,
+        goal=settings.goal,
+        patience=settings.patience,
+        inputs=inputs,
+        sources=resolved.sources,
+        variants=[],
+        steerable=resolved.steerable,
+        evaluation=settings.evaluation,
+    )
+    for variant, config in zip(variants, resolved.configs, strict=True):
+        planned = PlannedVariant(
+            name=variant.name,
+            experiment=variant.experiment,
+            groups=variant.groups,
+            config=config,
+            folds=variant.fold_count,
+            runs=[],
+        )
+        for name, fold, seed in variant.runs():
+            planned.runs.append(PlannedRun(plan.identity(planned, fold, seed).hashed(), name, fold, seed))
+        plan.variants.append(planned)
+
+    existing = folder.runs()
+    planned_ids = {run.id for variant in plan.variants for run in variant.runs}
+    older, assumptions = _older_runs([run for id, run in existing.items() if id not in planned_ids], plan, resolved)
+    for planned in plan.variants:
+        for index, run in enumerate(planned.runs):
+            if run.id in older and run.id not in existing:
+                planned.runs[index] = dataclasses.replace(run, id=older[run.id])
+    return plan, assumptions
+
+
+def _older_runs(runs: list[RunFolder], plan: Plan, resolved: Resolved) -> tuple[dict[str, str], dict[Path, Any]]:
+    """Each older run's id, by the id that it would have with today's fields."""
+    older, assumptions = {}, {}
+    for run in runs:
+        try:
+            spec, assumed = run.spec(), run.assumed()
+        except Damaged:
+            continue  # It answers for nothing, and `status --all` shows it.
+        if spec.identity.function == plan.function:
+            config, now_assumed = complete(spec.identity.config, assumed, resolved.fields, resolved.defaults)
+            older[dataclasses.replace(spec.identity, config=config).hashed()] = spec.id
+            if now_assumed != assumed:
+                assumptions[run.assumed_file] = now_assumed
+    return older, assumptions
+
+
+def save_plan(folder: CampaignFolder, plan: Plan, assumptions: dict[Path, Any]) -> None:
+    files.make_folder(folder.path)
+    files.sweep(folder.path, shared=True)
+    for path, assumed in assumptions.items():
+        files.write_json(path, assumed)
+    text = json.dumps(plan, default=vars).encode() + b"\n"
+    if not folder.plan_file.exists() or folder.plan_file.read_bytes() != text:
+        files.write_file(folder.plan_file, [text])

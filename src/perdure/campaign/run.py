@@ -1,0 +1,153 @@
+"""`perdure run`."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from perdure.campaign.api import Campaign
+from perdure.campaign.backends import Here, OnSlurm, Placement, Where
+from perdure.campaign.closing import report
+from perdure.campaign.execution import drive, prepare, unfinished_forks
+from perdure.campaign.locating import folder_for
+from perdure.campaign.mirrors import Mirrors
+from perdure.campaign.session import planned
+from perdure.config.file import CampaignFile, read_campaign
+from perdure.config.grid import Selection
+from perdure.config.values import from_dotted
+from perdure.engines.devices import visible_cards
+from perdure.errors import BadInput, counted, suggest
+from perdure.formatting import table
+from perdure.results.record import RunRecord
+from perdure.results.stale import OnStale
+from perdure.scheduler.progress import Progress
+from perdure.slurm.submit import show_draft
+from perdure.store.records import State
+from perdure.worker.usercode import UserCode
+
+
+def run_campaign(
+    file: str | os.PathLike[str],
+    *,
+    groups: Sequence[str] = (),
+    exp: Sequence[str] = (),
+    folds: Sequence[int] = (),
+    seeds: Sequence[int] = (),
+    set: Mapping[str, Any] | None = None,
+    slots: int | None = None,
+    force: bool = False,
+    stale: OnStale = "keep",
+    take_over: bool = False,
+    pause_after: int | None = None,
+    fill_missing: bool = False,
+    dry_run: bool = False,
+    inline: bool = False,
+    engine: str = "local",
+    detach: bool = False,
+    pull: bool = True,
+    dir: str | os.PathLike[str] | None = None,
+) -> Campaign:
+    """Train whatever is still missing, as `perdure run` does, and return the selected runs.
+
+    A run that fails does not raise: see the result's `complete`. Bad input raises `BadInput` before anything trains.
+    After saving, Ctrl-C raises `KeyboardInterrupt`, and the other leave signals raise `SystemExit`.
+    """
+    if UserCode.importing:
+        raise BadInput(
+            'run_campaign was called while its own function was imported. Put it under if __name__ == "__main__".'
+        )
+    if stale not in (options := get_args(OnStale)):
+        raise BadInput(f'--stale cannot be "{stale}". {suggest(stale, options)}')
+    where = Where(engine, slots, inline, detach)
+    campaign_file = read_campaign(Path(file))
+    if pause_after is not None and (pause_after < 1 or campaign_file.settings.train is None):
+        raise BadInput("--pause-after takes a step from 1, and needs a function that loops over run.steps.")
+    folder = folder_for(campaign_file, dir)
+    selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
+    placement = None if dry_run else where.placement(campaign_file, folder)
+    shown = campaign_file.shown if dir is None else str(dir)
+    with contextlib.ExitStack() as stack:
+        progress = stack.enter_context(Progress(bars=not inline))
+        mirrors = stack.enter_context(Mirrors(campaign_file, folder, progress))
+        if not dry_run:
+            mirrors.open(pull=pull)  # Before planning, which looks for older runs that still count.
+        overrides, here = from_dotted(set or {}), isinstance(placement, Here)
+        plans = stack.enter_context(
+            planned(campaign_file, folder, selection, overrides, progress, inline=inline, trains=here)
+        )
+        if not set:
+            plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection))
+        before = plans.campaign(folder)
+        redo = [run for run in before if run._run and not run.parent and (force or (stale == "rerun" and run.stale))]
+        if placement is None:
+            print(_intentions(before, redo))
+            if campaign_file.settings.mirror.hub and pull:
+                progress.say("note: a real run would first fetch what the Hub has, which this has not looked at")
+            if engine == "slurm":
+                again = {run.id for run in redo}
+                count = sum(run.id in again or not (run._accounted_for or run.job) for run in before)
+                show_draft(campaign_file, folder, count, slots, progress)
+            return before
+        prepare(folder, plans, before, redo, stale, progress, fill_missing=fill_missing)
+        now = plans.campaign(folder) if redo or stale != "keep" else before
+        _announce(campaign_file, now, placement, progress)
+        runs = _safe_to_begin(now, progress) if mirrors.in_doubt else now.runs
+        mirrors.begin()
+        try:
+            flags: dict[str, Any] = {"take_over": take_over, "pause_after": pause_after, "fill_missing": fill_missing}
+            drive(campaign_file, folder, plans, placement, progress, now=runs, **flags)
+        finally:
+            mirrors.finish(plans.signals, shlex.quote(shown))
+    after = plans.campaign(folder)
+    after._unmirrored = mirrors.behind and campaign_file.settings.mirror.strict
+    if detach and any(run.job for run in after):
+        progress.say(f"{after._states}. Use perdure status {shlex.quote(shown)}, or run without --detach to watch.")
+    else:
+        report(plans, after, shown, progress)
+    return after
+
+
+def _several(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | int) else list(values)
+
+
+def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
+    again = {run.id for run in redo}
+    todo = [run for run in campaign if run.id in again or not run._finished]
+
+    def verb(run: RunRecord) -> str:
+        if run.id in again:
+            return "set aside and start anew"
+        if run.state in (State.RUNNING, State.QUEUED, State.PAUSED):
+            return "leave paused" if run.state == State.PAUSED else "wait for"
+        return "start" if run.state == State.PENDING else "resume" if run.checkpoints else "start again"
+
+    listed = table(["would", "run", "id"], [[verb(run), run.name, run.id] for run in todo]) + "\n" if todo else ""
+    stale = sum(run.stale for run in campaign if run.id not in again)
+    unjudged = sum(run._finished and not run._accounted_for for run in campaign if run.id not in again)
+    tail = f"; {stale:,} stale" * bool(stale) + f"; {unjudged:,} to evaluate" * bool(unjudged) + "."
+    return f"{listed}{counted(len(todo), 'run')} to train, {len(campaign) - len(todo):,} finished{tail}"
+
+
+def _safe_to_begin(campaign: Campaign, progress: Progress) -> list[RunRecord]:
+    """While the Hub cannot be read, it may hold the work of any run that has none here."""
+    safe = [run for run in campaign if run._finished or run.checkpoints or (run.step and run.steps is None)]
+    if held := len(campaign) - len(safe):
+        progress.say(f"{counted(held, 'run')} would start from step 0, and will not. Try again, or pass --no-pull.")
+    return safe
+
+
+def _announce(file: CampaignFile, campaign: Campaign, placement: Placement, progress: Progress) -> None:
+    settings, todo = file.settings, [run for run in campaign if not run._finished]
+    at_once = f", {min(placement.at_once, len(todo))} at a time" if todo and placement.at_once else ""
+    counts = f"{counted(len(campaign), 'run')}, {len(campaign) - len(todo):,} finished, {len(todo):,} to train"
+    progress.say(f"{file.shown}: {counts}{at_once}")
+    if (queued := sum(run.state == State.QUEUED for run in todo)) and not isinstance(placement, OnSlurm):
+        progress.say(f"note: {queued:,} of them wait for Slurm. To leave them there, stop this and add --engine slurm.")
+    if todo and isinstance(placement, Here) and "gpus" not in settings.resources.model_fields_set:
+        with contextlib.suppress(BadInput):
+            if visible_cards():
+                progress.say('note: training on the CPU. To use this machine\'s GPUs, set "gpus" under [resources].')

@@ -1,0 +1,124 @@
+"""The commands that control runs."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from perdure.campaign.api import Campaign, load
+from perdure.cli import options
+from perdure.config.values import parse_assignments, strict_json
+from perdure.errors import BadInput, printable
+from perdure.results.record import RunRecord
+from perdure.store.records import State
+
+Values = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="A value is TOML, or else text.")]
+AnyRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that are unfinished.")]
+BegunRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that have begun.")]
+By = Annotated[str | None, typer.Option(help="Who to record as having asked. By default, user@host.")]
+
+
+def steer(
+    campaign: options.CampaignPath,
+    run: options.RunName,
+    values: Values = None,
+    json: options.Json = False,
+    by: By = None,
+    dir: options.Dir = None,
+) -> None:
+    """Change a run's steerable values. Returns once the change is durable, with the first step that uses it."""
+    found, changes = load(campaign, dir=dir), parse_assignments(values or [])
+    try:
+        record = found[run]
+    except BadInput as error:
+        order = "The run comes before the values: perdure steer CAMPAIGN RUN KEY=VALUE."
+        raise error if values else BadInput(f"{order} {error}") from None
+    step = found.steer(record.id, changes, by=by)
+    if json:
+        print(strict_json({"run": record.id, "step": step, "values": changes}))
+    else:
+        print(printable(f"{record.name}: {' '.join(values or [])} from step {step}"))
+
+
+def _each(path: Path, dir: Path | None, run: str | None, *, begun: bool = False) -> tuple[Campaign, list[RunRecord]]:
+    campaign = load(path, dir=dir, all=True)
+    if run is not None:
+        return campaign, [campaign[run]]
+    runs = [run for run in campaign if not run._finished and (not begun or run.step or run.pid)]
+    if not runs:
+        raise BadInput(f"{path} has no unfinished run{' that has begun' if begun else ''}.")
+    return campaign, runs
+
+
+def _tell(runs: list[RunRecord], act: Callable[[str], int | None], wording: str) -> None:
+    for run in runs:
+        try:
+            print(printable(f"{run.name}: {wording.format(step=act(run.id))}"), flush=True)
+        except BadInput as error:
+            if len(runs) == 1:
+                raise
+            print(printable(str(error)), file=sys.stderr)  # It has finished meanwhile.
+
+
+def _note_idle(runs: list[RunRecord], what: str) -> None:
+    if any(run.state != State.RUNNING for run in runs):
+        print(
+            f"note: a driver that is still at work {what} by itself; otherwise run the campaign again", file=sys.stderr
+        )
+
+
+def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
+    """Hold a run until resume. It saves at its next boundary, and frees its slot."""
+    found, runs = _each(campaign, dir, run)
+    # All are held before any is waited for, and those that wait in the queue first, or they would take the freed slots.
+    for record in sorted(runs, key=lambda record: record.state == State.RUNNING) if run is None else ():
+        with contextlib.suppress(BadInput):  # It has finished meanwhile, which is reported below.
+            found._control(record.id, by, 0).pause()
+    _tell(runs, lambda id: found.pause(id, by=by), "paused at step {step}")
+
+
+def resume(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
+    """Lift a pause."""
+    found, runs = _each(campaign, dir, run)
+    runs = [record for record in runs if run is not None or record.state == State.PAUSED]
+    if not runs:
+        print("note: no run is paused. After a kill or a failure, perdure run goes on by itself", file=sys.stderr)
+    _tell(runs, lambda id: found.resume(id, by=by), "goes on from step {step}")
+    _note_idle(runs, "picks it up")
+
+
+def save(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
+    """Write a checkpoint at a run's next boundary."""
+    found, runs = _each(campaign, dir, run, begun=True)
+    _tell(runs, lambda id: found.save(id, by=by), "saved at step {step}")
+
+
+def stop(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
+    """End a run's loop at its next boundary, as break would. It is then done, and steered."""
+    found, runs = _each(campaign, dir, run, begun=True)
+    _tell(runs, lambda id: found.stop(id, by=by), "ends after step {step}")
+    _note_idle(runs, "runs the code after the loop")
+
+
+def fork(
+    campaign: options.CampaignPath,
+    run: options.RunName,
+    values: Values = None,
+    at: Annotated[
+        int | None, typer.Option(metavar="STEP", help="By default its end, or its newest checkpoint.")
+    ] = None,
+    no_train: Annotated[bool, typer.Option("--no-train", help="Leave its training to perdure run.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Set the same fork aside, and make it anew.")] = False,
+    json: options.Json = False,
+    dir: options.Dir = None,
+) -> None:
+    """Make a new run from any step of another, with other values. This also trains a finished run further."""
+    with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+        made = load(campaign, dir=dir).fork(
+            run, parse_assignments(values or []), at=at, train=not no_train, force=force
+        )
+    print(strict_json(made._json()) if json else printable(f"{made.name} ({made.id}): {made.state}"))
+    raise typer.Exit(0 if no_train or made._complete else 1)

@@ -1,0 +1,143 @@
+"""`perdure eval`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from perdure.cli import guard, options
+from perdure.errors import BadInput
+
+_CAMPAIGN_ONLY = ("fill_missing", "groups", "exp", "folds", "seeds", "inline", "dir")
+_STAGES_ONLY = ("recovery_stage", "job_pattern")
+_GUARD = ("gpu", "pause_at", "resume_at", "poll_seconds", "safe_readings", "query_failures", "sensor", "status_file")
+_FOREIGN_ONLY = ("command", "output_dir", "steps", "cuda", "timeout", "retries", *_STAGES_ONLY, *_GUARD)
+
+
+def evaluate(
+    context: typer.Context,
+    what: Annotated[
+        str | None, typer.Argument(metavar="CAMPAIGN|PATTERN", help="A pattern has {step}: 'runs/*/ep{step}.pt'.")
+    ] = None,
+    function: Annotated[str | None, typer.Option(help='The evaluator, such as "judge.py:evaluate".')] = None,
+    fraction: Annotated[
+        float | None, typer.Option("--window", "--fraction", help="The last share of the steps. [default: 0.1]")
+    ] = None,
+    every: Annotated[int | None, typer.Option(help="Steps between snapshots, counted back from the last.")] = None,
+    episodes: Annotated[int | None, typer.Option("--eval-episodes", help="For each snapshot. [default: 8]")] = None,
+    seed: Annotated[int | None, typer.Option("--eval-seed", help="The evaluator's own. [default: 30000]")] = None,
+    slots: Annotated[int | None, typer.Option("--slots", "--max-workers", help="Evaluators at a time.")] = None,
+    allow_missing: options.AllowMissing = False,
+    force: Annotated[bool, typer.Option("--force", help="Set the old scores aside, and evaluate anew.")] = False,
+    stale: Annotated[
+        Literal["keep", "rerun", "accept"], typer.Option(help="What to do with scores whose code has changed since.")
+    ] = "keep",
+    fill_missing: options.FillMissing = False,
+    groups: options.Groups = None,
+    exp: options.Experiments = None,
+    folds: options.Folds = None,
+    seeds: options.Seeds = None,
+    inline: Annotated[bool, typer.Option("--inline", help="Evaluate in this process, for a debugger.")] = False,
+    dir: options.Dir = None,
+    stage: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A folder with a status.json.")] = None,
+    recovery_stage: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="Its completed jobs replace the stage's.")
+    ] = None,
+    job_pattern: Annotated[str | None, typer.Option(metavar="REGEX", help="Only the jobs whose names have it.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="A pattern's last step. By default its highest.")] = None,
+    command: Annotated[str | None, typer.Option(help="An evaluator program, in place of --function.")] = None,
+    output_dir: Annotated[Path | None, typer.Option(help="For scores and status.json. [default: runs/eval]")] = None,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Give each evaluator a card, and guard it.")] = False,
+    timeout: Annotated[str | None, typer.Option(help='How long one may make no progress, such as "10m".')] = None,
+    retries: Annotated[int | None, typer.Option(min=0, help="Further tries after a crash. [default: 1]")] = None,
+    gpu: guard.Gpu = None,
+    pause_at: guard.PauseAt = None,
+    resume_at: guard.ResumeAt = None,
+    poll_seconds: guard.PollSeconds = None,
+    safe_readings: guard.SafeReadings = None,
+    query_failures: guard.QueryFailures = None,
+    sensor: guard.SensorCommand = None,
+    status_file: guard.GuardStatus = None,
+) -> None:
+    """Evaluate final windows.
+
+    Give it a campaign, which takes its defaults from [evaluate], or checkpoints that another trainer wrote. The flags
+    from --stage on are only for such checkpoints.
+    """
+    from perdure.campaign.evaluate import evaluate_campaign
+    from perdure.config.grid import Selection
+    from perdure.external.patterns import STEP
+
+    if (what is None) == (not stage):
+        raise BadInput("Give one of: a campaign, a pattern such as 'runs/*/ep{step}.pt', or --stage NAME=PATH.")
+    given = context.params
+    settings = {"function": function, "window": fraction, "every": every, "episodes": episodes, "seed": seed}
+    if what is None or STEP.search(what):
+        _refuse(given, _CAMPAIGN_ONLY + (_STAGES_ONLY if what else ("steps",)), "a pattern" if what else "--stage")
+        raise typer.Exit(_evaluate_foreign(given, settings))
+    if not Path(what).exists() and not what.endswith(".toml"):
+        raise BadInput(
+            f"{what}: no such campaign. A pattern of checkpoints has {{step}}, as in 'runs/*/ep{{step}}.pt'."
+        )
+    _refuse(given, _FOREIGN_ONLY, f"{what}, which is read as a campaign since it has no {{step}}")
+    campaign = evaluate_campaign(
+        Path(what),
+        dir,
+        Selection(groups or (), exp or (), folds or (), seeds or ()),
+        settings,
+        slots=slots,
+        fill_missing=fill_missing,
+        force=force,
+        stale=stale,
+        inline=inline,
+    )
+    forgiven = allow_missing and all(run._accounted_for or not run._finished for run in campaign)
+    raise typer.Exit(0 if campaign.complete or forgiven else 1)
+
+
+def _is_given(value: object) -> bool:
+    return value is not None and value is not False and value not in ((), [])
+
+
+def _refuse(given: dict[str, Any], names: tuple[str, ...], mode: str) -> None:
+    for name in names:
+        if _is_given(given[name]):
+            raise BadInput(f"--{name.replace('_', '-')} does not apply to {mode}.")
+
+
+def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
+    from perdure.campaign.evaluate import FLAGS
+    from perdure.config.file import from_flags
+    from perdure.config.settings import Evaluate, Thermal, WindowTable
+    from perdure.config.tables import parse_duration
+    from perdure.external import patterns, stages
+    from perdure.external.evaluate import Options, evaluate_foreign
+
+    command = guard.command_words("--command", given["command"])
+    if (command is None) == (settings["function"] is None):
+        raise BadInput('Name one evaluator: --function "judge.py:evaluate", or --command "python judge.py".')
+    evaluation = from_flags(WindowTable if command else Evaluate, settings, FLAGS).evaluation(command)
+    try:
+        timeout = None if given["timeout"] is None else parse_duration(given["timeout"]) or None
+    except ValueError as error:
+        raise BadInput(f"--timeout {given['timeout']}: {error}.") from None
+    guarded = any(_is_given(given[name]) for name in _GUARD)
+    chosen = Options(
+        output=Path(given["output_dir"] or "runs/eval"),
+        workers=given["slots"],
+        cuda=given["cuda"],
+        gpu=guard.checked_card(given["gpu"]),
+        thermal=from_flags(Thermal, guard.thermal_flags(given)) if guarded else None,
+        guard_status=given["status_file"] and Path(given["status_file"]),
+        timeout=timeout,
+        retries=1 if given["retries"] is None else given["retries"],
+        force=given["force"],
+        stale=given["stale"],
+    )
+    if given["what"] is not None:
+        found = patterns.find_by_pattern(given["what"], evaluation.window, evaluation.every, given["steps"])
+    else:
+        named = list(given["stage"]), list(given["recovery_stage"] or [])
+        found = stages.find_in_stages(*named, given["job_pattern"], evaluation.window, evaluation.every)
+    verdict = evaluate_foreign(found, evaluation, chosen)
+    return int(verdict.failed or (verdict.missing and not given["allow_missing"]))

@@ -1,0 +1,159 @@
+"""The commands that only read."""
+
+import codecs
+import csv
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from perdure.campaign.api import Campaign, load
+from perdure.cli import options
+from perdure.config.goal import Goal
+from perdure.config.values import strict_json
+from perdure.errors import printable
+from perdure.formatting import duration, number, spreadsheet_cell, table
+from perdure.results.record import RunRecord
+from perdure.store.layout import log_files
+from perdure.store.mirrors import KINDS, Ledger
+from perdure.store.records import State
+
+
+def opened(path: Path, dir: Path | None, *, all: bool = False) -> Campaign:
+    campaign = load(path, dir=dir, all=all)
+    if campaign._plan is None:
+        print(f"note: nothing has been run in {campaign.folder} yet", file=sys.stderr)
+    elif campaign.changed:
+        print("note: the campaign file has changed since it was last run; this is the plan from then", file=sys.stderr)
+    return campaign
+
+
+def status(
+    campaign: options.CampaignPath,
+    json: options.Json = False,
+    all: options.All = False,
+    changes: Annotated[bool, typer.Option("--changes", help="List what each run was told, when and by whom.")] = False,
+    dir: options.Dir = None,
+) -> None:
+    """Show every run's state."""
+    found = opened(campaign, dir, all=all)
+    if json:
+        print(strict_json({"runs": [run._json() for run in found]}))
+    elif changes:
+        rows = [_change_row(run, change) for run in found for change in run.changes]
+        print(table(["run", "step", "change", "by", "time", ""], rows, right=[1]))
+    elif found.runs:
+        metrics = [Goal.parse(found.goal).metric] if found.goal else []
+        rows = [_status_row(run, metrics) for run in found]
+        print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
+        print(found._states)
+        for ledger in filter(None, (Ledger.in_use(found._store, kind) for kind in KINDS)):
+            print(printable(ledger.shortfall() or f"{ledger.title} is up to date."))
+
+
+def _change_row(run: RunRecord, change: dict[str, Any]) -> list[str]:
+    what = " ".join(f"{name}={strict_json(value)}" for name, value in change["values"].items()) or change["command"]
+    remark = f"refused: {change['refused']}" if change["refused"] else "waiting" if change["waiting"] else ""
+    return [run.name, str(change["step"] or ""), what, change["by"], change["time"] or "", remark]
+
+
+def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
+    begun = run.attempts > 0 and run.state != State.PENDING
+    step = f"{run.step}/{run.steps}" if run.steps is not None else str(run.step or "")
+    values = ["" if (value := run.value(metric)) is None else number(value) for metric in metrics]
+    marks = ["stale"] * run.stale + ["steered"] * run.steered
+    marks += [_job_remark(run.state, **run.job)] if run.job else []
+    if run.hub and run.hub["behind"]:
+        marks += ["not on the Hub yet" if run.hub["step"] is None else f"the Hub has step {run.hub['step']}"]
+    errors = [run.error, *run.warnings]
+    if run.evaluation and run.state == State.DONE:
+        episodes, errors = run.evaluation["episodes"], [*errors, run.evaluation["error"]]
+        marks += [f"{episodes['completed']:,}/{episodes['planned']:,} episodes"]
+        marks += ["evaluated by older code"] * (run.evaluation["stale"] and not run.stale)
+    remarks = "; ".join([*marks, *(text.partition("\n")[0][:240] for text in errors if text)])
+    return [run.name, run.id[:8], run.state, step, duration(run.seconds) if begun else "", *values, remarks]
+
+
+def _job_remark(run_state: str, id: str, state: str, reason: str) -> str:
+    if state == "PENDING":
+        ours = {
+            "None": "",
+            "Dependency": ": for the check of the nodes, or earlier arrays",
+            "JobArrayTaskLimit": ": max_jobs",
+        }
+        return f"job {id} waits{ours.get(reason, f': {reason}')}"
+    return f"job {id}" + (" will get to it" if run_state == State.QUEUED else "")
+
+
+def logs(
+    campaign: options.CampaignPath,
+    run: options.RunName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
+    dir: options.Dir = None,
+) -> None:
+    """Print a run's output.
+
+    It covers every attempt, replay and evaluation.
+    """
+    record = opened(campaign, dir)[run]
+    printed: dict[Path, int] = {}
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    if record.state == State.PENDING:
+        print(f"note: {printable(record.name)} has not begun", file=sys.stderr)
+    elif record.hub and record._run and not any(path.exists() for path in log_files(record._run).values()):
+        print("note: logs stay on the machine that trained the run", file=sys.stderr)
+    while True:
+        files = log_files(record._run) if record._run else {}
+        for title, path in files.items():
+            if path not in printed and len(files) > 1:
+                print(f"--- {title} ---", file=sys.stderr, flush=True)
+            printed[path] = _print_from(path, printed.get(path, 0), decoder)
+        judging = record.evaluation is not None and record.evaluation["state"] == "running"
+        if not follow or (not judging and (record._finished or record.state in (State.FAILED, State.PAUSED))):
+            return
+        time.sleep(0.3)
+        record = load(campaign, dir=dir)[record.id]
+
+
+def _print_from(path: Path, offset: int, decoder: codecs.IncrementalDecoder) -> int:
+    if not path.exists():
+        return offset
+    with path.open("rb") as file:
+        file.seek(offset)
+        while chunk := file.read(1 << 20):
+            text = decoder.decode(chunk)
+            # A terminal gets progress bars' returns, but no escape that could drive it.
+            print("\r".join(map(printable, text.split("\r"))) if sys.stdout.isatty() else text, end="", flush=True)
+        return file.tell()
+
+
+def metrics(
+    campaign: options.CampaignPath,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all.")] = None,
+    format: Annotated[Literal["jsonl", "csv"], typer.Option(help="How to print the rows.")] = "jsonl",
+    system: Annotated[bool, typer.Option("--system", help="The rows of run.log_system instead.")] = False,
+    window: Annotated[bool, typer.Option("--window", help="The episodes of the final window instead.")] = False,
+    all: options.All = False,
+    dir: options.Dir = None,
+) -> None:
+    """Print the logged values: one row for each run and step."""
+    found = opened(campaign, dir, all=all)
+    records = found.runs if run is None else [found[run]]
+
+    def rows() -> Iterator[dict[str, object]]:
+        for record in records:
+            for row in record.episodes() if window else record.rows(system=system):
+                yield {"run": record.id, "step": row["step"], **row} | {"run": record.id}
+
+    if format == "jsonl":
+        for row in rows():
+            print(strict_json(row))
+        return
+    # Read twice, so that the header is known without holding the rows.
+    columns = list({"run": None, "step": None} | {name: None for row in rows() for name in row})
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(spreadsheet_cell(name) for name in columns)
+    writer.writerows([spreadsheet_cell(row.get(name)) for name in columns] for row in rows())

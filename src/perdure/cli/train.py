@@ -1,0 +1,97 @@
+"""The commands that train, and the one that writes something to train."""
+
+import sys
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from perdure.cli import options
+from perdure.config.values import from_dotted, parse_assignments
+from perdure.errors import BadInput, listing, printable, suggest
+
+EXAMPLES = "digits, fashion, own, marl, chess, chess-gpu, ataxx, ataxx-gpu, phantoms or luna16."
+
+
+def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES)]) -> None:
+    """Write a working example into the current folder."""
+    shipped = resources.files("perdure") / "examples"
+    examples = {folder.name: folder for folder in shipped.iterdir() if (folder / f"{folder.name}.toml").is_file()}
+    if example not in examples:
+        raise BadInput(f'There is no example "{example}". {suggest(example, sorted(examples))}')
+    contents = {Path(file.name): file.read_bytes() for file in examples[example].iterdir() if file.is_file()}
+    if edited := [path for path, content in contents.items() if path.exists() and path.read_bytes() != content]:
+        raise BadInput(
+            f"This folder already has {listing(edited)}, with other content. Move it, or use another folder."
+        )
+    for path, content in contents.items():
+        path.write_bytes(content)
+    print(f"Wrote {listing(sorted(contents))}. Next: perdure run {example}.toml", file=sys.stderr)
+
+
+def run(
+    file: options.File,
+    groups: options.Groups = None,
+    exp: options.Experiments = None,
+    folds: options.Folds = None,
+    seeds: options.Seeds = None,
+    assignments: options.Set = None,
+    slots: Annotated[int | None, typer.Option(help="Runs at a time. By default, as many as the machine fits.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Set the old results aside, and train anew.")] = False,
+    stale: Annotated[
+        Literal["keep", "rerun", "accept"], typer.Option(help="What to do with runs whose code has changed since.")
+    ] = "keep",
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Take runs without checkpoints from a silent owner on another host.")
+    ] = False,
+    pause_after: Annotated[int | None, typer.Option(metavar="STEPS", help="Hold each run at this step.")] = None,
+    fill_missing: options.FillMissing = False,
+    allow_missing: options.AllowMissing = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be trained, and change nothing.")] = False,
+    inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
+    engine: Annotated[str, typer.Option(help="Where to train: local, slurm or ray.")] = "local",
+    detach: Annotated[bool, typer.Option("--detach", help="With slurm: submit the jobs, and return.")] = False,
+    no_pull: Annotated[bool, typer.Option("--no-pull", help="Fetch no runs from the Hub first.")] = False,
+    dir: options.Dir = None,
+) -> None:
+    """Train and evaluate whatever is still missing. After any interruption, run the same command again."""
+    from perdure.campaign.run import run_campaign
+
+    campaign = run_campaign(
+        file,
+        groups=groups or (),
+        exp=exp or (),
+        folds=folds or (),
+        seeds=seeds or (),
+        set=parse_assignments(assignments or []),
+        slots=slots,
+        force=force,
+        stale=stale,
+        take_over=take_over,
+        pause_after=pause_after,
+        fill_missing=fill_missing,
+        dry_run=dry_run,
+        inline=inline,
+        engine=engine,
+        detach=detach,
+        pull=not no_pull,
+        dir=dir,
+    )
+    forgiven = allow_missing and not campaign._unmirrored and all(run._accounted_for for run in campaign)
+    submitted = detach and all(run._complete or run.job for run in campaign)
+    raise typer.Exit(0 if dry_run or submitted or campaign.complete or forgiven else 1)
+
+
+def verify(
+    file: options.File,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="Which run. By default, the first.")] = None,
+    steps: Annotated[int | None, typer.Option(help="End the loop after this many steps.")] = None,
+    assignments: options.Set = None,
+) -> None:
+    """Check that a run resumes exactly. It trains in scratch space, and names the first state that a kill changes."""
+    from perdure.campaign import verify
+
+    verdict = verify.verify(file, run, steps, from_dotted(parse_assignments(assignments or [])))
+    print(printable(verdict.text))
+    raise typer.Exit(0 if verdict.exact else 1)

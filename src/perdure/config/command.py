@@ -1,0 +1,71 @@
+"""How a run's values reach a program: as whole arguments and as environment variables, never through a shell."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from perdure.config.fingerprints import Source, Sources, fingerprint
+from perdure.config.identity import Identity
+from perdure.config.values import Values, flatten
+from perdure.errors import BadInput, suggest
+
+RESERVED = ("seed", "fold", "folds", "folder", "config_file")
+
+_PLACEHOLDER = re.compile(r"\{(\{[\w.-]+\})\}|(?<!\$)\{([\w.-]+)\}")
+_FORMATTED = re.compile(r"(?<![${])\{([\w.-]+)[:!][^{}\s]{0,20}\}")
+_SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".lua", ".pl", ".rb")
+# Linux refuses to start a program if one environment variable is over 128 KiB.
+_MAX_VARIABLE = 30_000
+
+
+def placeholders(config: Values, seed: int, fold: int | None, folds: int | None, folder: str, file: str) -> Values:
+    for name in RESERVED:
+        if name in config:
+            raise BadInput(f'the config has "{name}", which Perdure itself gives to a command. Use another name.')
+    values = config | {".".join(path): value for path, value in flatten(config)}
+    values |= {"seed": seed, "folder": folder, "config_file": file}
+    return values if fold is None else values | {"fold": fold, "folds": folds}
+
+
+def substitute(command: list[str], values: Mapping[str, Any]) -> list[str]:
+    """Fill each `{name}`, once. `{{name}}` gives `{name}`, and any other brace is left alone."""
+
+    def fill(match: re.Match[str]) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return escaped
+        if name not in values:
+            mend = "Add a count, such as folds = 5." if name in ("fold", "folds") else suggest(name, values)
+            raise BadInput(f'"command" uses {{{name}}}, which has no value. {mend}')
+        if "\0" in (text := _text(values[name])):
+            raise BadInput(f'"{name}" holds a NUL character, which no argument can. Read it from {{config_file}}.')
+        return text
+
+    for match in (match for argument in command for match in _FORMATTED.finditer(argument)):
+        if match[1] in values:
+            raise BadInput(f'"command" uses {match[0]}, but a value cannot be formatted. Write {{{match[1]}}}.')
+    return [_PLACEHOLDER.sub(fill, argument) for argument in command]
+
+
+def environment(identity: Identity, folder: Path, config_file: Path) -> dict[str, str]:
+    variables: Values = {"SEED": identity.seed, "FOLDER": str(folder), "CONFIG": str(config_file)}
+    if identity.fold is not None:
+        variables |= {"FOLD": identity.fold, "FOLDS": identity.folds}
+    for path, value in flatten(identity.config):
+        variables["CONFIG_" + re.sub(r"[^A-Z0-9]", "_", "_".join(path).upper())] = value
+    texts = {f"PERDURE_{name}": _text(value) for name, value in variables.items()}
+    return {name: text for name, text in texts.items() if len(text) <= _MAX_VARIABLE and "\0" not in text}
+
+
+def scripts(command: list[str], root: Path) -> Sources:
+    """The fingerprints of the scripts that a command names."""
+    names = [
+        name for name in command if name.endswith(_SCRIPT_SUFFIXES) and len(name) < 256 and (root / name).is_file()
+    ]
+    return {name: Source(path=name, fingerprint=fingerprint((root / name).read_bytes(), name)) for name in names}
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,62 @@
+"""Fingerprints of the user's code, which mark a run as stale but are no part of its id."""
+
+import ast
+import warnings
+from pathlib import Path
+from typing import TypedDict
+
+from perdure.config.identity import text_digest
+
+
+class Source(TypedDict):
+    #: Relative to the campaign file's folder. None for a built-in recipe, whose fingerprint is its behaviour version.
+    path: str | None
+    fingerprint: str
+
+
+#: By module name, or by path for the scripts of a command.
+Sources = dict[str, Source]
+
+
+def fingerprint(source: bytes, name: str) -> str:
+    """For Python, blind to comments, docstrings and layout."""
+    if not name.endswith(".py"):
+        return text_digest(source)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+        for node in ast.walk(tree):
+            has_docstring = isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef)
+            if has_docstring and ast.get_docstring(node) is not None:  # type: ignore[arg-type]
+                del node.body[0]  # type: ignore[attr-defined]
+        # Unlike ast.dump, this spelling does not change whenever Python adds a field to a node.
+        return text_digest(ast.unparse(tree).encode(errors="backslashreplace"))
+    except (SyntaxError, ValueError, RecursionError):
+        return text_digest(source)
+
+
+class CurrentCode:
+    """The code as it is now, read without importing it."""
+
+    def __init__(self, root: Path | None, planned: Sources) -> None:
+        """Without a `root`, as when the runs were moved away from the code, the plan's record stands in."""
+        self._root = root
+        self._planned = planned
+        self._read: dict[str, str] = {}
+
+    def changes(self, recorded: Sources) -> dict[str, str]:
+        """The present fingerprint of each recorded source that has changed."""
+        now = {name: self._fingerprint(name, source) for name, source in recorded.items()}
+        return {name: value for name, value in now.items() if value != recorded[name]["fingerprint"]}
+
+    def _fingerprint(self, name: str, recorded: Source) -> str:
+        latest = self._planned.get(name, recorded)
+        path = latest["path"]
+        if path is None or self._root is None:
+            return latest["fingerprint"]
+        if path not in self._read:
+            try:
+                self._read[path] = fingerprint((self._root / path).read_bytes(), path)
+            except OSError:
+                self._read[path] = "missing"
+        return self._read[path]

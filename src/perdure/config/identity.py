@@ -1,0 +1,96 @@
+"""What makes two runs the same run."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+import xxhash
+
+from perdure.config.values import KeyPath, Values, canonical, holds, lookup, merge, nest
+
+ID_LENGTH = 16
+
+
+class Era(TypedDict):
+    """A part of a fork's history that one of its ancestors trained."""
+
+    until: int
+    #: The ancestor's first config, and the step and values of each change to it.
+    config: Values
+    changes: list[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Everything that a run's id is a hash of."""
+
+    function: str | None
+    command: list[str] | None
+    config: Values
+    seed: int
+    fold: int | None
+    folds: int | None
+    patience: int | None
+    #: The goal, only where `patience` makes it decide when the run ends.
+    stopping_goal: str | None
+    inputs: dict[str, str]
+    lineage: list[Era] | None = None
+
+    @property
+    def forked_at(self) -> int:
+        return self.lineage[-1]["until"] if self.lineage else 0
+
+    def hashed(self) -> str:
+        # Unset parts are left out, so that a later version can add one and keep every id.
+        parts = {name: value for name, value in vars(self).items() if value is not None}
+        return hashlib.sha256(canonical(parts).encode()).hexdigest()[:ID_LENGTH]
+
+
+def complete(config: Values, assumed: Values, fields: list[KeyPath], defaults: Values) -> tuple[Values, Values]:
+    """An older run's config with the fields that were added since, and what it is now assumed to have had.
+
+    `fields` are today's, outer ones first, and `defaults` are by dotted name. What was assumed once stays.
+    """
+    assumed = dict(assumed)
+    for path in fields:
+        name = ".".join(path)
+        if isinstance(lookup(config, path[:-1]), dict) and not holds(config, path):
+            if name in defaults:
+                assumed.setdefault(name, defaults[name])
+            if name in assumed:
+                config = merge(config, nest(path, assumed[name]))
+    return config, assumed
+
+
+def text_digest(raw: bytes) -> str:
+    """The same for text that differs only in its line ends."""
+    return xxhash.xxh3_64_hexdigest(raw.replace(b"\r\n", b"\n"))
+
+
+def content_digest(path: Path) -> str:
+    """Of a file's bytes, or of the names and bytes of a folder's files. Hidden files and caches do not count."""
+    digest = xxhash.xxh3_128()
+    if path.is_dir():
+        for file in _files_under(path, frozenset()):
+            digest.update(canonical([file.relative_to(path).as_posix(), content_digest(file)]).encode())
+    else:
+        with path.open("rb") as stream:
+            while chunk := stream.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _files_under(folder: Path, above: frozenset[str]) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link that leads back up.
+        return
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if entry.is_dir():
+            yield from _files_under(entry, above | {real})
+        elif entry.is_file():
+            yield entry

@@ -1,0 +1,160 @@
+"""From a campaign's values to the user's dataclass, and back to plain data."""
+
+import contextlib
+import dataclasses
+import enum
+import json
+import math
+import types
+import typing
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from perdure.config.fields import bounds_of, steerable_fields
+from perdure.config.steering import Steerable
+from perdure.config.validation import Invalid, validate
+from perdure.config.values import KeyPath, Values, canonical, lookup, merge, nest
+from perdure.errors import BadInput, suggest
+
+_WRAPPERS = (typing.Union, types.UnionType, typing.Annotated)
+#: A field's path, its type, and the field.
+_Field = tuple[KeyPath, Any, "dataclasses.Field[Any]"]
+
+
+class UntypedConfig(dict[str, Any]):
+    """The campaign's values, for a function that names no dataclass: a dict whose keys are attributes too."""
+
+    def __init__(self, values: Values) -> None:
+        super().__init__({key: UntypedConfig(v) if isinstance(v, dict) else v for key, v in values.items()})
+        self.__dict__ = self
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f'The campaign gives no "{name}". {suggest(name, self)}')
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UntypedConfig, (dict(self),)
+
+
+class ConfigType:
+    """The dataclass that a training function names, or none."""
+
+    def __init__(self, kind: type | None) -> None:
+        self._kind = kind
+        self._fields: list[_Field] = []
+        if kind is not None:
+            try:
+                self._adapter: TypeAdapter[Any] = TypeAdapter(kind)
+                self._adapter.rebuild(raise_errors=True)
+                self._fields = list(_fields(kind, (), frozenset()))
+            except (PydanticUserError, NameError) as error:
+                raise BadInput(
+                    f"{kind.__name__} has a field whose type a campaign file cannot give. Use numbers, text, paths, "
+                    f"enums, lists, dicts and dataclasses. ({str(error).splitlines()[0].partition('. Set ')[0]})"
+                ) from None
+
+    def build(self, values: Values) -> Any:
+        """The object that the function sees. Raises `Invalid`."""
+        if self._kind is None:
+            return UntypedConfig(json.loads(json.dumps(values)))
+        config = validate(self._adapter, self._kind, values, self._kind.__name__)
+        for name, value, bounds in steerable_fields(config):
+            if not bounds.admit(value):
+                raise Invalid(tuple(name.split(".")), f" = {value}, but it should be {bounds}.")
+        return config
+
+    def over_defaults(self, values: Values) -> Values:
+        """A table changes the keys that it names in its field's default, and leaves the others as they were there."""
+        for path, _, field in self._fields:
+            given = lookup(values, path)
+            if isinstance(given, dict) and given and (below := _own_values(_default_of(field), path)):
+                values = merge(values, nest(path, merge(below, given)))
+        return values
+
+    def resolve(self, values: Values) -> Values:
+        """The whole config in one spelling, defaults included. Raises `Invalid`."""
+        if self._kind is None:
+            return typing.cast(Values, _plain(values, ()))
+        given = _plain(self.build(values), ())
+        # Defaults are not validated the first time, and a worker builds its config from what this returns.
+        resolved: Values = _plain(self.build(given), ())
+        for name, value in resolved.items():
+            if value != given[name] and canonical(value) != canonical(given[name]):
+                raise Invalid(
+                    (name,), ", which __post_init__ changes again each time. Compute that value in a property instead."
+                )
+        return resolved
+
+    def fields(self) -> tuple[list[KeyPath], Values]:
+        """Every field's path, outer ones first, and the defaults by dotted name."""
+        defaults = {}
+        for path, hint, field in self._fields:
+            default = _default_of(field)
+            if default is not dataclasses.MISSING:
+                holder = dataclasses.make_dataclass("Holder", [("value", hint)])
+                with contextlib.suppress(Invalid):  # No run can have a default that its own type refuses.
+                    typed: Any = validate(TypeAdapter(holder), holder, {"value": _plain(default, path)}, "")
+                    defaults[".".join(path)] = _plain(typed.value, path)
+        return [path for path, _, _ in self._fields], defaults
+
+    def steerable(self) -> Steerable:
+        schemas = {}
+        for path, hint, field in self._fields:
+            if (bounds := bounds_of(field)) is not None:
+                limits = {"minimum": bounds.min, "maximum": bounds.max}
+                finite = {key: limit for key, limit in limits.items() if limit is not None and math.isfinite(limit)}
+                schemas[".".join(path)] = TypeAdapter(hint).json_schema() | finite
+        return schemas
+
+
+def _default_of(field: "dataclasses.Field[Any]") -> Any:
+    return field.default_factory() if callable(field.default_factory) else field.default
+
+
+def _own_values(default: Any, path: KeyPath) -> Values:
+    """What a default has that its class would not give by itself, so that derived fields are still derived anew."""
+    kind: Any = type(default)
+    if not isinstance(default, dict) and not dataclasses.is_dataclass(kind):
+        return {}
+    try:
+        usual = _plain(type(default)(), path)
+    except (TypeError, ValueError):  # Its class has fields without defaults.
+        usual = {}
+    return {key: value for key, value in _plain(default, path).items() if key not in usual or usual[key] != value}
+
+
+def _fields(kind: Any, prefix: KeyPath, above: frozenset[type]) -> Iterator[_Field]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    for field in dataclasses.fields(kind):
+        if field.init:
+            path, hint = (*prefix, field.name), hints[field.name]
+            yield path, hint, field
+            members = typing.get_args(hint) if typing.get_origin(hint) in _WRAPPERS else (hint,)
+            inner = [m for m in members if isinstance(m, type) and dataclasses.is_dataclass(m) and m not in above]
+            if len(inner) == 1:
+                yield from _fields(inner[0], path, above | {kind})
+
+
+def _plain(value: Any, path: KeyPath) -> Any:
+    if isinstance(value, enum.Enum):
+        return _plain(value.value, path)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return {name: _plain(getattr(value, name), (*path, name)) for name in names}
+    if isinstance(value, dict):
+        return {str(_plain(key, path)): _plain(item, (*path, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, path) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((_plain(item, path) for item in value), key=canonical)
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    try:
+        return to_jsonable_python(value)
+    except PydanticSerializationError:
+        raise Invalid(path, f" = {value!r}, which is not plain data. Name the choice with text instead.") from None

@@ -1,0 +1,251 @@
+"""The keys of a campaign file. The comment on each is its description in campaign.schema.json."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator, model_validator
+
+from perdure.config.clusters import Ray, Slurm
+from perdure.config.goal import Goal
+from perdure.config.mirror import Mirror
+from perdure.config.tables import Duration, DurationText, PositiveDuration, Text, parse_duration, positive
+from perdure.config.values import canonical, flatten
+from perdure.config.window import MAX_EPISODES, Evaluation
+
+MAX_PROCESSES = 256
+
+
+def _interval(value: Any) -> int | float:
+    """An integer is a number of steps, and a float is seconds."""
+    if isinstance(value, str):
+        return positive(parse_duration(value))
+    if type(value) not in (int, float) or not 1 <= value < math.inf or value % 1:
+        raise ValueError('it should be a number of steps, or a duration such as "5m"')
+    return int(value)
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    if not items:
+        raise ValueError("an empty list leaves nothing to run. List at least one value")
+    if len(set(map(canonical, items))) < len(items):
+        raise ValueError("a value is listed twice. Remove one")
+    return items
+
+
+def _experiment_folds(value: Any) -> int | list[int]:
+    if type(value) is int and value >= 1:
+        return value
+    if isinstance(value, list) and all(type(fold) is int and fold >= 0 for fold in value):
+        return _distinct(value)
+    raise ValueError("it should be a count such as 5, or some of the campaign's folds such as [0, 1]")
+
+
+def _window(share: float) -> float:
+    if not 0 < share <= 1:
+        raise ValueError("it should be the last share of the steps: above 0 and at most 1, such as 0.1")
+    return share
+
+
+def _gpus(share: float) -> float:
+    if share < 0 or 0 < share < 0.01 or (share > 1 and share % 1):
+        raise ValueError("it should be a whole number of cards, or a fraction of one card from 0.01")
+    return share
+
+
+def _function(text: str) -> str:
+    place, _, name = text.strip().rpartition(":")
+    is_module = all(part.isidentifier() for part in place.split("."))
+    if not name.isidentifier() or not (place.endswith(".py") or is_module):
+        raise ValueError('it should look like "train.py:train" or "package.module:function"')
+    return f"{Path(place).as_posix() if place.endswith('.py') else place}:{name}"
+
+
+# Torch's CPU generator ignores the bits above 32, so larger seeds would silently repeat smaller ones.
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Seeds = Annotated[list[Seed], AfterValidator(_distinct)]
+FunctionName = Annotated[Text, AfterValidator(_function)]
+
+
+class Experiment(BaseModel, frozen=True):
+    #: Labels for --groups.
+    groups: list[str] = []
+    #: Its own values. One that is also an axis of [grid] fixes that axis.
+    config: dict[str, Any] = {}
+    #: Further axes, or other values for the campaign's.
+    grid: dict[str, Any] = {}
+    #: In place of the campaign's.
+    seeds: Seeds | None = None
+    #: A list of some of the campaign's folds, or a count of its own.
+    folds: Annotated[
+        int | list[int] | None, PlainValidator(_experiment_folds, json_schema_input_type=int | list[int])
+    ] = None
+
+
+class Checkpoints(BaseModel, frozen=True):
+    #: A number of steps, or a duration. By default "5m".
+    every: Annotated[int | float, PlainValidator(_interval, json_schema_input_type=int | DurationText)] = 300.0
+    #: With 1, a damaged checkpoint has none to fall back to.
+    keep: int = Field(default=2, ge=1)
+
+
+class Resources(BaseModel, frozen=True):
+    #: For each process.
+    threads: int = Field(default=1, ge=1, le=4096)
+    #: Cards for each run, or a fraction of one.
+    gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
+    #: Torch's deterministic algorithms. Without them, runs on a GPU are not exact.
+    deterministic: bool = True
+    #: Of each run, under torch.distributed.
+    processes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
+    #: Whether one process will do, if they cannot form a group.
+    fallback: bool = False
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.processes > 1 and self.gpus not in (0, self.processes):
+            raise ValueError(
+                f'each of its {self.processes} processes needs a card of its own. Set "gpus" to that, or to 0'
+            )
+        return self
+
+    @property
+    def cores(self) -> int:
+        return self.threads * self.processes
+
+
+class WindowTable(BaseModel, frozen=True):
+    #: The last share of the steps. By default 0.1.
+    window: Annotated[float, AfterValidator(_window)] = 0.1
+    #: Steps between snapshots, counted back from the last. By default, whatever gives at most 50.
+    every: int | None = Field(default=None, ge=1)
+    #: For each snapshot.
+    episodes: int = Field(default=8, ge=1, le=MAX_EPISODES)
+    #: The evaluator's own, the same for every run.
+    seed: Seed = 30_000
+
+    def evaluation(self, command: list[str] | None = None) -> Evaluation:
+        return Evaluation(**vars(self), command=command)
+
+
+class Evaluate(WindowTable, frozen=True):
+    #: Such as "train.py:evaluate". It is given a snapshot.
+    function: FunctionName
+
+
+class Thermal(BaseModel, frozen=True):
+    #: Pause at this many degrees Celsius.
+    pause_at: float = Field(default=93, gt=0, le=200)
+    #: Go on at or below this.
+    resume_at: float = Field(default=85, gt=0, le=200)
+    #: Between readings.
+    poll_seconds: float = Field(default=2, ge=0.01, le=3600)
+    #: Cool readings in a row that end a pause.
+    safe_readings: int = Field(default=3, ge=1)
+    #: Failed readings in a row that begin one.
+    query_failures: int = Field(default=2, ge=1)
+    #: A program that prints the temperature, in place of NVML.
+    sensor: Annotated[list[Text], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.resume_at >= self.pause_at:
+            both = f"resume_at is {self.resume_at:g} and pause_at {self.pause_at:g}"
+            raise ValueError(f"it must resume below where it pauses, and {both}")
+        return self
+
+
+class Settings(BaseModel, frozen=True):
+    #: "file.py:function" or "package.module:function".
+    train: FunctionName | None = None
+    #: In place of train: a program and its arguments, with placeholders such as {lr}, {seed} and {folder}.
+    command: Annotated[list[Text], Field(min_length=1)] | None = None
+    #: A run for each. By default [0].
+    seeds: Seeds = [0]
+    #: A count: 5 gives folds 0 to 4.
+    folds: int | None = Field(default=None, ge=1)
+    #: "max METRIC" or "min METRIC". It keeps the best weights, and ranks the runs.
+    goal: Annotated[str, AfterValidator(lambda text: str(Goal.parse(text)))] | None = None
+    #: End the loop once this many logged values of the goal in a row have not beaten the best.
+    patience: int | None = Field(default=None, ge=1)
+    #: Files and folders whose content is part of each run's identity.
+    inputs: list[Text] = []
+    #: Files that a run must leave in its folder to count as done.
+    require: list[Text] = []
+    #: Modules to import once for all runs.
+    preload: list[Text] = []
+    #: Further tries after a failure.
+    retries: int = Field(default=1, ge=0)
+    #: How long a run may go without progress.
+    timeout: PositiveDuration | None = None
+    #: How long a slot idles after each run.
+    cooldown: Duration = 0.0
+    #: How long another driver's worker may be silent before its run is taken over. By default "30s".
+    takeover: PositiveDuration = 30.0
+    #: Values that all runs share.
+    config: dict[str, Any] = {}
+    #: A list of values for each key. Every combination is run.
+    grid: dict[str, Any] = {}
+    #: Named variants. With any, only those are run.
+    experiments: dict[str, Experiment] = {}
+    #: How often a run is saved, and how many saves stay.
+    checkpoints: Checkpoints = Checkpoints()
+    #: What each run gets.
+    resources: Resources = Resources()
+    #: Judge each run by its final window.
+    evaluate: Evaluate | None = None
+    #: Pause the runs on a card that is too hot.
+    thermal: Thermal | None = None
+    #: For --engine slurm.
+    slurm: Slurm = Slurm()
+    #: For --engine ray.
+    ray: Ray = Ray()
+    #: Copies on the Hugging Face Hub, in TensorBoard and in W&B.
+    mirror: Mirror = Mirror()
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.train is None and self.command is None:
+            raise ValueError('nothing to run. Add train = "train.py:train", or a command, above the first [table]')
+        if self.train is not None and self.command is not None:
+            raise ValueError('it has both "train" and "command". Keep one')
+        if self.patience is not None and self.goal is None:
+            raise ValueError('"patience" needs a goal to judge by, such as goal = "max val/accuracy"')
+        if self.patience is not None and self.command is not None:
+            raise ValueError('"patience" stops a loop over run.steps, which a command does not have. Remove it')
+        if self.resources.processes > 1 and self.command is not None:
+            raise ValueError(
+                'a command starts its own processes, as with torchrun. Remove "processes" from [resources]'
+            )
+        if self.evaluate is not None and self.command is not None:
+            raise ValueError(
+                "[evaluate] needs the snapshots of run.steps, which a command does not have. Remove it, and give "
+                "perdure eval a pattern of the command's checkpoints"
+            )
+        for name in self.require:
+            if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
+                raise ValueError(f'"require" has "{name}", but it should be a path inside the run\'s folder')
+        for name, experiment in self.experiments.items():
+            if not name.strip():
+                raise ValueError("an experiment has an empty name. Name it, as in [experiments.wide]")
+            if isinstance(experiment.folds, list) and max(experiment.folds) >= (self.folds or 0):
+                have = f"folds 0 to {self.folds - 1}" if self.folds else "no folds. Add a count, such as folds = 5"
+                raise ValueError(
+                    f'[experiments.{name}] "folds" has {max(experiment.folds)}, but the campaign has {have}'
+                )
+        grids = {"grid": self.grid} | {f"experiments.{name}.grid": e.grid for name, e in self.experiments.items()}
+        for table, grid in grids.items():
+            for path, axis in flatten(grid):
+                try:
+                    if not isinstance(axis, list) and len(path) == 1 and path[0] in Settings.model_fields:
+                        raise ValueError("it should be a list, or else belongs above the first [table]")
+                    if not isinstance(axis, list):
+                        raise ValueError("it should be a list of values, such as [1, 2]")
+                    _distinct(axis)
+                except ValueError as error:
+                    raise ValueError(f'[{table}] has "{".".join(path)}", but {error}') from None
+        return self
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self.evaluate.evaluation() if self.evaluate else None

@@ -1,0 +1,99 @@
+"""Strict validation by pydantic, with its errors in the user's terms."""
+
+import dataclasses
+import json
+import typing
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from perdure.config.values import KeyPath
+from perdure.errors import suggest
+
+T = TypeVar("T")
+
+
+@dataclass
+class Invalid(Exception):
+    """What is wrong with one key. The caller knows where that key was written."""
+
+    path: KeyPath
+    complaint: str  # The rest of a sentence that begins with the key.
+
+    def __str__(self) -> str:
+        return f'it has "{".".join(self.path)}"{self.complaint}' if self.path else self.complaint
+
+
+def validate(adapter: TypeAdapter[T], model: type, values: dict[str, Any], owner: str) -> T:
+    """Refuse text for a number and the like, but take `1e3` for an integer. `owner` names the model in errors."""
+    text = json.dumps(values, default=str)
+    while True:
+        try:
+            return adapter.validate_json(text, strict=True, extra="forbid")
+        except ValidationError as error:
+            problems = error.errors()
+        data = json.loads(text)
+        if not any([_make_whole(data, problem) for problem in problems]):  # noqa: C419 - mend all, not the first
+            # A misspelt key also makes the right one missing, and the misspelling is the better message.
+            unknown = [problem for problem in problems if _is_unknown_key(problem)]
+            raise _explain((unknown or problems)[0], model, values, owner)
+        text = json.dumps(data)
+
+
+def _is_unknown_key(problem: ErrorDetails) -> bool:
+    return problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+
+
+def _make_whole(data: Any, problem: ErrorDetails) -> bool:
+    value = problem["input"]
+    if problem["type"] != "int_type" or not isinstance(value, float) or not value.is_integer():
+        return False
+    *parents, last = _within(data, problem["loc"])
+    for key in parents:
+        data = data[key]
+    if not isinstance(data[last], float):
+        return False
+    data[last] = int(value)
+    return True
+
+
+def _within(data: Any, location: tuple[int | str, ...]) -> list[int | str]:
+    """A location without the names of union members, which pydantic mixes in among the keys."""
+    keys = []
+    key: Any
+    for key in location:
+        if (isinstance(data, dict) and key in data) or (isinstance(data, list) and key in range(len(data))):
+            keys.append(key)
+            data = data[key]
+    return keys
+
+
+def _explain(problem: ErrorDetails, model: type, values: dict[str, Any], owner: str) -> Invalid:
+    path = tuple(key for key in _within(values, problem["loc"]) if isinstance(key, str))
+    if _is_unknown_key(problem):
+        return Invalid(path, f", which {owner} does not. {suggest(path[-1], _field_names(model, path[:-1]))}")
+    if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
+        return Invalid((*path, problem["loc"][-1]), ", which has no default. Give it a value.")
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ").rstrip(".")
+    for theirs, ours in (("Input should", "it should"), ("a valid ", "a "), ("a integer", "an integer")):
+        message = message.replace(theirs, ours)
+    message = message.replace("a array", "a list").replace("an object", "a table").replace(" after validation", "")
+    if not path:
+        return Invalid((), f"{message}.")
+    shown = json.dumps(problem["input"], ensure_ascii=False, default=str)
+    return Invalid(path, f" = {shown if len(shown) <= 80 else shown[:77] + '...'}, but {message}.")
+
+
+def _field_names(kind: Any, path: KeyPath) -> list[str]:
+    """The keys that the table at `path` may have."""
+    if dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        fields = {field.name: hints[field.name] for field in dataclasses.fields(kind) if field.init}
+    elif typing.get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
+        fields = {name: field.annotation for name, field in kind.model_fields.items()}
+    else:
+        inner = path[1:] if typing.get_origin(kind) is dict else path
+        return [name for member in typing.get_args(kind) for name in _field_names(member, inner)]
+    return _field_names(fields.get(path[0]), path[1:]) if path else list(fields)

@@ -1,0 +1,59 @@
+"""What runs on a Ray node. The task only holds the resources: the attempt gets a process of its own, as ever."""
+
+import dataclasses
+import functools
+import json
+import os
+import socket
+from pathlib import Path
+
+import perdure
+from perdure.engines.devices import visible_cards
+from perdure.engines.engine import Ended, Engine, Stop
+from perdure.engines.forkserver import ServerSetup
+from perdure.engines.local import local_engine
+from perdure.errors import BadInput
+from perdure.processes import KILL_SIGNAL, memory_kills
+from perdure.worker.jobs import EvaluateJob, Reply, TrainJob
+
+LOOK_SECONDS = 0.2
+
+
+def stop_file(job: TrainJob | EvaluateJob, how: Stop) -> Path:
+    """A running task takes no messages, so its driver leaves them on the disk."""
+    return Path(job.run, f".{how.name.lower()}-{job.token}")
+
+
+def problem_here(proof: str, file: str, version: str) -> str | None:
+    host = socket.gethostname()
+    if not (os.path.exists(proof) and os.access(os.path.dirname(proof), os.W_OK)):
+        return f"{host} cannot see or write to {os.path.dirname(proof)}"
+    if not os.path.exists(file):
+        return f"{host} cannot see {file}"
+    return None if version == perdure.__version__ else f"{host} has Perdure {perdure.__version__}, not {version}"
+
+
+@functools.cache
+def _engine(setup: str, threads: int) -> Engine:
+    """Ray keeps a worker for the later tasks of the same driver, and so its fork server is kept too."""
+    return local_engine(ServerSetup(**json.loads(setup)), threads, lambda note: None, lambda: None)
+
+
+def run_on_node(
+    key: str, job: TrainJob | EvaluateJob, setup: ServerSetup, variables: dict[str, str], gpus: bool
+) -> Ended:
+    os.environ.update(variables)
+    try:
+        job = dataclasses.replace(job, gpus=visible_cards() if gpus else [])
+        if gpus and not job.gpus:
+            raise BadInput(f"Ray gave it a GPU on {socket.gethostname()}, but NVML finds none there")
+    except BadInput as error:
+        return Ended(key, 1, Reply(error=str(error)))
+    engine, kills = _engine(json.dumps(vars(setup)), job.threads), memory_kills()
+    engine.start(key, job)
+    while not (ended := engine.wait(LOOK_SECONDS)):
+        for how in (Stop.SAVE, Stop.DUMP):
+            if stop_file(job, how).exists():
+                stop_file(job, how).unlink(missing_ok=True)
+                engine.stop(key, how)
+    return dataclasses.replace(ended[0], starved=ended[0].status == -KILL_SIGNAL and memory_kills() > kills)

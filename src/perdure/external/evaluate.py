@@ -1,0 +1,195 @@
+"""`perdure eval` on another trainer's checkpoints, through the queue that campaigns use."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.campaign.accounts import episodes_line, window_table
+from perdure.campaign.backends import check_slots
+from perdure.campaign.chores import Evaluating
+from perdure.campaign.closing import MAX_NAMED
+from perdure.campaign.locating import check_writable
+from perdure.campaign.plan import ask_worker
+from perdure.config import yamlfile
+from perdure.config.fingerprints import CurrentCode
+from perdure.config.identity import ID_LENGTH, text_digest
+from perdure.config.settings import Thermal
+from perdure.config.values import canonical
+from perdure.config.window import Evaluation
+from perdure.engines.devices import choose, installed_cards, visible_cards
+from perdure.engines.engine import Engine
+from perdure.engines.forkserver import ServerSetup
+from perdure.engines.local import local_engine
+from perdure.engines.slots import local_slots
+from perdure.errors import BadInput, counted, listing
+from perdure.external.jobs import ForeignJob, ForeignWindow, Found
+from perdure.external.status import Board
+from perdure.results.stale import OnStale, evaluation_is_stale, refresh_evaluation
+from perdure.scheduler.driver import Driver
+from perdure.scheduler.progress import Progress
+from perdure.scheduler.signals import DriverSignals
+from perdure.scheduler.tasks import Rules, Task
+from perdure.store import files, layout
+from perdure.store.evaluations import Window
+from perdure.store.layout import CampaignFolder
+from perdure.thermal.cooling import watching
+from perdure.thermal.guard import StatusFile
+from perdure.thermal.watcher import check_sensor
+from perdure.worker.jobs import ResolveJob
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    output: Path
+    workers: int | None
+    cuda: bool
+    #: An index as nvidia-smi shows it, or a UUID.
+    gpu: str | None
+    #: None if no flag of the guard was given.
+    thermal: Thermal | None
+    guard_status: Path | None
+    timeout: float | None
+    retries: int
+    force: bool
+    stale: OnStale
+
+
+@dataclass(frozen=True)
+class Verdict:
+    failed: bool
+    missing: bool
+
+
+def evaluate_foreign(found: Found, evaluation: Evaluation, options: Options) -> Verdict:
+    root, output = Path.cwd(), CampaignFolder(options.output)
+    _check(evaluation, options, output)
+    sources = {job.name: _source(job, output, evaluation, options.cuda) for job in found.jobs}
+    with Progress(bars=True) as progress, DriverSignals() as signals:
+        if found.unused:
+            progress.say(f"note: no stage has these recovered jobs, so they are left out: {listing(found.unused)}")
+        slots = _slots(options, progress)
+        engine = local_engine(ServerSetup(str(root), evaluation.function, []), 1, progress.say, signals.check)
+        with contextlib.closing(engine):
+            code = _evaluator_code(root, evaluation, engine, signals)
+            files.make_folder(output.path)
+            for source in sources.values():
+                refresh_evaluation(output, source.read(), code, options.stale, force=options.force)
+            board = Board(output.path / "status.json", sources, evaluation, found.unfinished, code)
+            errors = _drive(sources, evaluation, options, slots, engine, board, progress, signals)
+        windows = {name: source.read() for name, source in sources.items()}
+        board.finish(windows, errors)
+        if signals.number is not None and any(window.todo for window in windows.values()):
+            progress.say(f"{episodes_line(windows.values())}. Run the same command to go on.")
+            signals.check()
+        _report(windows, errors, found.unfinished, code, output, progress)
+    missing = bool(found.unfinished) or any(window.missing for window in windows.values())
+    return Verdict(
+        failed=bool(errors) or not windows or any(window.todo for window in windows.values()), missing=missing
+    )
+
+
+def _check(evaluation: Evaluation, options: Options, output: CampaignFolder) -> None:
+    check_slots(options.workers, "--slots or --max-workers")
+    check_writable(output.path, "--output-dir")
+    if options.thermal is not None:
+        check_sensor(options.thermal)
+    if evaluation.command is not None and shutil.which(evaluation.command[0]) is None:
+        raise BadInput(f'--command begins with "{evaluation.command[0]}", which is not a program that can be run.')
+    for script in (evaluation.command or [])[1:2]:
+        if script.endswith((".py", ".sh")) and not os.path.exists(script):
+            raise BadInput(f"--command names {script}, which is not there.")
+    with contextlib.suppress(OSError), (output.path / "status.json").open("rb") as file:
+        if b'"planned_units"' not in file.read(4096):
+            raise BadInput(f"{file.name} is another program's, and would be overwritten. Use another --output-dir.")
+
+
+def _source(job: ForeignJob, output: CampaignFolder, evaluation: Evaluation, cuda: bool) -> ForeignWindow:
+    config = yamlfile.plain(yamlfile.load(job.config_file)) if job.config_file else None
+    task = output.named(job.name, text_digest(canonical(job.name).encode())[:ID_LENGTH])
+    return ForeignWindow(job, task.evaluation(evaluation.hashed(config, cuda)), evaluation.episodes)
+
+
+def _slots(options: Options, progress: Progress) -> list[list[str]]:
+    """With --cuda, workers share the cards in turn, since an evaluator seldom fills one."""
+    cards = []
+    if options.cuda:
+        cards = visible_cards() if options.gpu is None else choose(installed_cards(), options.gpu, by_bus=True)
+        if not cards:
+            progress.say("warning: --cuda was given, but no such GPU was found")
+    if not cards:
+        return local_slots(1, 0, options.workers)
+    return [[cards[index % len(cards)]] for index in range(options.workers or len(cards))]
+
+
+def _evaluator_code(root: Path, evaluation: Evaluation, engine: Engine, signals: DriverSignals) -> CurrentCode:
+    if evaluation.function is not None:
+        job = ResolveJob(root=str(root), function=None, evaluator=evaluation.function, preload=[], values=[])
+        if error := ask_worker(job, engine, signals.check).error:
+            raise BadInput(error.replace('"function"', "--function"))
+    return CurrentCode(root, {})
+
+
+def _drive(
+    sources: Mapping[str, ForeignWindow],
+    evaluation: Evaluation,
+    options: Options,
+    slots: list[list[str]],
+    engine: Engine,
+    board: Board,
+    progress: Progress,
+    signals: DriverSignals,
+) -> dict[str, str]:
+    """The error of each task that failed."""
+    shared = {"root": str(Path.cwd()), "preload": [], "threads": 1, "deterministic": False, "cuda": options.cuda}
+    before = {name: source.read() for name, source in sources.items()}
+    tasks: list[Task] = []
+    for name, source in sources.items():
+        if before[name].todo:
+            own = {"evaluation": evaluation, "config_file": source.job.config_file and str(source.job.config_file)}
+            tasks.append(Evaluating(name, name, source.folder, source.read, shared | own))
+    progress.say(f"{counted(len(sources), 'run')}. {episodes_line(before.values())}")
+    progress.begin(len(sources), len(sources) - len(tasks))
+    limits = options.thermal or (Thermal() if any(slots) else None)
+    guard_status = StatusFile(options.guard_status)
+    with watching(limits, slots, progress, options.gpu or "0") as cooling:
+
+        def observe(active: Mapping[str, int]) -> None:
+            board.update(active)
+            if watchers := sorted(cooling.watchers, key=lambda watcher: not watcher.heat.paused):
+                guard_status.write(watchers[0].status() | {"state": "paused" if watchers[0].heat.paused else "running"})
+
+        rules = Rules(options.retries, timeout=options.timeout)
+        driver = Driver(options.output, engine, slots, rules, progress, signals, cooling, observe)
+        observe({})
+        settled = driver.drive(tasks)
+        for watcher in cooling.watchers[:1]:
+            guard_status.write(watcher.status() | {"state": "finished", "paused": False})
+    return {name: outcome.error for name, outcome in settled.items() if outcome.error}
+
+
+def _report(
+    windows: Mapping[str, Window],
+    errors: Mapping[str, str],
+    unfinished: Mapping[str, str],
+    code: CurrentCode,
+    output: CampaignFolder,
+    progress: Progress,
+) -> None:
+    stale = {name for name, window in windows.items() if evaluation_is_stale(window, code)}
+    print(f"\n{window_table(windows, stale)}\n{episodes_line(windows.values())}", flush=True)
+    for name, error in list(errors.items())[:MAX_NAMED]:
+        logs = "".join(f"\n  {attempt / layout.LOG}" for attempt in windows[name].folder.attempts()[-1:])
+        progress.say(f"\n{name} failed: {error}{logs}")
+    if unfinished:
+        progress.say(f"\nNot finished, and so not evaluated: {listing(f'{n} ({s})' for n, s in unfinished.items())}")
+    if stale:
+        progress.say(
+            f"\nThe evaluator has changed since it scored {counted(len(stale), 'run')}. "
+            "Pass --stale rerun to evaluate anew, or --stale accept if the change does not matter."
+        )
+    if absent := sum(len(window.unsaved) for window in windows.values()):
+        progress.say(f"\n{counted(absent, 'checkpoint')} of the windows cannot be found. --allow-missing accepts that.")
+    progress.say(f"\nThe figures are in {output.path / 'status.json'}")

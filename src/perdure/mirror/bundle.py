@@ -1,0 +1,125 @@
+"""A copy of a run that may be training, as a kill at this moment would have left it."""
+
+import dataclasses
+import json
+import os
+import shutil
+from pathlib import Path
+
+from perdure.errors import BadInput
+from perdure.mirror.manifest import MAX_FILES, Manifest, Saved, is_plain, sha256
+from perdure.results.record import RunRecord
+from perdure.store import files, layout
+from perdure.store.checkpoint_header import read_about
+from perdure.store.evaluations import saved_snapshots
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
+from perdure.store.records import Cause, Heartbeat, Outcome, State
+
+#: Logs stay behind, since programs print their secrets.
+_OF_AN_ATTEMPT = (
+    layout.START,
+    layout.SOURCES,
+    layout.JOURNAL,
+    layout.METRICS,
+    layout.SYSTEM_METRICS,
+    layout.LOOSE_METRICS,
+    layout.SCORES,
+)
+
+
+def outline(run: RunRecord, history: History) -> Manifest:
+    """Without any files."""
+    step = run.step if run._finished else history.resume_step()
+    attempts = [f"{start.token}@{start.time!r}" for start in history.starts]
+    return Manifest(
+        attempts=attempts, progress=(run._finished, step, len(run.window["evaluated"])), checkpoints=[], files={}
+    )
+
+
+class Cut:
+    """Large files are held by hard links, so the run may prune them meanwhile."""
+
+    def __init__(self, run: RunRecord, staging: Path, *, output: bool) -> None:
+        assert run._run is not None
+        self._folder, self._staging = run._run, staging
+        self._history = history = History(run._run)
+        self._outline = outline(run, history)
+        self.files: dict[str, Path] = {}
+        # In the order opposite to that of their writing, so that each finds all that it vouches for.
+        attempts = [(evaluation, evaluation.attempts()) for evaluation in run._run.evaluations()]
+        attempts.append((run._run, history.attempts))
+        outcomes = [self._take_outcome(attempt) for _, some in attempts for attempt in some]
+        ended = outcomes[-1] if history.attempts else None
+        checkpoints = history.checkpoints() if ended and ended.state.finished else history.resumable()
+        self._saved = [self._take_checkpoint(newest) for newest in checkpoints[-1:]]
+        for file in saved_snapshots(history).values():
+            if file.step not in run.window["evaluated"] and self._saved and file.step <= self._saved[0].step:
+                self._take(file.path, link=True)
+        for folder, some in attempts:
+            paths = [folder.spec_file, folder.assumed_file, folder.accepted_file, folder.evaluator_file]
+            for path in filter(Path.exists, paths + [attempt / name for attempt in some for name in _OF_AN_ATTEMPT]):
+                self._take(path)
+        for name in files.names_in(run._run.inbox):
+            self._take(run._run.inbox / name)
+        #: A program that is running may be half way through writing any of its files.
+        self._keeps_old_output = output and ended is None
+        if output and ended is not None:
+            self._take_output(run._run)
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self._folder.path).as_posix()
+
+    def _place(self, path: Path) -> Path:
+        if len(self.files) >= MAX_FILES:
+            raise BadInput(f"it has over {MAX_FILES:,} files, which is the limit. Set output = false under [mirror].")
+        self.files[self._name(path)] = self._staging / str(len(self.files))
+        return self.files[self._name(path)]
+
+    def _take(self, path: Path, *, link: bool = False) -> Path:
+        place = self._place(path)
+        if link:
+            try:
+                os.link(path, place)
+                return place
+            except OSError:  # Not every file system has hard links.
+                pass
+        return shutil.copyfile(path, place)
+
+    def _take_outcome(self, attempt: AttemptFolder) -> Outcome | None:
+        """One that is still at work is given as interrupted, so that no other machine waits for its owner."""
+        outcome, beat = attempt.outcome(), attempt.heartbeat() or Heartbeat()
+        cut_off = Outcome(state=State.INTERRUPTED, cause=Cause.SIGNAL, steps=beat.steps, seconds=beat.seconds)
+        self._place(attempt / layout.OUTCOME).write_text(json.dumps(dataclasses.asdict(outcome or cut_off)))
+        return outcome
+
+    def _take_checkpoint(self, checkpoint: CheckpointFile) -> Saved:
+        keys = read_about(self._take(checkpoint.path, link=True))["snapshots"]
+        paths = list(dict.fromkeys(map(self._history.snapshot, keys)))
+        for path in paths:
+            self._take(path, link=True)
+        return Saved(step=checkpoint.step, files=[self._name(path) for path in (checkpoint.path, *paths)])
+
+    def _take_output(self, run: RunFolder) -> None:
+        finished = self._outline.progress[0]
+        for parent, _, names in os.walk(run.output):
+            for path in (Path(parent, name) for name in sorted(names)):
+                if is_plain(self._name(path)) and path.is_file() and not path.is_symlink():
+                    self._take(path, link=finished)
+
+    def manifest(self, before: Manifest | None, keep: int) -> Manifest:
+        """With what stays of `before`, which is not uploaded again: older checkpoints, and perhaps the output."""
+        own = {name: sha256(path) for name, path in self.files.items()}
+        older: list[Saved] = []
+        if before is not None and self._outline.attempts[: len(before.attempts)] == before.attempts:
+            step = self._saved[0].step if self._saved else 0
+            older = [saved for saved in before.checkpoints if saved.step < step and self._still_counts(saved)]
+            older = older[max(0, len(older) + 1 - keep) :]
+            kept = {name for saved in older for name in saved.files}
+            old_output = (name for name in before.files if self._keeps_old_output and name.startswith("output/"))
+            own = {name: before.files[name] for name in (*kept, *old_output) if name in before.files} | own
+        return self._outline.model_copy(update={"checkpoints": older + self._saved, "files": dict(sorted(own.items()))})
+
+    def _still_counts(self, saved: Saved) -> bool:
+        owners = (stretch.attempt for stretch in self._history.stretches if stretch.first < saved.step <= stretch.last)
+        return any(self._name(attempt.checkpoint(saved.step).path) == saved.files[0] for attempt in owners)

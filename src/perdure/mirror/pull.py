@@ -1,0 +1,105 @@
+"""Bringing a campaign's runs back from the Hub. Each arrives whole and verified, or not at all."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from perdure.campaign.api import Campaign, load
+from perdure.config.file import CampaignFile
+from perdure.errors import Damaged
+from perdure.mirror.bundle import outline
+from perdure.mirror.hub import Repository
+from perdure.mirror.manifest import RUN, Manifest, sha256
+from perdure.store import files
+from perdure.store.history import History
+from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.mirrors import HUB, Ledger, stamp
+from perdure.store.records import State
+
+
+class Pulled(NamedTuple):
+    fetched: int
+    #: Runs that were left, since the two places hold different trainings of them.
+    conflicts: int
+
+
+class _Conflict(Exception):
+    pass
+
+
+def pull_runs(file: CampaignFile, folder: CampaignFolder, say: Callable[[str], None], *, force: bool = False) -> Pulled:
+    """Fetch the runs that are missing here, or further on there. Raises `Damaged` after the rest."""
+    repository = Repository(file)
+    heads, ledger = repository.heads(), Ledger(folder, HUB, repository.name)
+    campaign, count, damage = load(folder.path, all=True) if folder.runs() else None, 0, []
+    conflicts = 0
+    for id, head in heads.items():
+        local, sent = campaign._folders.get(id) if campaign is not None else None, ledger.sent(id)
+        # A run that --force has set aside is not wanted back.
+        if sent and sent.commit == head and not force and (local or folder.was_set_aside(id)):
+            continue
+        try:
+            manifest = repository.manifest(head)
+            if manifest is None or (campaign is not None and local and not _replaces(campaign, id, manifest, force)):
+                continue
+            if run := _fetch(file, folder, repository, id, head, manifest):
+                ledger.record(
+                    id, stamp=stamp(run, rows=False), step=manifest.step, commit=head, manifest=manifest.hashed()
+                )
+                say(f"{'pulled':<12}{run.spec().name}" + (f"  at step {manifest.step}" if manifest.step else ""))
+                count += 1
+        except _Conflict as conflict:
+            say(f"warning: {conflict}. This one stays; perdure pull --force takes that one.")
+            conflicts += 1
+        except Damaged as error:
+            damage.append(f"the branch {repository.branch(id)}: {error}")
+    if damage:
+        raise Damaged("; ".join(damage[:3]))
+    return Pulled(count, conflicts)
+
+
+def _replaces(campaign: Campaign, id: str, theirs: Manifest, force: bool) -> bool:
+    run = campaign._on_disk(id)
+    assert run._run is not None
+    try:
+        ours = outline(run, History(run._run))
+    except Damaged:
+        return force
+    if run.state == State.RUNNING or ours.goes_on_from(theirs):
+        return False
+    if not (force or theirs.goes_on_from(ours)):
+        raise _Conflict(f"the Hub has another training of {run.name}, {theirs.standing}")
+    return True
+
+
+def _fetch(
+    file: CampaignFile, folder: CampaignFolder, repository: Repository, id: str, head: str, manifest: Manifest
+) -> RunFolder | None:
+    """None if it is of another function or command, so that nothing from the Hub chooses what is run here."""
+    files.make_folder(folder.path)
+    files.sweep(folder.path, shared=True)
+    with files.scratch_folder(folder.path) as scratch:
+        prepared = RunFolder(scratch / "prepared")
+
+        def take(name: str) -> None:
+            found = repository.download(head, f"{RUN}/{name}", scratch / "downloads")
+            if found is None or sha256(found) != manifest.files.get(name):
+                raise Damaged(f"{name} {'does not match its checksum' if found else 'is missing'}")
+            (place := Path(prepared.path, name)).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(found, place)
+
+        take(prepared.spec_file.name)
+        spec = prepared.spec()
+        if (spec.id, spec.identity.function, spec.identity.command) != (id, file.settings.train, file.settings.command):
+            return None
+        for name in sorted(manifest.files.keys() - {prepared.spec_file.name}):
+            take(name)
+        for path in (prepared.output, prepared.attempts_folder):
+            path.mkdir(exist_ok=True)
+        files.sync_tree(prepared.path)
+        if old := folder.runs().get(id):
+            folder.set_aside(old)
+        os.rename(prepared.path, (run := folder.place(spec)).path)
+    files.sync(folder.path)
+    return run

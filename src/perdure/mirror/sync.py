@@ -1,0 +1,148 @@
+"""Keeping one mirror up with a campaign."""
+
+import abc
+import contextlib
+import importlib
+import os
+import re
+import time
+from collections.abc import Callable
+
+import filelock
+
+from perdure.campaign.api import load
+from perdure.config.file import CampaignFile
+from perdure.errors import BadInput, Damaged
+from perdure.results.record import RunRecord
+from perdure.scheduler.policy import backoff
+from perdure.store import files
+from perdure.store.layout import CampaignFolder
+from perdure.store.mirrors import Ledger
+
+LOOK_SECONDS = 0.5
+
+
+class Unavailable(Exception):
+    """The service has failed, and may do better later. The message holds no secret."""
+
+    def __init__(self, error: object, seconds: float = 0.0, secret: str | None = None) -> None:
+        text = re.sub(r"\?\S+", "", " ".join(str(error).split()))  # A signed address is a secret too.
+        for value in filter(None, (secret, os.environ.get("HF_TOKEN"), os.environ.get("WANDB_API_KEY"))):
+            text = text.replace(value.strip(), "[token]") if value.strip() else text
+        super().__init__(text[:300] or type(error).__name__)
+        #: How long it has asked to be left alone.
+        self.seconds = seconds
+
+
+class Mirror(abc.ABC):
+    def __init__(self, file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> None:
+        self.file = file
+        self.folder = folder
+        self.ledger = ledger
+
+    def check(self) -> None:  # noqa: B027 - not all have credentials
+        """Raises `BadInput` if it could never send, and `Unavailable` if that cannot be told now."""
+
+    @abc.abstractmethod
+    def review(self, *, force: bool) -> None:
+        """At the start: have the ledger doubt whatever has been deleted or changed there since."""
+
+    def delay(self, run: RunRecord, *, finishing: bool) -> float:
+        """The seconds until it may send this run."""
+        return 0.0
+
+    @abc.abstractmethod
+    def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:
+        """Raises `Unavailable`, or `BadInput` if trying again would not help."""
+
+    def close(self) -> None:  # noqa: B027
+        """Only after it has finished. A mirror may be killed at any moment instead."""
+
+
+def mirror_of(file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> Mirror:
+    """Each is imported when it is needed, since each needs its own extra."""
+    homes = {"hub": "push.Uploader", "tensorboard": "tensorboard.EventFiles", "wandb": "wandb.Tracker"}
+    module, _, name = homes[ledger.kind].partition(".")
+    mirror: Mirror = getattr(importlib.import_module(f"perdure.mirror.{module}"), name)(file, folder, ledger)
+    return mirror
+
+
+class Server:
+    def __init__(self, mirror: Mirror, say: Callable[[str], None] = lambda text: None) -> None:
+        self._mirror = mirror
+        self._ledger = mirror.ledger
+        self._say = say
+        #: By run: its stamp when it was refused, and why.
+        self._refused: dict[str, tuple[str, str]] = {}
+        self._tried: dict[str, float] = {}
+        #: Failures in a row; the runs whose last try failed; and until when the service has asked for quiet.
+        self._failures = 0
+        self._failed: set[str] = set()
+        self._quiet_until = 0.0
+
+    def serve(self, finishing: Callable[[], bool], tries: int | None = None) -> None:
+        """Once `finishing`, it sends what is behind then and returns; or gives up after `tries` failures in a row."""
+        files.make_folder(self._ledger.path)
+        lock, left = filelock.FileLock(self._ledger.path / "lock"), None
+        while tries is None or self._failures < tries:
+            began, last = time.monotonic(), finishing()
+            behind = {id: at for id, at in self._ledger.behind().items() if self._refused.get(id, [""])[0] != at}
+            if last:
+                if left is None:  # The wait at the end is short, so the back-off begins anew.
+                    left, self._failures = set(behind), 0
+                left &= set(behind)
+                if not left:
+                    break
+            pause = max(LOOK_SECONDS, 10 * (time.monotonic() - began))  # It takes a tenth of a core at most.
+            with contextlib.suppress(filelock.Timeout):  # Another driver's mirror serves the campaign.
+                if behind and (lock.is_locked or lock.acquire(blocking=False)):
+                    sent, rest = self._send(behind if left is None else {id: behind[id] for id in left}, last)
+                    left, pause = left and left - sent, rest or (0 if last and sent else pause)
+            until = time.monotonic() + pause
+            while time.monotonic() < max(self._quiet_until, until if finishing() == last else 0):
+                time.sleep(0.05)
+        self._mirror.close()
+        lock.release()
+
+    def _send(self, behind: dict[str, str], finishing: bool) -> tuple[set[str], float]:
+        """Those that have ended go first, then those that have waited longest. Returns the seconds to back off too."""
+        sent: set[str] = set()
+        campaign = load(self._mirror.folder.path, all=True)
+        runs = [campaign._on_disk(id) for id in behind if id in campaign._folders]
+        runs.sort(key=lambda run: (run.id in self._failed, not run._finished, self._tried.get(run.id, 0)))
+        for run in runs:
+            if (seconds := self._mirror.delay(run, finishing=finishing)) > 0:
+                if finishing:
+                    self._note(f"it waits until {time.strftime('%H:%M', _in(seconds))}, for commits_per_hour")
+                    return sent, min(seconds, 60)
+                continue
+            self._tried[run.id] = time.monotonic()
+            try:
+                # Read anew, since it may have gone on while others were sent.
+                if stamp := self._ledger.unsent(run.id, campaign._folders[run.id]):
+                    self._mirror.send(campaign._on_disk(run.id), stamp, finishing=finishing)
+            except (BadInput, Damaged) as error:
+                self._refused[run.id] = behind[run.id], f"{run.name}: {error}"
+            except (Unavailable, OSError) as error:
+                self._failures += 1
+                self._failed.add(run.id)  # So that one that the service will never take holds up no other.
+                self._quiet_until = time.monotonic() + getattr(error, "seconds", 0)
+                self._note(str(error))
+                return sent, backoff(self._failures)
+            else:
+                self._refused.pop(run.id, None)
+            sent.add(run.id)
+            self._failed.discard(run.id)
+            self._failures = 0
+            self._note(next((why for _, why in self._refused.values()), None), quietly=True)
+        return sent, 0
+
+    def _note(self, error: str | None, *, quietly: bool = False) -> None:
+        with contextlib.suppress(OSError):  # A full disk.
+            if error and not quietly and (standing := self._ledger.standing()) and standing.error != error:
+                self._say(error)
+            self._ledger.note(error)
+
+
+def _in(seconds: float) -> time.struct_time:
+    return time.localtime(time.time() + seconds)

@@ -1,0 +1,156 @@
+"""W&B's mirror. Online it follows each run; offline, where nobody watches, it writes each whole at its end."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its own telemetry, which it sets up at import.
+os.environ.setdefault("WANDB_SILENT", "true")
+
+import wandb
+
+from perdure.config.file import CampaignFile
+from perdure.errors import BadInput
+from perdure.mirror.scalars import numbers, settings, summary
+from perdure.mirror.sync import Mirror, Unavailable
+from perdure.results.record import RunRecord
+from perdure.store import files
+from perdure.store.history import History
+from perdure.store.layout import CampaignFolder
+from perdure.store.metrics import Row
+from perdure.store.mirrors import Ledger, origin
+from perdure.store.records import State
+from perdure.store.tail import Follower
+
+ANSWER_SECONDS = 30
+
+#: All that it would record of this process, which is not the one that trains.
+_NOTHING_OF_OURS: dict[str, Any] = {
+    "console": "off",
+    "disable_code": True,
+    "disable_git": True,
+    "symlink": False,
+    "x_disable_machine_info": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
+
+
+@contextlib.contextmanager
+def _calling() -> Iterator[None]:
+    try:
+        yield
+    except (wandb.Error, TimeoutError) as error:
+        raise Unavailable(error) from None
+
+
+class Tracked:
+    """One of W&B's runs, which takes each step once: it knows the step that it has reached."""
+
+    def __init__(self, target: str, run: RunRecord, id: str, folder: Path, *, resume: bool) -> None:
+        entity, _, project = target.rpartition("/")
+        self.id, self.follower = id, Follower()
+        self._run = wandb.init(
+            entity=entity or None,
+            project=project,
+            id=id,
+            name=run.name,
+            group=run.experiment,
+            config=dict(settings(run)),
+            dir=folder,
+            resume="allow" if resume else None,
+            reinit="create_new",
+            settings=wandb.Settings(**_NOTHING_OF_OURS, init_timeout=ANSWER_SECONDS),
+        )
+        self._next = self._run.step if resume else 0
+        self.folder = Path(self._run.dir).parent
+
+    def add(self, rows: Iterable[Row]) -> None:
+        """A step stays open until a later one comes, so the code after the loop can add to the last."""
+        for row in rows:
+            if self._next <= row["step"] < 2**63 and (values := numbers(row)):
+                self._run.log(values, step=row["step"])
+                self._next = row["step"]
+
+    def finish(self, run: RunRecord | None = None) -> None:
+        if run is not None:
+            self._run.summary.update(summary(run))
+        self._run.finish(int(run is None or run.state != State.DONE))
+
+
+class Tracker(Mirror):
+    def __init__(self, file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> None:
+        super().__init__(file, folder, ledger)
+        self._mode = wandb.setup().settings.mode
+        self._open: dict[str, Tracked] = {}
+        self._stack = contextlib.ExitStack()
+
+    @property
+    def _online(self) -> bool:
+        return self._mode not in ("offline", "dryrun")
+
+    def check(self) -> None:
+        if self._mode == "disabled":
+            raise BadInput('W&B is disabled here. Remove "wandb", or set WANDB_MODE to online or offline.')
+        if self._online:
+            with _calling():
+                try:
+                    wandb.login(verify=True)
+                except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+                    mend = 'Set WANDB_API_KEY, run "wandb login", or set WANDB_MODE=offline.'
+                    raise BadInput(f"W&B has no key that it takes ({Unavailable(error)}). {mend}") from None
+
+    def review(self, *, force: bool) -> None:
+        if not self._online:
+            self.ledger.doubt(lambda id, sent: not any(self.folder.path.glob(f"wandb/offline-run-*-{id}-*")))
+
+    def delay(self, run: RunRecord, *, finishing: bool) -> float:
+        return 0 if self._online or finishing or run._complete else 1
+
+    def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:
+        assert run._run is not None
+        history = History(run._run)
+        id = f"{run.id}-{origin(history)}"
+        with _calling():
+            whole = self._follow(run, id, history, finishing) if self._online else self._write(run, id)
+        if whole:
+            self.ledger.record(run.id, stamp=stamp, step=run.step)
+
+    def _follow(self, run: RunRecord, id: str, history: History, finishing: bool) -> bool:
+        """Whether W&B is known to have all of it."""
+        tracked = self._open.pop(run.id, None)
+        if tracked is not None and tracked.id != id:
+            tracked.finish()
+        if tracked is None or tracked.id != id:
+            files.sweep(self.ledger.path, shared=True)
+            scratch = self._stack.enter_context(files.scratch_folder(self.ledger.path))
+            tracked = Tracked(self.ledger.target, run, id, scratch, resume=True)
+        tracked.follower.begins_again(history)
+        for rows in tracked.follower.new_rows(history):
+            tracked.add(rows)
+        if run.state == State.RUNNING and not finishing:
+            self._open[run.id] = tracked
+            return False
+        tracked.finish(run)
+        return True
+
+    def _write(self, run: RunRecord, id: str) -> bool:
+        files.make_folder(root := self.folder.path / "wandb")
+        files.sweep(root)
+        with files.scratch_folder(root) as scratch:
+            tracked = Tracked(self.ledger.target, run, id, scratch, resume=False)
+            tracked.add(run.rows())
+            tracked.finish(run)
+            for old in root.glob(f"offline-run-*-{id}"):
+                shutil.rmtree(old)
+            os.rename(tracked.folder, root / tracked.folder.name)
+        return True
+
+    def close(self) -> None:
+        with self._stack:
+            for tracked in self._open.values():
+                tracked.finish()

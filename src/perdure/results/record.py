@@ -1,0 +1,218 @@
+"""One run as users read it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from perdure.config.fingerprints import CurrentCode
+from perdure.config.identity import Era
+from perdure.config.values import Values
+from perdure.config.window import Evaluation
+from perdure.errors import BadInput, Damaged
+from perdure.results.stale import evaluation_is_stale, is_stale
+from perdure.store.evaluations import Window, read_window
+from perdure.store.history import History
+from perdure.store.inbox import Command
+from perdure.store.layout import RunFolder
+from perdure.store.metrics import Row, read_rows
+from perdure.store.records import Outcome, Spec, State
+from perdure.store.replays import replay_error
+from perdure.store.scores import episode_rows
+from perdure.store.status import Status, read_status
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """One run, as it was when it was read."""
+
+    id: str
+    name: str
+    experiment: str
+    seed: int
+    fold: int | None
+    config: Values = field(repr=False)
+    state: str
+    step: int
+    steps: int | None
+    seconds: float
+    pid: int | None = field(repr=False)
+    attempts: int = field(repr=False)
+    checkpoints: list[Path] = field(repr=False)
+    results: dict[str, Any] | None
+    #: The `step` and `score` of the best value of the goal, once the run has finished.
+    best: dict[str, Any] | None = field(repr=False)
+    digest: str | None = field(repr=False)
+    stale: bool = field(repr=False)
+    steered: bool = field(repr=False)
+    error: str | None = field(repr=False)
+    #: Why its last attempt failed or was interrupted.
+    cause: str | None = field(repr=False)
+    warnings: list[str] = field(repr=False)
+    #: What it was told: each with `command`, `step`, `values`, `by`, `time`, `waiting` and `refused`.
+    changes: list[dict[str, Any]] = field(repr=False)
+    #: For a fork, its parent's `id` and `step`.
+    parent: dict[str, Any] | None = field(repr=False)
+    #: The steps of its final window: `planned`, `evaluated` and `missing`.
+    window: dict[str, list[int]] = field(repr=False)
+    #: Its `state`, `error`, `stale`, `episodes`, `metrics` and `sparse`. None if the run has no window.
+    evaluation: dict[str, Any] | None = field(repr=False)
+    #: Its Slurm job's `id`, `state` and `reason`, while it has one.
+    job: dict[str, str] | None = field(default=None, repr=False)
+    #: With a Hub: the `step` of its newest checkpoint there, and whether the Hub is `behind`.
+    hub: dict[str, Any] | None = field(default=None, repr=False)
+    #: The run's own files: `run.folder`. None before its first attempt.
+    folder: Path | None = field(repr=False)
+    _run: RunFolder | None = field(repr=False, compare=False)
+    _spec: Spec | None = field(repr=False, compare=False)
+    _outcome: Outcome | None = field(repr=False, compare=False)
+    _window: Window | None = field(repr=False, compare=False)
+
+    def value(self, metric: str) -> float | None:
+        """A done run's result of that name, else its final window's mean, else the last value that it logged.
+
+        A window that lacks snapshots gives None, and never a value from elsewhere.
+        """
+        if self.state != State.DONE:
+            return None
+        judged = self.evaluation["metrics"] if self.evaluation else {}
+        # Before its first score, it is not known whether the window has this metric.
+        return self._sourced(metric, of_window=metric in judged or not (judged or self._complete))[0]
+
+    def _sourced(self, metric: str, *, of_window: bool, partial: bool = False) -> tuple[float | None, str]:
+        """A done run's value and its source; or None, and the reason."""
+        assert self._outcome is not None
+        if metric in (self.results or {}):
+            value, source = self._outcome.value(metric), "result"
+        elif not of_window or self.evaluation is None:
+            value, source = self._outcome.value(metric), "last"
+        elif not self._complete and not (partial and self.evaluation["metrics"]):
+            return None, "incomplete window"
+        else:
+            value = self.evaluation["metrics"].get(metric, {}).get("mean")
+            source = "window" if self._complete else "partial window"
+        return value, "no such value" if value is None else source
+
+    def rows(self, *, system: bool = False) -> Iterator[Row]:
+        """Like `metrics`, without holding them all in memory."""
+        return read_rows(History(self._run), system=system) if self._run else iter(())
+
+    def metrics(self, *, system: bool = False) -> list[Row]:
+        """A dict of `step` and the logged values for each step, once. `system` gives the rows of `log_system`."""
+        return list(self.rows(system=system))
+
+    def episodes(self) -> list[Row]:
+        """What the evaluator returned: a dict of `step`, `episode` and its values for each episode of the window."""
+        return list(episode_rows(self._window.folder, self._window.digests)) if self._window else []
+
+    def weights(
+        self, which: Literal["last", "best"] = "last", *, pin: str | None = None, state: str = "model"
+    ) -> "dict[str, torch.Tensor]":
+        """The state dict of `state`, on the CPU: at the newest checkpoint, at the goal's best, or as pinned."""
+        from perdure.training.checkpoint.snapshots import (
+            stored_snapshot,  # Only this needs torch.
+            weights_of,
+        )
+
+        if which not in ("last", "best"):
+            raise BadInput(f'The weights are "last" or "best", not {which!r}.')
+        if self._run is None:
+            raise BadInput(f"{self.name} has not begun, so it has no weights.")
+        return weights_of(stored_snapshot(History(self._run), self.name, best=which == "best", pin=pin), state)
+
+    @property
+    def _finished(self) -> bool:
+        return State(self.state).finished
+
+    @property
+    def _complete(self) -> bool:
+        return self._finished and (self.evaluation is None or self.evaluation["state"] == "done")
+
+    @property
+    def _accounted_for(self) -> bool:
+        """Complete, but for snapshots that were never saved."""
+        return self._finished and (self.evaluation is None or self.evaluation["state"] in ("done", "partial"))
+
+    def _json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a run is, whether or not it has begun."""
+
+    id: str
+    name: str
+    experiment: str
+    seed: int
+    fold: int | None
+    config: Values
+
+
+def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluation: Evaluation | None) -> RunRecord:
+    status, stale, spec, window, judged = Status(), False, None, None, None
+    try:
+        if run is not None:
+            spec = run.spec()
+            history = History(run)
+            status, stale = read_status(history), is_stale(run, history.sources(), code)
+            if evaluation is not None and status.state is not State.DIVERGED:
+                window, judged = _judged(history, status, evaluation, code)
+    except Damaged as error:
+        status = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error)))
+    outcome, parent = status.outcome, spec.parent if spec else None
+    inherited = _inherited(spec.identity.lineage or []) if spec else []
+    return RunRecord(
+        **vars(entry),
+        state=status.state.value,
+        step=status.step,
+        steps=status.steps,
+        seconds=round(status.seconds, 3),
+        pid=status.pid,
+        attempts=status.attempts,
+        checkpoints=[file.path for file in status.checkpoints],
+        results=outcome.results if outcome else None,
+        best={key: outcome.best[key] for key in ("step", "score")} if outcome and outcome.best else None,
+        digest=outcome.digest if outcome else None,
+        stale=stale,
+        steered=bool(inherited) or any(command.steers for command in status.commands),
+        error=outcome.error if outcome else None,
+        cause=outcome.cause.value if outcome and outcome.cause else None,
+        warnings=status.warnings,
+        changes=inherited + [_change(command, command.id in status.waiting) for command in status.commands],
+        parent=parent and {"id": parent["id"], "step": parent["step"]},
+        window={"planned": window.planned, "evaluated": list(window.means), "missing": window.missing}
+        if window
+        else {"planned": [], "evaluated": [], "missing": []},
+        evaluation=judged,
+        folder=run.output if run else None,
+        _run=run,
+        _spec=spec,
+        _outcome=outcome,
+        _window=window,
+    )
+
+
+def _judged(
+    history: History, status: Status, evaluation: Evaluation, code: CurrentCode
+) -> tuple[Window, dict[str, Any]]:
+    window = read_window(history, status, evaluation)
+    state, error = window.standing() if status.state is State.DONE else ("pending", None)
+    error = error or (replay_error(history.run) if window.unsaved else None)
+    about = {"state": state, "error": error, "stale": evaluation_is_stale(window, code)}
+    return window, about | {"episodes": window.accounts(), "metrics": window.metrics(), "sparse": window.sparse()}
+
+
+def _inherited(lineage: list[Era]) -> list[dict[str, Any]]:
+    steps = [{"command": "steer", "step": step, "values": values} for era in lineage for step, values in era["changes"]]
+    return [step | {"by": "(inherited)", "time": None, "waiting": False, "refused": None} for step in steps]
+
+
+def _change(command: Command, waiting: bool) -> dict[str, Any]:
+    when = datetime.fromtimestamp(command.time, UTC).isoformat(timespec="seconds")
+    change = {"command": command.kind.value, "step": command.step or None, "values": command.values, "by": command.by}
+    return change | {"time": when, "waiting": waiting, "refused": command.refused}

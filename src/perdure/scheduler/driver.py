@@ -1,0 +1,284 @@
+"""The queue: it keeps the slots busy until every run has settled or is paused."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from perdure.engines.engine import Ended, Engine, Stop
+from perdure.errors import NO_ROOM, out_of_room
+from perdure.scheduler.attempt import Active, Slot
+from perdure.scheduler.policy import MAX_FRUITLESS, backoff
+from perdure.scheduler.progress import Bar, Progress
+from perdure.scheduler.signals import DriverSignals
+from perdure.scheduler.tasks import Begin, Held, Next, Paused, Retry, Rules, Settled, Task, given_up
+from perdure.store import claims, files
+from perdure.store.history import History
+from perdure.store.records import Cause, Outcome, State
+from perdure.thermal.watcher import Cooling
+
+TICK_SECONDS = 0.2
+#: How often it looks at runs that others hold, and at a full disk.
+LOOK_SECONDS = 0.5
+PAUSED_PER_LOOK = 100
+
+BY_DESIGN = (Cause.PAUSE, Cause.FORK)
+
+#: Is shown how far each active task is, by its key.
+Observer = Callable[[Mapping[str, int]], None]
+
+
+class Driver:
+    def __init__(
+        self,
+        folder: Path,
+        engine: Engine,
+        slots: list[list[str]],
+        rules: Rules,
+        progress: Progress,
+        signals: DriverSignals,
+        cooling: Cooling,
+        observer: Observer = lambda active: None,
+    ) -> None:
+        self._folder = folder
+        self._engine = engine
+        self._slots = [Slot(gpus) for gpus in slots]
+        self._rules = rules
+        self._progress = progress
+        self._signals = signals
+        self._cooling = cooling
+        self._observer = observer
+        self._hot: set[str] = set()
+        self._settled: dict[str, Outcome] = {}
+        #: The keys of the runs whose first task has settled.
+        self._following: set[str] = set()
+        self._queue: deque[Task] = deque()
+        self._retrying: list[Task] = []
+        self._held: dict[str, Task] = {}
+        self._paused: deque[Task] = deque()
+        self._active: dict[str, Active] = {}
+        #: While the disk is full: the bytes to wait for, and when to look again.
+        self._hold: tuple[int, float] | None = None
+
+    def drive(self, tasks: list[Task]) -> dict[str, Outcome]:
+        """The outcomes by key, when all have settled, or when a signal has come and every worker has left."""
+        for task in tasks:
+            task.take_baseline()
+        self._queue.extend(tasks)
+        looked = watched = 0.0
+        while self._signals.number is None and self._has_work():
+            if time.monotonic() - looked >= LOOK_SECONDS:
+                looked = time.monotonic()
+                self._look_around()
+            self._fill_slots()
+            if self._has_work():
+                for ended in self._engine.wait(TICK_SECONDS):
+                    self._after(ended)
+            if time.monotonic() - watched >= TICK_SECONDS / 2:
+                watched = time.monotonic()
+                self._watch()
+        self._wind_down()
+        return self._settled
+
+    def _has_work(self) -> bool:
+        """Paused runs do not keep a driver, but one that is resumed while it is still here gets its turn."""
+        if not (self._queue or self._retrying or self._held or self._active):
+            self._look_at_paused(len(self._paused))
+        return bool(self._queue or self._retrying or self._held or self._active)
+
+    def _look_at_paused(self, most: int) -> None:
+        for _ in range(min(most, len(self._paused))):
+            task = self._paused.popleft()
+            step = task.next(self._rules)
+            self._paused.append(task) if isinstance(step, Paused) else self._place(task, step)
+
+    def _wind_down(self) -> None:
+        if self._active:
+            self._progress.say("Saving and leaving. Press Ctrl-C to leave at once.")
+        self._watch_heat()
+        for key in self._active:
+            self._engine.stop(key, Stop.SAVE)
+        while self._active:
+            for key in self._active if self._signals.at_once else ():
+                self._engine.stop(key, Stop.KILL)
+            for ended in self._engine.wait(TICK_SECONDS):
+                self._after(ended)
+            self._watch()
+
+    def _look_around(self) -> None:
+        self._look_at_paused(PAUSED_PER_LOOK)
+        for task in list(self._held.values()):
+            if not isinstance(step := task.next(self._rules), Held):
+                del self._held[task.key]
+                self._place(task, step)
+        if self._hold is not None and time.monotonic() >= self._hold[1]:
+            if files.has_room(self._folder, self._hold[0]):
+                self._progress.say("There is room on the disk again.")
+                self._hold = None
+            else:
+                self._hold = self._hold[0], time.monotonic() + 2
+
+    def _fill_slots(self) -> None:
+        busy = [id(active.slot) for active in self._active.values()]
+        idle = (slot for slot in self._slots if id(slot) not in busy and slot.free_at <= time.monotonic())
+        free = deque(slot for slot in idle if not self._cooling.is_hot(slot.gpus))
+        while free and self._hold is None and self._signals.number is None and (task := self._take()):
+            step = task.next(self._rules)
+            if not isinstance(step, Begin):
+                self._place(task, step)
+            elif self._begin(task, step, free[0]):
+                free.popleft()
+
+    def _take(self) -> Task | None:
+        """Retries come after all the other runs."""
+        if self._queue:
+            return self._queue.popleft()
+        for index, task in enumerate(self._retrying):
+            if task.not_before <= time.monotonic():
+                return self._retrying.pop(index)
+        return None
+
+    def _place(self, task: Task, step: Next) -> None:
+        match step:
+            case Begin():
+                self._queue.appendleft(task)
+            case Held(by):
+                self._held[task.key] = task
+                self._progress.event("waiting", task.name, f"{by} has it")
+            case Retry(outcome, delay):
+                task.not_before = time.monotonic() + delay
+                self._retrying.append(task)
+                self._progress.event("failed", task.name, f"{outcome.error} (it will be tried again)")
+            case Paused(at):
+                self._paused.append(task)
+                self._progress.event("paused", task.name, f"at step {at}")
+            case Settled(outcome):
+                self._settle(task, outcome)
+
+    def _settle(self, task: Task, outcome: Outcome) -> None:
+        """What follows it goes first, so that results come as runs end."""
+        self._settled[task.key] = outcome
+        self._progress.warn_once(task.name, outcome.warnings)
+        word, detail = task.describe(outcome)
+        if (follower := task.then(outcome)) is None:
+            self._progress.settled(word, task.name, detail)
+            return
+        self._progress.event(word, task.name, detail)
+        self._following.add(task.key)
+        follower.take_baseline()
+        self._queue.appendleft(follower)
+
+    def _begin(self, task: Task, step: Begin, slot: Slot) -> bool:
+        try:
+            if not task.folder.path.is_dir():
+                task.create()
+        except OSError as error:
+            if not out_of_room(error):
+                raise
+            self._queue.appendleft(task)
+            self._wait_for_room(0, 1)
+            return False
+        if step.note:
+            self._progress.event("warning", task.name, step.note)
+        token = os.urandom(8).hex()
+        self._active[task.key] = Active(task, task.folder.attempt(step.number), token, slot)
+        self._engine.start(task.key, task.job(step.number, token, slot.gpus))
+        return True
+
+    def _wait_for_room(self, size: int, tries: int) -> None:
+        if self._hold is None:
+            self._progress.say(f"The disk or the quota is full at {self._folder}. Waiting for room; nothing is lost.")
+        self._hold = max(size, self._hold[0] if self._hold else 0), time.monotonic() + min(backoff(tries), 30)
+
+    def _watch(self) -> None:
+        for active in self._active.values():
+            self._refresh(active)
+        self._watch_heat()
+        bars = []
+        for key, active in self._active.items():
+            if (how := active.overdue(self._rules.timeout)) is not None:
+                self._engine.stop(key, how)
+            if active.start is not None:
+                task, beat = active.task, active.beat
+                bars.append(
+                    Bar(task.name, active.start.resumed or 0, beat.step, beat.steps, task.unit, key in self._following)
+                )
+        self._progress.show(bars)
+        self._observer({key: active.beat.step for key, active in self._active.items()})
+
+    def _watch_heat(self) -> None:
+        for watcher in self._cooling.watchers:
+            if (heat := watcher.heat).paused != (watcher.card in self._hot):
+                self._hot ^= {watcher.card}
+                self._progress.event("cooling" if heat.paused else "cooled", f"GPU {watcher.card}", str(heat))
+        for key, active in self._active.items():
+            # One that has been told to leave must be able to save.
+            if how := active.cool(self._signals.number is None and self._cooling.is_hot(active.slot.gpus)):
+                self._engine.stop(key, how)
+
+    def _refresh(self, active: Active) -> None:
+        if active.refresh() and (start := active.start) is not None:
+            name = active.task.name
+            for warning in start.warnings:
+                self._progress.event("warning", name, warning)
+            if start.resumed is not None:
+                self._progress.began(
+                    name, start.resumed, active.attempt.number - active.task.inherited, active.task.unit
+                )
+        self._progress.warn_once(active.task.name, active.beat.warnings)
+
+    def _after(self, ended: Ended) -> None:
+        active = self._active.pop(ended.key)
+        task, reply = active.task, ended.reply
+        self._refresh(active)
+        if active.start is not None:
+            active.slot.free_at = time.monotonic() + self._rules.cooldown
+        outcome = active.attempt.outcome() if active.start is not None else None
+        if outcome is None and reply is not None and reply.out_of_room:
+            outcome = Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
+        elif outcome is None and reply is not None and reply.error is not None:
+            return self._place(task, given_up(reply.error))
+        elif (
+            outcome is None
+            and reply is None
+            and not (active.start and claims.superseded(active.task.folder, active.attempt))
+        ):
+            outcome = self._judge_death(active, ended)
+            if outcome.state is State.FAILED and active.start is None:
+                return self._place(task, Settled(outcome))
+        if outcome is not None and outcome.state is State.INTERRUPTED and outcome.cause not in BY_DESIGN:
+            return self._after_interruption(active, outcome)
+        return self._place(task, task.next(self._rules))
+
+    def _judge_death(self, active: Active, ended: Ended) -> Outcome:
+        outcome = active.verdict(ended, self._rules.timeout)
+        try:
+            if active.start is not None:
+                active.record(outcome)
+        except OSError as error:
+            if not out_of_room(error):
+                raise
+            return Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
+        return outcome
+
+    def _after_interruption(self, active: Active, outcome: Outcome) -> None:
+        """It is resumed for free, unless it never gets anywhere."""
+        task, history = active.task, History(active.task.folder)
+        saved = task.saved(history)
+        progressed = active.start is not None and saved > (active.start.resumed or 0)
+        task.fruitless = 0 if progressed else task.fruitless + 1
+        why = f"{outcome.error}; " if outcome.error else ""
+        self._progress.event(
+            "interrupted", task.name, why + (f"saved at {task.unit} {saved}" if saved else "nothing saved")
+        )
+        if task.fruitless >= MAX_FRUITLESS:
+            error = (
+                f"interrupted {MAX_FRUITLESS} times in a row without a new checkpoint: {outcome.error or 'a signal'}"
+            )
+            self._place(task, given_up(error))
+            return
+        if outcome.cause is Cause.DISK:
+            newest = history.checkpoints()[-1:]
+            self._wait_for_room(outcome.room or sum(file.path.stat().st_size for file in newest), task.fruitless)
+        self._queue.appendleft(task)

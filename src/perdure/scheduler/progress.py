@@ -1,0 +1,140 @@
+"""What a driver shows while it works: bars in a terminal, and plain lines in a pipe. All of it on standard error."""
+
+import contextlib
+import sys
+import time
+from dataclasses import dataclass
+from typing import Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from perdure.errors import printable
+from perdure.formatting import duration
+from perdure.store.records import State
+
+#: How often a pipe is told how far the active runs are.
+PLAIN_SECONDS = 30.0
+
+_STYLES = {
+    "done": "green",
+    "failed": "red",
+    "diverged": "magenta",
+    "warning": "yellow",
+    "interrupted": "yellow",
+    "cooling": "yellow",
+}
+
+
+@dataclass(frozen=True)
+class Bar:
+    name: str
+    first: int
+    step: int
+    steps: int | None
+    unit: str = "step"
+    #: Whether its run has just been trained, which is most of the work.
+    follows: bool = False
+
+
+def seconds_left(elapsed: float, trained: int, waiting: int, bars: list[Bar]) -> float | None:
+    """At the pace so far, in whole runs. `waiting` counts those that have not settled, the active ones included."""
+    measured = [(max(bar.step, bar.first), bar.first, bar.steps) for bar in bars if bar.steps and not bar.follows]
+    measured += [(1, 0, 1) for bar in bars if bar.follows]
+    done = trained + sum((step - first) / steps for step, first, steps in measured)
+    left = waiting - sum(step / steps for step, _, steps in measured)
+    return elapsed * left / done if done > 0 else None
+
+
+class Progress:
+    def __init__(self, *, bars: bool, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._warned: set[str] = set()
+        self._console = Console(stderr=True, highlight=False)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._bars = bars and sys.stderr.isatty() and not self._console.is_dumb_terminal
+        self._total = self._settled = self._failed = self._already = 0
+        self._began = self._shown = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+    def begin(self, total: int, finished: int) -> None:
+        self._total, self._settled, self._already = total, finished, finished
+        self._began = self._shown = time.monotonic()
+        if self._bars:
+            self._live.start()
+
+    def say(self, text: str | Text) -> None:
+        # A closed terminal or a full disk must not stop the campaign.
+        with contextlib.suppress(OSError):
+            if self._bars:
+                self._console.print(Text(printable(text)) if isinstance(text, str) else text, soft_wrap=True)
+            elif not self._quiet:
+                print(printable(str(text)), file=sys.stderr, flush=True)
+
+    def event(self, what: str, name: str, detail: str = "") -> None:
+        line = Text.assemble((f"{what:<12}", _STYLES.get(what, "")), printable(name))
+        self.say(line + Text(f"  {printable(detail)}", "dim") if detail else line)
+
+    def warn_once(self, name: str, warnings: list[str]) -> None:
+        """Every run of one function tends to have the same ones."""
+        for warning in warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self.event("warning", name, warning)
+
+    def began(self, name: str, resumed: int, attempt: int, unit: str) -> None:
+        if resumed:
+            self.event("resumed", name, f"from {unit} {resumed}")
+        elif attempt > 1 and unit == "step":
+            self.event("restarted", name, f"attempt {attempt}; Perdure has no checkpoint of it")
+        elif not self._bars:
+            self.event("started", name)
+
+    def settled(self, word: str, name: str, detail: str) -> None:
+        self._settled += 1
+        self._failed += word == State.FAILED
+        self.event(word, name, f"{detail}  [{self._settled}/{self._total}]")
+
+    def show(self, bars: list[Bar]) -> None:
+        now = time.monotonic()
+        if not self._bars and now - self._shown < PLAIN_SECONDS:
+            return
+        self._shown = now
+        left = seconds_left(now - self._began, self._settled - self._already, self._total - self._settled, bars)
+        parts = [f"{self._settled - self._failed}/{self._total} finished", f"{len(bars)} running"]
+        parts += [f"{self._failed} failed"] if self._failed else []
+        parts += [f"{duration(now - self._began)} so far"] + ([] if left is None else [f"about {duration(left)} left"])
+        if not self._bars:
+            for bar in bars:
+                self.event("running", bar.name, f"{bar.unit} {_position(bar)}")
+            self.say(", ".join(parts))
+            return
+        table = Table.grid(padding=(0, 2))
+        for bar in bars:
+            meter = ProgressBar(bar.steps or None, max(bar.step, bar.first), width=24)
+            table.add_row(
+                Text(_shortened(printable(bar.name), self._console.width - 42), no_wrap=True, overflow="ellipsis"),
+                meter,
+                _position(bar) + ("" if bar.unit == "step" else f" {bar.unit}s"),
+            )
+        with contextlib.suppress(OSError):
+            self._live.update(Group(table, Text(", ".join(parts), "bold")), refresh=True)
+
+
+def _shortened(name: str, room: int) -> str:
+    """From the middle, since a name's end is what tells it from its neighbours."""
+    third = max(room, 12) // 3
+    return name if len(name) <= 3 * third else f"{name[: third - 1]}…{name[-2 * third :]}"
+
+
+def _position(bar: Bar) -> str:
+    return f"{max(bar.step, bar.first)}" + (f"/{bar.steps}" if bar.steps else "")

@@ -1,0 +1,116 @@
+"""A final window as it stands: what was planned, what was saved, and what has been evaluated."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.config.window import Evaluation, check_size
+from perdure.errors import BadInput, Damaged
+from perdure.store.history import History
+from perdure.store.layout import RunFolder, WindowFile
+from perdure.store.records import State
+from perdure.store.scores import Score, mean, read_scores
+from perdure.store.status import Status, ending
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    #: Of the evaluation. It need not exist yet.
+    folder: RunFolder
+    episodes: int
+    planned: list[int] = field(default_factory=list)
+    saved: dict[int, WindowFile] = field(default_factory=dict)
+    #: For each step that has been evaluated, each metric's mean over its episodes.
+    means: dict[int, dict[str, float]] = field(default_factory=dict)
+    #: For each step that has been evaluated, the digest that was.
+    digests: dict[int, str] = field(default_factory=dict)
+    shares: dict[int, dict[str, float]] = field(default_factory=dict)
+    #: Why it cannot be evaluated at all.
+    problem: str | None = None
+
+    @property
+    def todo(self) -> list[WindowFile]:
+        return [self.saved[step] for step in self.missing if step in self.saved]
+
+    @property
+    def missing(self) -> list[int]:
+        return [step for step in self.planned if step not in self.means]
+
+    @property
+    def unsaved(self) -> list[int]:
+        return [step for step in self.missing if step not in self.saved]
+
+    def accounts(self) -> dict[str, int]:
+        """In episodes."""
+        planned, completed = len(self.planned), len(self.means)
+        counts = {"planned": planned, "available": planned - len(self.unsaved), "completed": completed}
+        return {name: count * self.episodes for name, count in (counts | {"missing": planned - completed}).items()}
+
+    def metrics(self) -> dict[str, dict[str, float]]:
+        """Over the snapshots that have been evaluated."""
+        columns: dict[str, list[float]] = {}
+        for means in self.means.values():
+            for name, value in means.items():
+                columns.setdefault(name, []).append(value)
+        return {name: {"mean": mean(row), "min": min(row), "max": max(row)} for name, row in columns.items()}
+
+    def sparse(self) -> dict[str, int]:
+        """The metrics that some completed episodes lack, with the count of those that have them."""
+        totals: dict[str, float] = {}
+        for name, share in (pair for shares in self.shares.values() for pair in shares.items()):
+            totals[name] = totals.get(name, 0) + share
+        counts = {name: round(total * self.episodes) for name, total in totals.items()}
+        return {name: count for name, count in counts.items() if count < len(self.means) * self.episodes}
+
+    def standing(self) -> tuple[str, str | None]:
+        """`pending`, `running`, `failed`, `partial` (all that was saved is evaluated) or `done`; and any error."""
+        if self.problem is not None:
+            return "failed", self.problem
+        if not self.todo:
+            return "partial" if self.missing else "done", None
+        if attempts := self.folder.attempts():
+            try:
+                outcome, alive = ending(attempts[-1], attempts[-1].start())
+            except Damaged as error:
+                return "failed", f"{error}. perdure eval --force evaluates anew."
+            if outcome is not None and outcome.state is State.FAILED:
+                return "failed", outcome.error
+            if alive is not False:
+                return "running", None
+        return "pending", None
+
+
+def saved_snapshots(history: History) -> dict[int, WindowFile]:
+    found: dict[int, WindowFile] = {}
+    for stretch in history.stretches:
+        found |= {file.step: file for file in stretch.attempt.window() if stretch.first < file.step <= stretch.last}
+    return found
+
+
+def read_window(history: History, status: Status, evaluation: Evaluation) -> Window:
+    """A run that has stopped early has the window of the steps that it did."""
+    run, done = history.run, status.state is State.DONE
+    about: dict[str, Any] = {"folder": run.evaluation(evaluation.hashed()), "episodes": evaluation.episodes}
+    if done and status.steps is None:
+        return Window(**about, problem="the function does not loop over run.steps, so it has no snapshots")
+    try:
+        planned = list(check_size(evaluation.steps(status.step if done else status.steps or 0)))
+    except BadInput as error:
+        return Window(**about, problem=str(error))
+    saved = saved_snapshots(history)
+    for replay in run.replays():
+        with contextlib.suppress(Damaged):  # It is then not trusted.
+            if (outcome := replay.latest_outcome()) is not None and outcome.state is State.DONE:
+                saved = saved_snapshots(History(replay)) | saved
+    # A score outlives its snapshot, so that evaluated ones may be deleted for room.
+    wanted = set(planned)
+    scores = (score for score in read_scores(about["folder"]) if score.step in wanted)
+    valid = (score for score in scores if score.step not in saved or saved[score.step].digest == score.digest)
+    return Window(**about, planned=planned, saved=saved, **tally(valid))
+
+
+def tally(scores: Iterable[Score]) -> dict[str, Any]:
+    """A window's `means`, `digests` and `shares`, in order of step."""
+    found = sorted({score.step: (score.means(), score.digest, score.shares()) for score in scores}.items())
+    return {name: {step: parts[n] for step, parts in found} for n, name in enumerate(("means", "digests", "shares"))}

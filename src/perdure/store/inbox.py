@@ -1,0 +1,142 @@
+"""What clients ask of a run, in its inbox, and what its worker made of that, in its journal.
+
+The config at a step is a pure function of the first config and the journal.
+"""
+
+import enum
+import getpass
+import json
+import os
+import socket
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.config.values import Values
+from perdure.errors import BadInput, Damaged
+from perdure.store import files, layout
+from perdure.store.history import History
+from perdure.store.layout import RunFolder
+from perdure.store.records import Record
+
+MAX_COMMANDS = 10_000
+MAX_COMMAND_BYTES = 65_536
+
+
+class Kind(enum.StrEnum):
+    STEER = "steer"
+    STOP = "stop"
+    SAVE = "save"
+    PAUSE = "pause"
+    RESUME = "resume"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Record):
+    """In the inbox it is a wish, and in the journal a fact. Pauses are not journalled, since they change no bit."""
+
+    id: str
+    kind: Kind
+    by: str
+    time: float
+    #: Absolute values, by dotted name.
+    values: Values = field(default_factory=dict)
+    #: For `steer`, the first step that uses the values. For the others, the step after which it happens.
+    #: In the inbox it is the earliest such step, and 0 means as soon as possible.
+    step: int = 0
+    #: In the journal, why nothing was changed.
+    refused: str | None = None
+
+    @staticmethod
+    def typed(data: dict[str, Any]) -> dict[str, Any]:
+        return data | {"kind": Kind(data["kind"])}
+
+    @property
+    def steers(self) -> bool:
+        return self.kind in (Kind.STEER, Kind.STOP) and self.refused is None
+
+
+def whoever() -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        user = "someone"
+    return f"{user}@{socket.gethostname()}"
+
+
+def send_command(run: RunFolder, kind: Kind, by: str, *, values: Values | None = None, step: int = 0) -> Command:
+    """Durably. A name sorts after all that were there, whatever the sender's clock says."""
+    numbers = [int(name.partition("-")[0]) for name in _names(run)]
+    # A run with a full inbox can still be stopped, and so can never be stuck in a pause.
+    if len(numbers) >= MAX_COMMANDS and kind is not Kind.STOP:
+        raise BadInput(f"The run has had {MAX_COMMANDS:,} commands, which is the limit. Fork it to go on steering.")
+    id = f"{max(numbers, default=0) + 1:06d}-{os.urandom(4).hex()}"
+    command = Command(id=id, kind=kind, by=by[:200], time=time.time(), values=values or {}, step=step)
+    text = json.dumps(vars(command)).encode()
+    if len(text) > MAX_COMMAND_BYTES:
+        raise BadInput(f"A command may have {MAX_COMMAND_BYTES:,} bytes, and this one has {len(text):,}.")
+    files.make_folder(run.inbox)
+    files.write_file(run.inbox / f"{id}.json", [text])
+    return command
+
+
+def _names(run: RunFolder) -> list[str]:
+    return sorted(n for n in files.names_in(run.inbox) if n.endswith(".json") and n.partition("-")[0].isdecimal())
+
+
+class Inbox:
+    """Reads each file once."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._read: dict[str, Command | None] = {}
+
+    def commands(self) -> list[Command]:
+        names = _names(self._run)
+        for name in names:
+            if name not in self._read:
+                self._read[name] = Command.read(self._run.inbox / name)
+        return [command for name in names if (command := self._read[name])]
+
+
+def hold_step(commands: Sequence[Command]) -> int | None:
+    """The step at which the run is to be held, if at all. A stop must be able to end it, so it lifts any hold."""
+    holds = [command for command in commands if command.kind in (Kind.PAUSE, Kind.RESUME)]
+    if not holds or holds[-1].kind is Kind.RESUME or any(command.kind is Kind.STOP for command in commands):
+        return None
+    return holds[-1].step
+
+
+def is_held(commands: Sequence[Command], history: History) -> bool:
+    step = hold_step(commands)
+    return step is not None and history.resume_step() >= step
+
+
+def read_journal(history: History) -> list[Command]:
+    """Each attempt begins with a copy of the journal so far, so the highest one's is the whole of it."""
+    if not history.attempts:
+        return []
+    path = history.attempts[-1] / layout.JOURNAL
+    try:
+        # What follows the last newline is a torn entry, which was never applied.
+        return [Command.parse(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]
+    except FileNotFoundError:
+        return []
+    except (KeyError, TypeError, ValueError) as error:
+        raise Damaged(f"{path} is damaged: {error!r}") from None
+
+
+def steered_values(journal: Iterable[Command]) -> list[tuple[int, Values]]:
+    """Each change, with the first step that uses it."""
+    return [(entry.step, entry.values) for entry in journal if entry.kind is Kind.STEER and entry.steers]
+
+
+def journal_bytes(entries: Iterable[Command]) -> bytes:
+    return b"".join(json.dumps(vars(entry)).encode() + b"\n" for entry in entries)
+
+
+def earliest_change(commands: Iterable[Command], completed: int) -> int:
+    """The first step that a new change may affect. What a step has been promised stays as it is."""
+    steps = [command.step for command in commands if command.kind is Kind.STEER and command.refused is None]
+    return max([completed + 1, *steps])

@@ -1,0 +1,116 @@
+"""What each mirror has of each run. What is still to send is derived from that and from the run's files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.config.identity import text_digest
+from perdure.errors import Damaged, counted
+from perdure.store import files, layout
+from perdure.store.history import History
+from perdure.store.inbox import read_journal
+from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.metrics import reported_files
+from perdure.store.records import Record
+
+HUB, TENSORBOARD, WANDB = "hub", "tensorboard", "wandb"
+KINDS = {HUB: "The Hub", TENSORBOARD: "TensorBoard", WANDB: "W&B"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sent(Record):
+    target: str
+    #: The run's `stamp` when it was read.
+    stamp: str | None
+    step: int | None = None
+    #: For the Hub: the commit of its branch, and the hash of its manifest.
+    commit: str | None = None
+    manifest: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing(Record):
+    target: str
+    error: str | None = None
+
+
+def origin(history: History) -> str:
+    """Tells a run from one of the same id that was set aside."""
+    return text_digest(repr([(start.token, start.time) for start in history.starts[:1]]).encode())[:8]
+
+
+def stamp(run: RunFolder, *, rows: bool) -> str | None:
+    """It changes whenever there is something new to send, and is None while there is nothing."""
+    history = History(run)
+    marks: list[Any] = [(file.path.parents[1].name, file.path.name) for file in history.checkpoints()[-1:]]
+    for folder in (run, *run.evaluations()):
+        ended = [attempt.number for attempt in folder.attempts() if (attempt / layout.OUTCOME).exists()]
+        marks += [(folder.path.name, ended[-1], files.size_of(folder.accepted_file))] if ended else []
+    if rows:
+        logs = [*(attempt / layout.METRICS for attempt in history.attempts), *reported_files(history)]
+        marks += filter(None, map(files.size_of, logs))
+    else:
+        marks += [*sorted(files.names_in(run.inbox)), *(entry.id for entry in read_journal(history))]
+    return text_digest(repr([origin(history), marks]).encode()) if marks or run.spec().parent else None
+
+
+class Ledger:
+    """Losing any of it only makes a mirror send again."""
+
+    def __init__(self, campaign: CampaignFolder, kind: str, target: str) -> None:
+        self._campaign = campaign
+        self.kind = kind
+        self.title = KINDS[kind]
+        self.target = target
+        self.path = campaign.path / "mirror" / kind
+        self.standing_file = self.path / "standing.json"
+
+    @classmethod
+    def in_use(cls, campaign: CampaignFolder, kind: str) -> "Ledger | None":
+        standing = cls(campaign, kind, "").standing()
+        return cls(campaign, kind, standing.target) if standing else None
+
+    def standing(self) -> Standing | None:
+        try:
+            return Standing.read(self.standing_file)
+        except Damaged:
+            return None
+
+    def note(self, error: str | None) -> None:
+        if self.standing() != (now := Standing(target=self.target, error=error)):
+            files.make_folder(self.path)
+            files.write_json(self.standing_file, now)
+
+    def sent(self, id: str) -> Sent | None:
+        try:
+            sent = Sent.read(self.path / f"{id}.json")
+        except Damaged:
+            return None
+        return sent if sent and sent.target == self.target else None
+
+    def record(self, id: str, **details: Any) -> None:
+        files.make_folder(self.path)
+        files.write_json(self.path / f"{id}.json", Sent(target=self.target, **details))
+
+    def doubt(self, is_gone: Callable[[str, Sent], bool]) -> None:
+        for id in self._campaign.runs():
+            if (sent := self.sent(id)) and is_gone(id, sent):
+                self.record(id, stamp=None, manifest=sent.manifest)
+
+    def unsent(self, id: str, run: RunFolder) -> str | None:
+        """The run's stamp, if the mirror is behind it. A damaged run is always behind."""
+        try:
+            now = stamp(run, rows=self.kind != HUB)
+        except Damaged:
+            return "damaged"
+        return None if (sent := self.sent(id)) and sent.stamp == now else now
+
+    def behind(self) -> dict[str, str]:
+        return {id: now for id, run in self._campaign.runs().items() if (now := self.unsent(id, run))}
+
+    def shortfall(self) -> str | None:
+        if not (count := len(self.behind())):
+            return None
+        standing = self.standing()
+        why = f": {standing.error.rstrip('.')}" if standing and standing.error else ""
+        return f"{self.title} is behind on {counted(count, 'run')}{why}."

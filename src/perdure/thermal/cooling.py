@@ -1,0 +1,41 @@
+"""Which cards a campaign's driver watches."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from perdure.config.file import CampaignFile
+from perdure.config.settings import Thermal
+from perdure.errors import BadInput
+from perdure.scheduler.progress import Progress
+from perdure.thermal.watcher import Cooling, Watcher, check_sensor
+
+
+def limits_of(file: CampaignFile) -> Thermal | None:
+    """With the sensor's files found beside the campaign file, as every other path in it is."""
+    limits = file.settings.thermal
+    if limits is None or limits.sensor is None:
+        return limits
+    program, *rest = limits.sensor
+    program = str(file.root / program) if os.sep in program else program
+    rest = [str(file.root / part) if os.path.isfile(file.root / part) else part for part in rest]
+    limits = limits.model_copy(update={"sensor": [program, *rest]})
+    try:
+        check_sensor(limits)
+    except BadInput as error:
+        raise file.error(f"[thermal]: {error}") from None
+    return limits
+
+
+@contextlib.contextmanager
+def watching(
+    limits: Thermal | None, slots: list[list[str]], progress: Progress, card: str | None = None
+) -> Iterator[Cooling]:
+    """One watcher for each card of the slots. Slots without cards all heed `card`, or a sensor's card 0."""
+    cards = list(dict.fromkeys(card for slot in slots for card in slot))
+    stand_in = card or ("0" if limits and limits.sensor else None)
+    if limits is not None and not cards and stand_in is None:
+        progress.say("note: these runs use no GPU, so there is no temperature to watch")
+    with contextlib.ExitStack() as stack:
+        names = cards or ([stand_in] if stand_in else [])
+        yield Cooling([stack.enter_context(Watcher(name, limits)) for name in names if limits], shared=not cards)

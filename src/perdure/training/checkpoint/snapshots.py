@@ -1,0 +1,164 @@
+"""Copies of a run's weights, which stay for as long as something needs them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perdure.config.goal import Goal
+from perdure.errors import BadInput, listing, suggest
+from perdure.store.checkpoint_header import read_about
+from perdure.store.history import History
+from perdure.store.layout import RunFolder
+from perdure.training.checkpoint import codec
+from perdure.training.checkpoint.codec import Packed
+from perdure.training.checkpoint.file import read_state
+from perdure.training.checkpoint.state import has_state_dict
+from perdure.training.checkpoint.writer import CheckpointWriter
+from perdure.training.distributed import parts_of
+
+MODEL = "model"
+#: Most snapshots are replaced before any checkpoint names them, so this many wait in memory for the next one.
+MAX_UNWRITTEN = 3
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy of the state that snapshots hold, on the CPU."""
+
+    step: int
+    #: By the names given to `run.steps`: the state dict of `model`, and of whatever `snapshot=` listed.
+    state: dict[str, Any]
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The model's flat state dict."""
+        return weights_of(self, MODEL)
+
+
+def weights_of(snapshot: Snapshot, name: str) -> dict[str, torch.Tensor]:
+    if name not in snapshot.state:
+        held = listing(name for name in snapshot.state if name.isidentifier())
+        raise BadInput(
+            f'There is no state named "{name}" in these weights, which have: {held}. '
+            f'The best and the pins hold "{MODEL}", and what snapshot=(...) lists in run.steps.'
+        )
+    return _flat(snapshot.state[name], name)
+
+
+def _flat(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict | list | tuple):
+        return {name: value}
+    if hasattr(value, "_metadata"):
+        return value  # type: ignore[return-value]  # A module's own state dict, which loads best as it is.
+    flat: dict[str, Any] = {}
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        nested = isinstance(item, dict | list | tuple)
+        flat |= {f"{key}.{inner}": leaf for inner, leaf in _flat(item, "").items()} if nested else {str(key): item}
+    return flat
+
+
+def read_snapshot(path: Path) -> Snapshot:
+    """From a snapshot or a checkpoint."""
+    return _unpack(int(path.name.partition(".")[0].partition("-")[0]), parts_of(read_state(path)[0])[0])
+
+
+def stored_snapshot(history: History, name: str, *, best: bool, pin: str | None) -> Snapshot:
+    """As of the run's newest checkpoint."""
+    checkpoints = history.checkpoints()
+    if not checkpoints:
+        raise BadInput(f"{name} has no checkpoint, so it has no weights to read.")
+    if not best and pin is None:
+        return read_snapshot(checkpoints[-1].path)
+    about = read_about(checkpoints[-1].path)
+    if pin is not None and pin not in about["pins"]:
+        raise BadInput(f'{name} has no snapshot pinned as "{pin}". {suggest(pin, about["pins"])}')
+    key = about["pins"][pin] if pin is not None else (about["best"] or {}).get("snapshot")
+    if key is None:
+        raise BadInput(f'{name} has no best weights. They need a goal that the loop logs, and a state named "{MODEL}".')
+    return read_snapshot(history.snapshot(key))
+
+
+def pinned_key(pins: Mapping[str, str], name: str) -> str:
+    if name not in pins:
+        raise KeyError(f'No snapshot is pinned as "{name}". {suggest(name, pins)}')
+    return pins[name]
+
+
+def pack(objects: Mapping[str, Any]) -> Packed:
+    return codec.encode(dict(objects), adapt=lambda value, _: value.state_dict() if has_state_dict(value) else value)
+
+
+def _unpack(step: int, packed: Packed) -> Snapshot:
+    return Snapshot(step, codec.decode(packed, to_cpu=True))
+
+
+class Snapshots:
+    """The best weights and the pins of one run. Which they are is part of every checkpoint."""
+
+    def __init__(self, run: RunFolder, writer: CheckpointWriter, objects: Mapping[str, Any]) -> None:
+        self._run = run
+        self._writer = writer
+        self._objects = dict(objects)
+        self._unwritten: dict[str, Packed] = {}
+        self._taken = 0
+        self.best: dict[str, Any] | None = None
+        #: How many scores have been logged since the best.
+        self.waited = 0
+        self.pins: dict[str, str] = {}
+
+    def judge(self, goal: Goal, score: float, step: int) -> None:
+        if goal.improves(score, self.best["score"] if self.best else None):
+            self.best, self.waited = None, 0
+            self.best = {"score": score, "step": step, "snapshot": self._take(f"{step:09d}") if self._objects else None}
+        else:
+            self.waited += 1
+
+    def pin(self, name: str, step: int) -> None:
+        if not self._objects:
+            raise BadInput(f'There is nothing to pin: give run.steps a state named "{MODEL}", or snapshot=(...).')
+        self.pins.pop(name, None)
+        # A pin may be taken in mid-step, so it never shares a key with the state at the step's end.
+        self._taken += 1
+        self.pins[name] = self._take(f"{step:09d}-{self._taken}")
+
+    def write_now(self, key: str | None) -> None:
+        if key in self._unwritten:
+            self._writer.write_snapshot(key, self._unwritten.pop(key))
+        self._writer.wait()
+
+    def _take(self, key: str) -> str:
+        self._forget_unneeded()
+        if len(self._unwritten) >= MAX_UNWRITTEN:
+            self._writer.wait()
+            oldest = next(iter(self._unwritten))
+            self._writer.write_snapshot(oldest, self._unwritten.pop(oldest))
+        self._unwritten[key] = pack(self._objects)
+        return key
+
+    def read(self, key: str) -> Snapshot:
+        if key in self._unwritten:
+            return _unpack(int(key.partition("-")[0]), self._unwritten[key])
+        self._writer.wait()
+        return read_snapshot(History(self._run).snapshot(key))
+
+    def _needed(self) -> list[str]:
+        return [*self.pins.values(), *([self.best["snapshot"]] if self.best and self.best["snapshot"] else [])]
+
+    def _forget_unneeded(self) -> None:
+        needed = self._needed()
+        self._unwritten = {key: packed for key, packed in self._unwritten.items() if key in needed}
+
+    def commit(self) -> dict[str, Any]:
+        """Queue the writes that the next checkpoint depends on, and return what it must record."""
+        self._forget_unneeded()
+        for key, packed in self._unwritten.items():
+            self._writer.write_snapshot(key, packed)
+        self._unwritten = {}
+        record = {"best": self.best, "waited": self.waited, "pins": dict(self.pins), "taken": self._taken}
+        return record | {"snapshots": self._needed()}
+
+    def restore(self, about: dict[str, Any]) -> None:
+        self.best, self.waited, self.pins, self._taken = about["best"], about["waited"], about["pins"], about["taken"]

@@ -1,0 +1,203 @@
+"""Batches as a function of position, so that their whole state is one number."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from perdure.errors import BadInput
+from perdure.training.distributed import place
+from perdure.training.loading import Collate, KeyedLoader, Request
+
+
+@dataclass
+class _Order:
+    """Which samples follow an offset, which counts the samples passed over all epochs."""
+
+    count: int
+    size: int
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    rank: int
+    ranks: int
+    epoch: int = -1
+    indices: torch.Tensor = field(default_factory=lambda: torch.empty(0))
+
+    def start(self, offset: int) -> int:
+        left = self.count - offset % self.count
+        return offset + left if self.drop_last and left < self.size else offset
+
+    def batch(self, offset: int) -> tuple[int, torch.Tensor, int]:
+        """The position and the indices of this rank's share of the next batch, and the offset after that batch."""
+        start = self.start(offset)
+        epoch, within = divmod(start, self.count)
+        if epoch != self.epoch:
+            keyed = np.random.Generator(np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=(epoch,))))
+            self.epoch = epoch
+            self.indices = torch.from_numpy(keyed.permutation(self.count) if self.shuffle else np.arange(self.count))
+        indices = self.indices[within : within + self.size]
+        count = indices.shape[0]
+        if self.ranks == 1:
+            return start, indices, start + count
+        each = -(-count // self.ranks)
+        first = self.rank * each
+        return start + first, indices[torch.arange(first, first + each, device="cpu") % count], start + count
+
+    def requests(self, offset: int) -> Iterator[Request]:
+        while True:
+            start, indices, offset = self.batch(offset)
+            yield start, indices.tolist()
+
+
+class Batches:
+    """An endless iterator over shuffled batches, which resumes in mid-epoch.
+
+    `data` is a tensor, or a tuple or dict of tensors (or arrays) with one row for each sample; or any map-style data
+    set. Each epoch's order depends on `seed` and the epoch alone. A batch never spans two epochs, so an epoch's last
+    one may be short, unless `drop_last`. Randomness inside a data set's `__getitem__` is keyed by the sample's
+    position, so `workers` changes no batch. `size` may be changed at any time.
+
+    In a run of several processes each rank gets an equal share of every batch, or all of it with `shard=False`. A
+    short batch that cannot be shared equally repeats its first samples.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        size: int,
+        seed: int,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        workers: int = 0,
+        collate: Collate | None = None,
+        shard: bool = True,
+    ) -> None:
+        seed = _at_least(0, "seed", seed)
+        self._columns = _columns(data)
+        self._loader: KeyedLoader | None = None
+        if self._columns is None:
+            count = _length(data)
+            self._loader = KeyedLoader(data, seed, _at_least(0, "workers", workers), collate)
+        elif collate is not None:
+            raise BadInput("Batches slices tensors whole and has no samples to collate. Leave collate out.")
+        else:
+            count = _rows(self._columns)
+        if count == 0:
+            raise BadInput("Batches was given no samples.")
+        self._order = _Order(count, 1, seed, shuffle, drop_last, *(place() if shard else (0, 1)))
+        self._offset = 0
+        self.size = self._first_size = size
+
+    @property
+    def size(self) -> int:
+        return self._order.size
+
+    @size.setter
+    def size(self, size: int) -> None:
+        size, count = _at_least(1, "size", size), self._order.count
+        if self._order.drop_last and size > count:
+            raise BadInput(f"With drop_last, batches of {size} from {count} samples leave nothing. Lower the size.")
+        if size % (ranks := self._order.ranks):
+            raise BadInput(
+                f"Batches of {size} cannot be shared equally by {ranks} processes. Use a multiple of {ranks}."
+            )
+        self._order.size = size
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are complete."""
+        return self._order.start(self._offset) // self._order.count
+
+    @property
+    def per_epoch(self) -> int:
+        """How many batches of the present size a whole epoch has."""
+        whole, rest = divmod(self._order.count, self.size)
+        return whole + (rest > 0 and not self._order.drop_last)
+
+    def rest_of_epoch(self) -> Iterator[Any]:
+        """The batches up to the end of the epoch, for a loop whose step is an epoch."""
+        epoch = self.epoch
+        while self.epoch == epoch:
+            yield next(self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        start, indices, following = self._order.batch(self._offset)
+        if self._loader is not None:
+            # Workers load ahead from a copy of the order, which may be an epoch further on.
+            batch = self._loader.load((start, indices.tolist()), replace(self._order).requests(self._offset))
+        elif isinstance(self._columns, tuple):
+            batch = tuple([_take(column, indices) for column in self._columns])
+        elif isinstance(self._columns, dict):
+            batch = {name: _take(column, indices) for name, column in self._columns.items()}
+        else:
+            batch = _take(self._columns, indices)
+        self._offset = following
+        return batch
+
+    def state_dict(self) -> dict[str, int]:
+        state = {"offset": self._offset, "samples": self._order.count}
+        # A size that the loop has set is state. The one that set-up gives is not.
+        return state if self.size == self._first_size else state | {"size": self.size}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if state["samples"] != self._order.count:
+            raise BadInput(f"the data had {state['samples']:,} samples, and now has {self._order.count:,}")
+        self._offset, self.size = state["offset"], state.get("size", self._first_size)
+
+
+def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:
+    if isinstance(column, np.ndarray):  # Indexed where it lies, since it may be a read-only map of a large file.
+        return torch.from_numpy(column[indices.numpy()])
+    return torch.index_select(column, 0, indices if column.is_cpu else indices.to(column.device, non_blocking=True))
+
+
+def _columns(data: Any) -> Any:
+    """The data if it is tensors, and None if it is a data set. A list is a data set: each item is a sample."""
+    if type(data) is TensorDataset:
+        data = data.tensors
+    if type(data) is list and 1 < len(data) <= 4 and all(isinstance(part, torch.Tensor | np.ndarray) for part in data):
+        rows = {part.shape[:1] for part in data}
+        if len(rows) == 1 and rows.pop() > (len(data),):
+            raise BadInput(f"Batches would take this list for {len(data)} samples. Give columns as a tuple: (x, y).")
+    parts = list(data.values()) if type(data) is dict else data if isinstance(data, tuple) else [data]
+    tensors = [isinstance(part, torch.Tensor | np.ndarray) for part in parts]
+    if parts and all(tensors):
+        return data
+    if any(tensors):
+        raise BadInput(
+            "Batches was given tensors mixed with other things. Make each column a tensor, or use a data set."
+        )
+    return None
+
+
+def _rows(columns: Any) -> int:
+    parts = columns.values() if isinstance(columns, dict) else columns if isinstance(columns, tuple) else [columns]
+    lengths = [len(part) if part.ndim else 0 for part in parts]
+    if len(set(lengths)) > 1:
+        raise BadInput(f"Batches needs one row for each sample in every tensor, but their lengths are {lengths}.")
+    return lengths[0]
+
+
+def _length(dataset: Any) -> int:
+    if isinstance(dataset, DataLoader):
+        raise BadInput("Batches takes the place of a DataLoader. Give it the loader's data set.")
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise BadInput(
+            f"Batches needs tensors, or a data set with __len__ and __getitem__; not a {type(dataset).__name__}."
+        )
+    return len(dataset)
+
+
+def _at_least(least: int, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise BadInput(f"Batches needs {name} to be a whole number from {least}, not {value!r:.80}.")
+    return operator.index(value)

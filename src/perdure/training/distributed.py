@@ -1,0 +1,115 @@
+"""What the processes of one run say to each other. Rank 0 decides all that happens at a boundary, and the rest follow.
+
+They talk over sockets of their own, so the user's process group carries nothing but the user's collectives.
+"""
+
+import json
+from collections.abc import Collection, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from perdure.training.checkpoint.codec import Packed
+from perdure.training.checkpoint.digest import raw_bytes, tensor_hash
+
+#: Where a checkpoint holds the other ranks' state. No keyword argument can have this name.
+RANKS = "(ranks)"
+
+Message = dict[str, Any]
+
+
+class RankLost(Exception):
+    """The process at the other end has ended."""
+
+
+def place() -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+class Link:
+    def __init__(self, descriptor: int) -> None:
+        self.connection = Connection(descriptor)
+
+    def send(self, what: str, **details: Any) -> None:
+        self._write(json.dumps({"what": what, **details}, default=vars).encode())
+
+    def receive(self) -> Message:
+        return dict(json.loads(self._read()))
+
+    def send_state(self, state: Packed) -> None:
+        """Only the tensors that differ from rank 0's travel."""
+        self.send("state", tree=state.tree, hashes=_hashes(state))
+        for name in self.receive()["names"]:
+            tensor = state.tensors[name]
+            self.send("tensor", dtype=str(tensor.dtype).removeprefix("torch."), shape=list(tensor.shape))
+            self._write(raw_bytes(tensor))
+
+    def receive_state(self, known: dict[str, str]) -> Packed:
+        """Without the tensors whose hashes are `known`."""
+        offer = self.receive()
+        names = [name for name, digest in offer["hashes"].items() if known.get(name) != digest]
+        self.send("wanted", names=names)
+        tensors = {}
+        for name in names:
+            about = self.receive()
+            tensors[name] = torch.empty(about["shape"], dtype=getattr(torch, about["dtype"]), device="cpu")
+            raw_bytes(tensors[name])[:] = self._read()
+        return Packed(offer["tree"], tensors)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        try:
+            self.connection.send_bytes(data)
+        except OSError:
+            raise RankLost from None
+
+    def _read(self) -> bytes:
+        try:
+            return self.connection.recv_bytes()
+        except (EOFError, OSError):
+            raise RankLost from None
+
+
+class Followers:
+    """The other ranks, as rank 0 sees them. A run of one process has none."""
+
+    def __init__(self, links: Sequence[Link] = ()) -> None:
+        self.links = list(links)
+
+    def tell(self, what: str, **details: Any) -> None:
+        for link in self.links:
+            link.send(what, **details)
+
+    def gather(self, own: Packed) -> Packed:
+        """The state of all ranks, once they have been told to send it. A tensor that they share is held once."""
+        if not self.links:
+            return own
+        known, tensors, trees = _hashes(own), dict(own.tensors), []
+        for rank, link in enumerate(self.links, 1):
+            theirs, prefix = link.receive_state(known), f"{RANKS}/{rank}/"
+            tensors |= {prefix + name: tensor for name, tensor in theirs.tensors.items()}
+            trees.append([rank, _renamed(theirs.tree, theirs.tensors, prefix)])
+        return Packed(own.tree | {"pairs": [*own.tree["pairs"], [RANKS, {"t": "dict", "pairs": trees}]]}, tensors)
+
+
+def _hashes(state: Packed) -> dict[str, str]:
+    return {name: tensor_hash(tensor) for name, tensor in state.tensors.items()}
+
+
+def _renamed(node: Any, names: Collection[str], prefix: str) -> Any:
+    if isinstance(node, list):
+        return [_renamed(item, names, prefix) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if node.get("name") in names:
+        return node | {"name": prefix + node["name"]}
+    return {key: _renamed(value, names, prefix) for key, value in node.items()}
+
+
+def parts_of(state: Packed) -> list[Packed]:
+    """Each rank's own."""
+    own = [pair for pair in state.tree["pairs"] if pair[0] != RANKS]
+    others = [tree for name, ranks in state.tree["pairs"] if name == RANKS for _, tree in ranks["pairs"]]
+    return [Packed(tree, state.tensors) for tree in (state.tree | {"pairs": own}, *others)]

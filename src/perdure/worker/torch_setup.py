@@ -1,0 +1,67 @@
+"""How torch is set up and the user's function is loaded, for training and for evaluation alike."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+import perdure
+from perdure.training.rng import seed_globals
+from perdure.worker.jobs import AttemptJob
+from perdure.worker.usercode import UserCode
+
+
+def warm_up_imports(code: UserCode, preload: list[str]) -> None:
+    # Data that a module draws at import must be the same in every attempt, and for every seed.
+    seed_globals(0)
+    code.preload(preload)
+
+
+def load_function(code: UserCode, preload: list[str], name: str, *, evaluator: bool = False) -> Callable[..., Any]:
+    warm_up_imports(code, preload)
+    seed_globals(0)
+    return code.function(name, "function", "snapshot") if evaluator else code.function(name, "train", "run")
+
+
+class Computing:
+    def __init__(self, job: AttemptJob, rank: int | None = None) -> None:
+        """Each rank of a run with several has the card of its own number."""
+        self._job = job
+        self.device = torch.device("cpu" if not job.gpus else "cuda" if rank is None else f"cuda:{rank}")
+        self.cuda = bool(job.gpus) and torch.cuda.is_available()
+        if self.cuda and rank is not None:
+            torch.cuda.set_device(rank)
+
+    def environment(self) -> dict[str, str]:
+        cpu = f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+        return {
+            "python": platform.python_version(),
+            "perdure": perdure.__version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "device": f"cuda ({torch.cuda.get_device_name()})" if self.cuda else cpu,
+            "threads": str(self._job.threads),
+            "deterministic": str(self._job.deterministic).lower(),
+        }
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        torch.set_num_threads(self._job.threads)
+        if self._job.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.backends.cudnn.benchmark = False
+            # On the CPU, the few operations without a deterministic form are deterministic on one thread anyway.
+            torch.use_deterministic_algorithms(True, warn_only=not self.cuda)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

@@ -1,0 +1,40 @@
+"""What `perdure verify` adds to an attempt: a record of every step's state, and kills at chosen steps."""
+
+import os
+from dataclasses import dataclass
+
+from perdure import processes
+from perdure.store import layout
+from perdure.store.layout import AttemptFolder
+from perdure.store.metrics import RowWriter
+from perdure.training.checkpoint.digest import part_hashes
+from perdure.training.loop import Loop
+
+
+@dataclass
+class Probe:
+    attempt: AttemptFolder
+    #: End the loop at this step.
+    limit: int | None = None
+    save_at: int | None = None
+    kill_at: int | None = None
+
+    def __post_init__(self) -> None:
+        self._trace = RowWriter(self.attempt / layout.TRACE)
+        self._previous: dict[str, str] = {}
+
+    def __call__(self, loop: Loop) -> bool:
+        hashes = {path: value[:12] for path, value in part_hashes(loop.capture())}
+        # Only what has changed, since most of a large model's parts are often frozen.
+        changed = {
+            path: hashes.get(path) for path in hashes | self._previous if hashes.get(path) != self._previous.get(path)
+        }
+        self._previous = hashes
+        self._trace.append([{"step": loop.step, "changed": changed}])
+        if loop.step == self.save_at:
+            loop.save()
+        if loop.step == self.kill_at:
+            loop.log.flush()
+            loop.writer.wait()
+            os.kill(os.getpid(), processes.KILL_SIGNAL)
+        return loop.step == self.limit
