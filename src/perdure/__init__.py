@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from perdure.campaign.api import Campaign, load
     from perdure.campaign.run import run_campaign
-    from perdure.config.fields import steerable
+    from perdure.config.schema import steerable
     from perdure.errors import BadInput, Diverged
-    from perdure.evaluation.snapshot import WindowSnapshot
     from perdure.results.record import RunRecord
     from perdure.store.figures import save_figure
     from perdure.training import schedules
-    from perdure.training.checkpoint.snapshots import Snapshot
+    from perdure.training.checkpoint.snapshots import Snapshot, WindowSnapshot
     from perdure.training.data import Batches
     from perdure.training.run import Run
     from perdure.training.update import Updater
@@ -46,11 +45,11 @@ _HOMES = {
     "RunRecord": "results.record",
     "Snapshot": "training.checkpoint.snapshots",
     "Updater": "training.update",
-    "WindowSnapshot": "evaluation.snapshot",
+    "WindowSnapshot": "training.checkpoint.snapshots",
     "load": "campaign.api",
     "run_campaign": "campaign.run",
     "save_figure": "store.figures",
-    "steerable": "config.fields",
+    "steerable": "config.schema",
 }
 
 if not TYPE_CHECKING:

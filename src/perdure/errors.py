@@ -1,9 +1,7 @@
-"""The exceptions that cross package boundaries, and the wording that messages share."""
+"""The exceptions that cross package boundaries."""
 
-import difflib
 import errno
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 NO_ROOM = "the disk or the quota is full"
@@ -28,32 +26,6 @@ class Damaged(Exception):
 
 class Interrupted(BaseException):
     """Ends an attempt that was told to leave. It is not an `Exception`, so that users' handlers let it pass."""
-
-
-def suggest(word: str, options: Iterable[str]) -> str:
-    """A sentence that names the option nearest to a wrong word, or lists the options if none is near."""
-    known = list(options)
-    near = difflib.get_close_matches(word[:200], known, n=1)
-    return f'Did you mean "{near[0]}"?' if near else f"The choices are: {listing(known)}."
-
-
-def listing(items: Iterable[object], most: int = 30, between: str = ", ") -> str:
-    names = [str(item) for item in items]
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return (between.join(names[:most]) or "none") + more
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
-
-
-def missing_extra(who: str, extra: str) -> str:
-    return f"{who} needs the {extra} extra. In Perdure's folder: pip install '.[{extra}]'"
 
 
 def out_of_room(error: BaseException | None) -> bool:

@@ -1,11 +1,38 @@
-"""Numbers, times and tables as people read them."""
+"""Numbers, times, lists and tables as people read them."""
 
+import difflib
+import json
+import math
+import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from perdure.config.values import strict_json
-from perdure.errors import printable
+
+def suggest(word: str, options: Iterable[str]) -> str:
+    """A sentence that names the option nearest to a wrong word, or lists the options if none is near."""
+    known = list(options)
+    near = difflib.get_close_matches(word[:200], known, n=1)
+    return f'Did you mean "{near[0]}"?' if near else f"The choices are: {listing(known)}."
+
+
+def listing(items: Iterable[object], most: int = 30, between: str = ", ") -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (between.join(names[:most]) or "none") + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def missing_extra(who: str, extra: str) -> str:
+    return f"{who} needs the {extra} extra. In Perdure's folder: pip install '.[{extra}]'"
 
 
 def duration(seconds: float) -> str:
@@ -51,3 +78,19 @@ def _width(text: str) -> int:
     if text.isascii():
         return len(text)
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+def strict_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so they become the strings "NaN", "Infinity" and "-Infinity"."""
+    try:
+        return json.dumps(value, allow_nan=False, default=str)
+    except ValueError:
+        return json.dumps(_finite(value), default=str)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -7,8 +7,7 @@ import pytest
 
 import perdure
 from harness import PROGRAMS
-from perdure.engines.devices import Card, choose
-from perdure.engines.slots import gpu_slots
+from perdure.engines.devices import Card, choose, gpu_slots
 
 UUIDS = runpy.run_path(str(PROGRAMS / "pynvml.py"))["UUIDS"]
 

@@ -13,8 +13,8 @@ from mcp.server.stdio import stdio_server
 
 import perdure
 from perdure.agent.toolbox import Toolbox
-from perdure.config.values import strict_json
 from perdure.errors import BadInput, Damaged
+from perdure.formatting import strict_json
 
 
 def serve_stdio(toolbox: Toolbox) -> None:

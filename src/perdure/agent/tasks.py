@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput
+from perdure.formatting import suggest
 
 MAX_ACTIONS = 15
 MAX_EPOCHS_PER_CALL = 20

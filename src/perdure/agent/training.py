@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agent.tasks import TASKS, Task, task_named
-from perdure.campaign.backends import Here
-from perdure.campaign.execution import drive, prepare
-from perdure.campaign.session import Planned, planned
+from perdure.campaign.backends import Here, drive
+from perdure.campaign.session import Planned, planned, prepare
 from perdure.config.file import read_campaign
 from perdure.config.grid import Selection
 from perdure.config.values import Values
-from perdure.errors import BadInput, Damaged, suggest
+from perdure.errors import BadInput, Damaged
+from perdure.formatting import suggest
 from perdure.results.record import RunRecord
 from perdure.scheduler.progress import Progress
 from perdure.store import files

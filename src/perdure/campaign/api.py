@@ -12,7 +12,8 @@ from perdure.campaign.control import Control
 from perdure.config.fingerprints import CurrentCode
 from perdure.config.identity import text_digest
 from perdure.config.values import name_parts
-from perdure.errors import BadInput, Damaged, listing, suggest
+from perdure.errors import BadInput, Damaged
+from perdure.formatting import listing, suggest
 from perdure.results.record import Entry, RunRecord, read_record
 from perdure.slurm.queue import REFUSED, Queue
 from perdure.store import files

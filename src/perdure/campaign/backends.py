@@ -2,44 +2,27 @@
 
 import contextlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from perdure.campaign.chores import Orders
-from perdure.campaign.session import Planned, server_setup, slots_for
+from perdure.campaign.session import Planned
 from perdure.config.file import CampaignFile
-from perdure.config.settings import Settings
-from perdure.engines.engine import Engine
+from perdure.engines.devices import slots_for
+from perdure.engines.local import server_setup
 from perdure.engines.ray import cluster
-from perdure.errors import BadInput, listing, suggest
-from perdure.scheduler.driver import Driver
+from perdure.errors import BadInput
+from perdure.formatting import listing, suggest
+from perdure.results.record import RunRecord
+from perdure.scheduler.driver import work
+from perdure.scheduler.policy import Rules, rules_of
 from perdure.scheduler.progress import Progress
-from perdure.scheduler.signals import DriverSignals
-from perdure.scheduler.tasks import Rules, Task
+from perdure.scheduler.tasks import Orders, Task, Training, judging
 from perdure.slurm import client
 from perdure.slurm.monitor import Attendant
 from perdure.slurm.submit import try_out
 from perdure.store.layout import CampaignFolder
-from perdure.store.records import Outcome
-from perdure.thermal.cooling import limits_of, watching
 
 MAX_SLOTS = 400
-
-
-def rules_of(settings: Settings, *, take_over: bool) -> Rules:
-    return Rules(settings.retries, settings.takeover, take_over, settings.timeout, settings.cooldown)
-
-
-def work(
-    orders: Orders,
-    tasks: list[Task],
-    engine: Engine,
-    slots: list[list[str]],
-    rules: Rules,
-    progress: Progress,
-    signals: DriverSignals,
-) -> dict[str, Outcome]:
-    with watching(limits_of(orders.file) if tasks else None, slots, progress) as cooling:
-        return Driver(orders.folder.path, engine, slots, rules, progress, signals, cooling).drive(tasks)
 
 
 class Here:
@@ -133,3 +116,34 @@ class Where:
 def check_slots(slots: int | None, flag: str = "--slots") -> None:
     if slots is not None and not (isinstance(slots, int) and 1 <= slots <= MAX_SLOTS):
         raise BadInput(f"{flag} must be from 1 to {MAX_SLOTS}, not {slots!r}.")
+
+
+def drive(
+    file: CampaignFile,
+    folder: CampaignFolder,
+    plans: Planned,
+    placement: Placement,
+    progress: Progress,
+    *,
+    now: Iterable[RunRecord] | None = None,
+    take_over: bool = False,
+    pause_after: int | None = None,
+    train: bool = True,
+    fill_missing: bool = False,
+) -> None:
+    """Train the chosen runs that are not finished, and evaluate those that are done. `now` saves reading them again."""
+    settings, specs = file.settings, plans.specs()
+    orders = Orders(file, folder, plans.chosen.evaluation, fill_missing, pause_after)
+    tasks: list[Task] = []
+    for run in (runs := list(plans.campaign(folder) if now is None else now)):
+        if train and not run._finished:
+            tasks.append(Training(orders, specs[run.id], run._run))
+            if run.stale and run.checkpoints:
+                progress.event("warning", run.name, "its code has changed since it began; it goes on with the new code")
+        elif run._run and run._finished and not run._complete and (task := judging(orders, run.id, run.name, run._run)):
+            tasks.append(task)
+    progress.begin(len(runs), len(runs) - len(tasks))
+    placement.do(orders, plans, tasks, rules_of(settings, take_over=take_over), progress)
+    if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
+        progress.say(f"{after._states}. Run the same command to go on.")
+        plans.signals.check()

@@ -4,19 +4,17 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from perdure.campaign.accounts import episodes_line, window_table
 from perdure.campaign.api import Campaign
-from perdure.campaign.backends import Here, check_slots
-from perdure.campaign.closing import window_advice
-from perdure.campaign.execution import drive, prepare, unfinished_forks
-from perdure.campaign.locating import located
-from perdure.campaign.session import planned
+from perdure.campaign.backends import Here, check_slots, drive
+from perdure.campaign.session import located, planned, prepare, unfinished_forks
+from perdure.campaign.summary import window_advice
 from perdure.config.file import from_flags
 from perdure.config.grid import Selection
 from perdure.config.settings import Evaluate
-from perdure.errors import counted, listing
+from perdure.formatting import counted, listing
 from perdure.results.record import RunRecord
 from perdure.results.stale import OnStale
+from perdure.results.windows import episodes_line, window_table
 from perdure.scheduler.progress import Progress
 from perdure.store.records import State
 

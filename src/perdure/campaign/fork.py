@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.campaign.api import Campaign
-from perdure.campaign.backends import Here
-from perdure.campaign.closing import report
-from perdure.campaign.execution import drive, prepare
+from perdure.campaign.backends import Here, drive
 from perdure.campaign.plan import resolve_configs
-from perdure.campaign.session import Planned, planned
+from perdure.campaign.session import Planned, planned, prepare
+from perdure.campaign.summary import report
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import Selection, Variant, label
 from perdure.config.identity import Era, complete

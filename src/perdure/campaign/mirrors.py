@@ -11,7 +11,7 @@ from typing import Self
 
 from perdure import processes
 from perdure.config.file import CampaignFile
-from perdure.errors import missing_extra
+from perdure.formatting import missing_extra
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
 from perdure.store.layout import CampaignFolder

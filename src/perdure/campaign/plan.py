@@ -19,7 +19,8 @@ from perdure.config.settings import Settings
 from perdure.config.steering import Steerable
 from perdure.config.values import KeyPath, Values
 from perdure.engines.engine import Engine
-from perdure.errors import BadInput, Damaged, suggest
+from perdure.errors import BadInput, Damaged
+from perdure.formatting import suggest
 from perdure.store import files
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.plan import Plan, PlannedRun, PlannedVariant

@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any, get_args
 
 from perdure.campaign.api import Campaign
-from perdure.campaign.backends import Here, OnSlurm, Placement, Where
-from perdure.campaign.closing import report
-from perdure.campaign.execution import drive, prepare, unfinished_forks
-from perdure.campaign.locating import folder_for
+from perdure.campaign.backends import Here, OnSlurm, Placement, Where, drive
 from perdure.campaign.mirrors import Mirrors
-from perdure.campaign.session import planned
+from perdure.campaign.session import folder_for, planned, prepare, unfinished_forks
+from perdure.campaign.summary import report
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import Selection
 from perdure.config.values import from_dotted
 from perdure.engines.devices import visible_cards
-from perdure.errors import BadInput, counted, suggest
-from perdure.formatting import table
+from perdure.errors import BadInput
+from perdure.formatting import counted, suggest, table
 from perdure.results.record import RunRecord
 from perdure.results.stale import OnStale
 from perdure.scheduler.progress import Progress

@@ -2,30 +2,35 @@
 
 import contextlib
 import dataclasses
+import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure.campaign.api import Campaign
-from perdure.campaign.plan import doubtful_keys, input_digests, make_plan, resolve_configs
-from perdure.config.file import CampaignFile
+from perdure.campaign.api import Campaign, load
+from perdure.campaign.plan import doubtful_keys, input_digests, make_plan, resolve_configs, save_plan
+from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import Selection, expand
 from perdure.config.values import KeyPath, Values
 from perdure.config.window import Evaluation
 from perdure.engines.engine import Engine
-from perdure.engines.forkserver import ServerSetup
 from perdure.engines.inline import InlineEngine
-from perdure.engines.local import local_engine
-from perdure.engines.slots import local_slots
-from perdure.errors import BadInput
+from perdure.errors import BadInput, Damaged, out_of_room
+from perdure.formatting import counted, listing
+from perdure.results.record import RunRecord
+from perdure.results.stale import OnStale, accept, refresh_evaluation
+from perdure.scheduler.driver import start_engine
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
-from perdure.store.layout import CampaignFolder, RunFolder
+from perdure.store.evaluations import read_window
+from perdure.store.history import History
+from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
-from perdure.store.records import Spec
+from perdure.store.records import Spec, State
+from perdure.store.status import read_status
 from perdure.thermal.cooling import limits_of
-from perdure.worker.jobs import TrainJob
 
 
 @dataclass(frozen=True)
@@ -98,43 +103,95 @@ def planned(
             yield Planned(engine, signals, whole, chosen, assumptions, resolved.fields)
 
 
-def server_setup(file: CampaignFile, *, trains: bool = True) -> ServerSetup:
-    return ServerSetup(str(file.root), file.settings.train, file.settings.preload, trains)
+def unfinished_forks(
+    folder: CampaignFolder, plans: Planned, selection: Selection, *, to_judge: bool = False
+) -> list[Spec]:
+    """A fork is selected with its parent. One that has failed is left to `fork` to try again.
+
+    With `to_judge`, those that are done instead.
+    """
+    planned_ids = {run.id for variant in plans.whole.variants for run in variant.runs}
+    chosen = {run.id for variant in plans.chosen.variants for run in variant.runs}
+    everything, forks = not any(vars(selection).values()), []
+    for id, run in folder.runs().items():
+        with contextlib.suppress(Damaged):
+            spec = None if id in planned_ids else run.spec()
+            if spec and spec.parent and spec.identity.function == plans.whole.function:
+                wanted = everything or spec.parent["id"] in chosen
+                status, evaluation = read_status(history := History(run)), plans.chosen.evaluation
+                if status.state is State.DONE:
+                    needed = to_judge or bool(evaluation and read_window(history, status, evaluation).missing)
+                else:
+                    needed = not to_judge and status.state not in (State.DIVERGED, State.FAILED)
+                forks += [spec] if wanted and needed else []
+    return forks
 
 
-def start_engine(file: CampaignFile, progress: Progress, signals: DriverSignals, *, trains: bool = True) -> Engine:
-    return local_engine(server_setup(file, trains=trains), file.settings.resources.threads, progress.say, signals.check)
+def prepare(
+    folder: CampaignFolder,
+    plans: Planned,
+    before: Campaign,
+    redo: list[RunRecord],
+    stale: OnStale,
+    progress: Progress,
+    *,
+    windows_only: bool = False,
+    force: bool = False,
+    fill_missing: bool = False,
+) -> None:
+    """Store the plan, and set aside or accept what the flags say. `force` is for the evaluations."""
+    if running := [run.name for run in redo if run.state == State.RUNNING]:
+        raise BadInput(f"A run cannot be set aside while it is running: {listing(running)}. Use perdure pause first.")
+    again = {run.id for run in redo}
+    for run in (run for run in before if run.id not in again and not fill_missing):
+        anew = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
+        if anew and run._window and set(run._window.means) - set(run._window.saved):
+            raise BadInput(f"{run.name} cannot be evaluated anew, since its snapshots are gone. Add --fill-missing.")
+    waiting = False
+    while True:
+        try:
+            save_plan(folder, plans.whole, plans.assumptions)
+            break
+        except OSError as error:
+            if not out_of_room(error):
+                raise
+        if not waiting:
+            progress.say(f"The disk or the quota is full at {folder.path}. Waiting for room; nothing is lost.")
+        waiting = True
+        time.sleep(1)
+        plans.signals.check()
+    moved = [folder.set_aside(run._run) for run in redo if run._run]
+    if moved:
+        progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
+    for run in (run for run in before if run.id not in again):
+        if stale == "accept" and run.stale and run._run and not windows_only:
+            accept(run._run, History(run._run).sources(), before._code)
+        if run._window is not None:
+            refresh_evaluation(folder, run._window, before._code, stale, force=force)
 
 
-def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:
-    try:
-        return local_slots(file.settings.resources.cores, file.settings.resources.gpus, asked)
-    except BadInput as error:
-        raise file.error(str(error)) from None
+def check_writable(folder: Path, flag: str) -> None:
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise BadInput(
+            f"The results go in {folder}, but {nearest} is not a folder that can be written to. Pass {flag}."
+        )
 
 
-def job_settings(file: CampaignFile) -> dict[str, Any]:
-    """What training and evaluation share."""
-    settings, resources = file.settings, file.settings.resources
-    return {
-        "root": str(file.root),
-        "preload": settings.preload,
-        "threads": resources.threads,
-        "deterministic": resources.deterministic,
-    }
+def folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> CampaignFolder:
+    folder = CampaignFolder.of_file(file.path, None if dir is None else Path(dir))
+    check_writable(folder.path, "--dir")
+    with contextlib.suppress(Damaged):  # It is about to be written again.
+        Plan.read(folder.plan_file)  # Refuses a newer format.
+    return folder
 
 
-def train_job(file: CampaignFile, run: RunFolder, number: int, token: str, gpus: list[str]) -> TrainJob:
-    settings = file.settings
-    return TrainJob(
-        **job_settings(file),
-        run=str(run.path),
-        number=number,
-        token=token,
-        gpus=gpus,
-        every=settings.checkpoints.every,
-        keep=settings.checkpoints.keep,
-        require=settings.require,
-        processes=settings.resources.processes,
-        fallback=settings.resources.fallback,
-    )
+def located(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
+    """From a campaign file, or from its folder of runs."""
+    if path.is_dir():
+        stored = load(path)
+        if stored._file is None:
+            raise BadInput(f"{path} has no campaign file beside it, and this needs one. Name the file, with --dir.")
+        path, dir = stored._file, path
+    file = read_campaign(path)
+    return file, folder_for(file, dir)

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from perdure.config.values import parse_assignments, strict_json
-from perdure.errors import BadInput, missing_extra, printable
+from perdure.config.values import parse_assignments
+from perdure.errors import BadInput
+from perdure.formatting import missing_extra, printable, strict_json
 
 app = typer.Typer(help="Let an agent tune a model, or steer your own runs.", no_args_is_help=True)
 

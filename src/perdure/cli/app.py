@@ -12,7 +12,8 @@ import typer
 
 import perdure
 from perdure.cli import recipes
-from perdure.errors import BadInput, Damaged, printable
+from perdure.errors import BadInput, Damaged
+from perdure.formatting import printable
 
 #: The module of each, in the order of the help.
 COMMANDS = {

@@ -10,8 +10,9 @@ import typer
 
 from perdure.campaign.api import Campaign, load
 from perdure.cli import options
-from perdure.config.values import parse_assignments, strict_json
-from perdure.errors import BadInput, printable
+from perdure.config.values import parse_assignments
+from perdure.errors import BadInput
+from perdure.formatting import printable, strict_json
 from perdure.results.record import RunRecord
 from perdure.store.records import State
 

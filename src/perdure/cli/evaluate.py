@@ -108,8 +108,7 @@ def _refuse(given: dict[str, Any], names: tuple[str, ...], mode: str) -> None:
 def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
     from perdure.campaign.evaluate import FLAGS
     from perdure.config.file import from_flags
-    from perdure.config.settings import Evaluate, Thermal, WindowTable
-    from perdure.config.tables import parse_duration
+    from perdure.config.settings import Evaluate, Thermal, WindowTable, parse_duration
     from perdure.external import patterns, stages
     from perdure.external.evaluate import Options, evaluate_foreign
 

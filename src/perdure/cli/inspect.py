@@ -13,9 +13,7 @@ import typer
 from perdure.campaign.api import Campaign, load
 from perdure.cli import options
 from perdure.config.goal import Goal
-from perdure.config.values import strict_json
-from perdure.errors import printable
-from perdure.formatting import duration, number, spreadsheet_cell, table
+from perdure.formatting import duration, number, printable, spreadsheet_cell, strict_json, table
 from perdure.results.record import RunRecord
 from perdure.store.layout import log_files
 from perdure.store.mirrors import KINDS, Ledger

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from perdure.cli import options
-from perdure.errors import printable
+from perdure.formatting import printable
 
 
 def _say(text: str) -> None:

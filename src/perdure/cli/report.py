@@ -10,8 +10,8 @@ import typer
 from perdure.campaign.api import Campaign, load
 from perdure.cli import options
 from perdure.cli.inspect import opened
-from perdure.config.values import strict_json
-from perdure.errors import BadInput, printable
+from perdure.errors import BadInput
+from perdure.formatting import printable, strict_json
 from perdure.store import files
 
 Metric = Annotated[

@@ -9,7 +9,8 @@ import typer
 
 from perdure.cli import options
 from perdure.config.values import from_dotted, parse_assignments
-from perdure.errors import BadInput, listing, printable, suggest
+from perdure.errors import BadInput
+from perdure.formatting import listing, printable, suggest
 
 EXAMPLES = "digits, fashion, own, marl, chess, chess-gpu, ataxx, ataxx-gpu, phantoms or luna16."
 

@@ -9,7 +9,8 @@ from typing import Any
 from perdure.config.fingerprints import Source, Sources, fingerprint
 from perdure.config.identity import Identity
 from perdure.config.values import Values, flatten
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput
+from perdure.formatting import suggest
 
 RESERVED = ("seed", "fold", "folds", "folder", "config_file")
 

@@ -14,7 +14,8 @@ from perdure.config.identity import text_digest
 from perdure.config.settings import Settings
 from perdure.config.validation import Invalid, validate
 from perdure.config.values import MAX_DEPTH, too_deep
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput
+from perdure.formatting import suggest
 
 MAX_BYTES = 10_000_000
 

@@ -11,7 +11,7 @@ from perdure.config.file import CampaignFile
 from perdure.config.identity import text_digest
 from perdure.config.settings import Experiment, Settings
 from perdure.config.values import KeyPath, Values, flatten, holds, merge, nest
-from perdure.errors import listing, printable, suggest
+from perdure.formatting import listing, printable, suggest
 
 MAX_RUNS = 100_000
 DEFAULT_EXPERIMENT = "default"

@@ -1,19 +1,150 @@
 """The keys of a campaign file. The comment on each is its description in campaign.schema.json."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, Field, PlainValidator, model_validator
 
-from perdure.config.clusters import Ray, Slurm
 from perdure.config.goal import Goal
-from perdure.config.mirror import Mirror
-from perdure.config.tables import Duration, DurationText, PositiveDuration, Text, parse_duration, positive
 from perdure.config.values import canonical, flatten
 from perdure.config.window import MAX_EPISODES, Evaluation
 
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,12})?) ?(ms|s|m|h|d) ?")
+
+
+MAX_WARNING = 18 * 3600
+_CLOCK = re.compile(r"(?:(\d{1,4})-)?(\d{1,5}):(\d\d):(\d\d)")
+#: Perdure sets these itself.
+_OWN_OPTION = re.compile(
+    "array|chdir|clusters|cpus-per-task|dependency|error|job-name|kill-on-invalid-dep|no-requeue|nodes|ntasks|"
+    "open-mode|output|parsable|requeue|signal|test-only|wait|wrap"
+)
+_HUB_NAME = r"\b[\w.-]{1,96}\b"
 MAX_PROCESSES = 256
+
+
+def parse_duration(text: Any) -> float:
+    """Seconds, from text such as "90s", "5m" or "1h30m"."""
+    if not isinstance(text, str) or not text or _DURATION_PART.sub("", text):
+        raise ValueError('it should be a duration such as "30s", "5m" or "2h"')
+    return sum(float(number) * _UNITS[unit] for number, unit in _DURATION_PART.findall(text))
+
+
+def positive(seconds: float) -> float:
+    if seconds <= 0:
+        raise ValueError("it should be longer than nothing")
+    return seconds
+
+
+def matching(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"it should be {what}")
+        return text
+
+    return AfterValidator(check)
+
+
+DurationText = Annotated[str, Field(pattern=r"^([0-9.]+ ?(ms|s|m|h|d) ?)+$")]
+Duration = Annotated[float, PlainValidator(parse_duration, json_schema_input_type=DurationText)]
+PositiveDuration = Annotated[Duration, AfterValidator(positive)]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+
+
+Name = Annotated[str, matching(r"[\w.,@+-]{1,200}", "a name of letters, digits and . , @ + - _")]
+
+
+def parse_minutes(text: Any) -> int:
+    """Whole minutes, from a duration or from Slurm's own "days-hours:minutes:seconds"."""
+    if isinstance(text, str) and (clock := _CLOCK.fullmatch(text)):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        text = f"{days}d{hours}h{minutes}m{seconds}s"
+    try:
+        return math.ceil(positive(parse_duration(text)) / 60)
+    except ValueError:
+        raise ValueError('it should be a duration such as "30m" or "4h", or "1-12:00:00"') from None
+
+
+def _memory(text: Any) -> str:
+    if not isinstance(text, str) or not (size := re.fullmatch(r"(\d{1,9}) ?([KMGT])(?:I?B)?", text.upper())):
+        raise ValueError('it should be a size such as "16G" or "500M"')
+    return size[1] + size[2]
+
+
+def _option(text: str) -> str:
+    if not (option := re.fullmatch(r"""--([a-z][a-z-]*)(?:=[^\x00-\x1f\x7f"'\\]{1,1000})?""", text)):
+        raise ValueError('it should be one option such as "--qos=high", without quotes or backslashes')
+    if _OWN_OPTION.fullmatch(option[1]):
+        raise ValueError(f"Perdure sets --{option[1]} itself. Remove it")
+    return text
+
+
+class Slurm(BaseModel, frozen=True):
+    #: As for sbatch.
+    partition: Name | None = None
+    #: As for sbatch.
+    account: Name | None = None
+    #: Of one job: a duration, or "1-12:00:00". A run may take longer.
+    time: Annotated[int | None, PlainValidator(parse_minutes, json_schema_input_type=str)] = None
+    #: Of one job, such as "32G".
+    memory: Annotated[str | None, PlainValidator(_memory, json_schema_input_type=str)] = None
+    #: Lines of bash, run first in the campaign's folder.
+    setup: list[Text] = []
+    #: Others for sbatch, such as "--qos=high".
+    options: list[Annotated[str, AfterValidator(_option)]] = []
+    #: Jobs at a time.
+    max_jobs: int | None = Field(default=None, ge=1)
+    #: Runs in each job, for short ones.
+    pack: int = Field(default=1, ge=1)
+    #: How long before the limit a run is told to save. By default "2m", or a quarter of a shorter time.
+    warning: PositiveDuration | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.warning and self.warning >= min(MAX_WARNING, 60 * (self.time or math.inf)):
+            raise ValueError('"warning" comes before the time limit, so it must be shorter than "time", and than 18h')
+        return self
+
+    @property
+    def warning_seconds(self) -> int:
+        return math.ceil(self.warning or min(120, 15 * (self.time or math.inf)))
+
+
+class Ray(BaseModel, frozen=True):
+    #: The head's "host:port", or "auto". By default $RAY_ADDRESS, or else a cluster on this machine.
+    address: Text | None = None
+    #: Ray's custom resources, which each attempt asks for.
+    resources: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
+    #: The names of the driver's environment variables that attempts get.
+    env: list[Annotated[str, matching(r"\w+", 'a name alone, such as "HF_HOME"')]] = []
+
+
+Repository = Annotated[str, matching(rf"(?a)(?!.*(--|\.\.|\.git$)){_HUB_NAME}/{_HUB_NAME}", 'like "user/repo"')]
+Project = Annotated[str, matching(r"([\w.-]{1,128}/)?[^/\\#?%:\x00-\x1f]{1,128}", 'like "project" or "team/project"')]
+
+
+class Mirror(BaseModel, frozen=True):
+    #: A repository, as "user/repo".
+    hub: Repository | None = None
+    #: How the repository is made. A public one is refused unless this is false.
+    private: bool = True
+    #: Checkpoints that stay on a run's branch.
+    keep: int = Field(default=2, ge=1)
+    #: Whether run.folder goes to the Hub.
+    output: bool = True
+    #: The whole campaign's budget on the Hub.
+    commits_per_hour: int = Field(default=100, ge=1)
+    #: Write event files in the folder of runs.
+    tensorboard: bool = False
+    #: "project" or "team/project".
+    wandb: Project | None = None
+    #: How long perdure run waits for the mirrors at its end. By default "2m".
+    wait: Duration = 120.0
+    #: Whether perdure run exits 1 if a mirror is still behind then.
+    strict: bool = False
 
 
 def _interval(value: Any) -> int | float:

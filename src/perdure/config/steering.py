@@ -7,7 +7,8 @@ from typing import Any
 
 from perdure.config.identity import Era
 from perdure.config.values import Values, too_deep
-from perdure.errors import BadInput, listing, suggest
+from perdure.errors import BadInput
+from perdure.formatting import listing, suggest
 
 #: The JSON Schema of each steerable field, by dotted name.
 Steerable = dict[str, dict[str, Any]]

@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from perdure.config.values import KeyPath
-from perdure.errors import suggest
+from perdure.formatting import suggest
 
 T = TypeVar("T")
 

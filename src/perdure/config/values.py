@@ -1,7 +1,6 @@
 """Config values as plain JSON data: nested tables, addressed by paths of keys."""
 
 import json
-import math
 import tomllib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -54,22 +53,6 @@ def lookup(values: Any, path: KeyPath) -> Any:
 def canonical(value: Any) -> str:
     """One spelling for each value, whatever the order of its keys. Run ids are made from it: never change it."""
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
-
-
-def strict_json(value: Any) -> str:
-    """JSON has no NaN or infinity, so they become the strings "NaN", "Infinity" and "-Infinity"."""
-    try:
-        return json.dumps(value, allow_nan=False, default=str)
-    except ValueError:
-        return json.dumps(_finite(value), default=str)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def too_deep(value: Any, room: int = MAX_DEPTH) -> bool:

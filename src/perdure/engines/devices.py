@@ -1,10 +1,14 @@
-"""The cards that this process may use, found through NVML so that CUDA is never touched."""
+"""This machine's GPUs and cores, divided into slots. GPUs are found through NVML, so CUDA is never touched."""
 
 import contextlib
+import math
 import os
 from dataclasses import dataclass
 
-from perdure.errors import BadInput, listing
+from perdure import processes
+from perdure.config.file import CampaignFile
+from perdure.errors import BadInput
+from perdure.formatting import counted, listing
 
 
 @dataclass(frozen=True)
@@ -62,3 +66,34 @@ def choose(cards: list[Card], visible: str | None, *, by_bus: bool) -> list[str]
         else:
             break  # As CUDA does: an entry that names no card, such as -1, ends the list.
     return list(dict.fromkeys(chosen))
+
+
+def slots_for(file: CampaignFile, asked: int | None) -> list[list[str]]:
+    try:
+        return local_slots(file.settings.resources.cores, file.settings.resources.gpus, asked)
+    except BadInput as error:
+        raise file.error(str(error)) from None
+
+
+def local_slots(cores: int, gpus: float, asked: int | None) -> list[list[str]]:
+    """The cards of each slot. `asked` may oversubscribe the cores, but never a card."""
+    if not gpus:
+        return [[] for _ in range(asked or max(1, processes.usable_cores() // cores))]
+    cards = visible_cards()
+    slots = gpu_slots(cards, gpus)
+    if not slots:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        within = "" if visible is None else f' within CUDA_VISIBLE_DEVICES="{visible}"'
+        raise BadInput(
+            f'[resources] has "gpus" = {gpus:g}, but this machine has {counted(len(cards), "GPU")}{within}. '
+            "Lower it; 0 trains on the CPU."
+        )
+    return slots[:asked]
+
+
+def gpu_slots(cards: list[str], gpus: float) -> list[list[str]]:
+    if gpus >= 1:
+        each = int(gpus)
+        return [cards[first : first + each] for first in range(0, len(cards) - each + 1, each)]
+    # Every card gets one run before any gets a second.
+    return [[card] for _ in range(math.floor(1 / gpus + 1e-9)) for card in cards]

@@ -7,31 +7,31 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.campaign.accounts import episodes_line, window_table
 from perdure.campaign.backends import check_slots
-from perdure.campaign.chores import Evaluating
-from perdure.campaign.closing import MAX_NAMED
-from perdure.campaign.locating import check_writable
 from perdure.campaign.plan import ask_worker
+from perdure.campaign.session import check_writable
+from perdure.campaign.summary import MAX_NAMED
 from perdure.config import yamlfile
 from perdure.config.fingerprints import CurrentCode
 from perdure.config.identity import ID_LENGTH, text_digest
 from perdure.config.settings import Thermal
 from perdure.config.values import canonical
 from perdure.config.window import Evaluation
-from perdure.engines.devices import choose, installed_cards, visible_cards
+from perdure.engines.devices import choose, installed_cards, local_slots, visible_cards
 from perdure.engines.engine import Engine
 from perdure.engines.forkserver import ServerSetup
 from perdure.engines.local import local_engine
-from perdure.engines.slots import local_slots
-from perdure.errors import BadInput, counted, listing
+from perdure.errors import BadInput
 from perdure.external.jobs import ForeignJob, ForeignWindow, Found
 from perdure.external.status import Board
+from perdure.formatting import counted, listing
 from perdure.results.stale import OnStale, evaluation_is_stale, refresh_evaluation
+from perdure.results.windows import episodes_line, window_table
 from perdure.scheduler.driver import Driver
+from perdure.scheduler.policy import Rules
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
-from perdure.scheduler.tasks import Rules, Task
+from perdure.scheduler.tasks import Evaluating, Task
 from perdure.store import files, layout
 from perdure.store.evaluations import Window
 from perdure.store.layout import CampaignFolder

@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from perdure.config.identity import content_digest
-from perdure.store.evaluations import Window, tally
+from perdure.store.evaluations import Score, Window, read_scores, stamp_of, tally
 from perdure.store.layout import RunFolder, WindowFile
-from perdure.store.scores import Score, read_scores, stamp_of
 
 MAX_JOBS = 10_000
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from perdure.config import yamlfile
 from perdure.config.window import check_size, window_steps
-from perdure.errors import BadInput, listing
+from perdure.errors import BadInput
 from perdure.external.jobs import MAX_JOBS, ForeignJob, Found
+from perdure.formatting import listing
 from perdure.store import files
 
 COMPLETED = "completed"

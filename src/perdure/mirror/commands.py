@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from perdure.campaign.locating import located
 from perdure.campaign.mirrors import ledgers
 from perdure.campaign.plan import save_plan
-from perdure.campaign.session import planned
+from perdure.campaign.session import located, planned
 from perdure.config.file import CampaignFile
 from perdure.config.grid import Selection
-from perdure.errors import BadInput, counted
+from perdure.errors import BadInput
+from perdure.formatting import counted
 from perdure.mirror.sync import Server, Unavailable, mirror_of
 from perdure.scheduler.progress import Progress
 from perdure.store.layout import CampaignFolder

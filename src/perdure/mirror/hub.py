@@ -1,9 +1,11 @@
 """One repository on the Hugging Face Hub, with a branch for each run."""
 
 import contextlib
+import json
 import logging
 import re
 import tempfile
+import textwrap
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -15,8 +17,10 @@ from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers
 from perdure.config.file import CampaignFile
 from perdure.config.identity import ID_LENGTH
 from perdure.errors import BadInput
-from perdure.mirror.manifest import MANIFEST, Manifest, read_manifest
+from perdure.formatting import strict_json
+from perdure.mirror.bundle import MANIFEST, RUN, Manifest, read_manifest
 from perdure.mirror.sync import Unavailable
+from perdure.results.record import RunRecord
 
 #: The Hub may take a minute over a commit. Reading has the client's own, shorter, HF_HUB_DOWNLOAD_TIMEOUT.
 WRITE_SECONDS = 120
@@ -124,3 +128,29 @@ class Repository:
     def squash(self, id: str) -> None:
         with self._calling(WRITE_SECONDS):
             self._api.super_squash_history(self.name, branch=self.branch(id))
+
+
+def model_card(run: RunRecord, manifest: Manifest) -> bytes:
+    about = {"name": run.name, "experiment": run.experiment, "seed": run.seed, "fold": run.fold, "state": run.state}
+    about |= {"step": manifest.step, "steps": run.steps, "digest": run.digest, "best": run.best}
+    changes = [{key: change[key] for key in ("step", "values")} for change in run.changes if change["values"]]
+    sections = {
+        "Run": about,
+        "Config": run.config,
+        "Changes while it trained": changes,
+        "Results": run.results,
+        "Final window": run.evaluation and run.evaluation["metrics"],
+    }
+    lines = ["---", "tags:", "- perdure", "- pytorch", "---", "", f"# Run {run.id}", ""]
+    lines += ["Trained with Perdure. `perdure pull` restores it, and `perdure export` then writes its weights."]
+    if manifest.checkpoints:
+        lines += [f"They are the tensors under `model/` in `{RUN}/{manifest.checkpoints[-1].files[0]}`."]
+    for title, values in sections.items():
+        if values:
+            lines += [
+                "",
+                f"## {title}",
+                "",
+                textwrap.indent(json.dumps(json.loads(strict_json(values)), indent=2), "    "),
+            ]
+    return "\n".join([*lines, ""]).encode()

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from perdure.campaign.api import Campaign, load
 from perdure.config.file import CampaignFile
 from perdure.errors import Damaged
-from perdure.mirror.bundle import outline
+from perdure.mirror.bundle import RUN, Manifest, outline, sha256
 from perdure.mirror.hub import Repository
-from perdure.mirror.manifest import RUN, Manifest, sha256
 from perdure.store import files
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder, RunFolder

@@ -8,10 +8,8 @@ from pathlib import Path
 
 from perdure.config.file import CampaignFile
 from perdure.errors import BadInput, Damaged
-from perdure.mirror.bundle import Cut
-from perdure.mirror.card import model_card
-from perdure.mirror.hub import Repository
-from perdure.mirror.manifest import MANIFEST, RUN, Manifest
+from perdure.mirror.bundle import MANIFEST, RUN, Cut, Manifest
+from perdure.mirror.hub import Repository, model_card
 from perdure.mirror.sync import Mirror
 from perdure.results.record import RunRecord
 from perdure.store import files

@@ -21,7 +21,8 @@ from perdure import access
 from perdure.campaign.api import Campaign
 from perdure.config.identity import text_digest
 from perdure.config.values import parse_assignments
-from perdure.errors import BadInput, Damaged, printable
+from perdure.errors import BadInput, Damaged
+from perdure.formatting import printable
 from perdure.report import page
 from perdure.report.groups import Choices
 from perdure.report.views import Views

@@ -4,8 +4,7 @@ import csv
 import io
 import re
 
-from perdure.errors import printable
-from perdure.formatting import spreadsheet_cell, table
+from perdure.formatting import printable, spreadsheet_cell, table
 from perdure.report import prose
 from perdure.report.prose import Table
 from perdure.report.ranking import Ranking, comparison_json, group_json

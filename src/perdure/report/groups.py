@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from perdure.campaign.api import Campaign
 from perdure.config.goal import Goal
 from perdure.config.values import canonical
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput
+from perdure.formatting import suggest
 from perdure.report.statistics import Estimate, Place, Sample, estimate
 from perdure.results.record import RunRecord
 from perdure.store.records import State

@@ -8,8 +8,7 @@ import json
 from importlib import resources
 from typing import Any
 
-from perdure.config.values import strict_json
-from perdure.errors import printable
+from perdure.formatting import printable, strict_json
 
 #: In the order in which they need each other.
 _SCRIPTS = ("elements.js", "charts.js", "curves.js", "overview.js", "run.js", "app.js")

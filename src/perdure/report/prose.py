@@ -5,8 +5,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from perdure.errors import counted, listing, suggest
-from perdure.formatting import number
+from perdure.formatting import counted, listing, number, suggest
 from perdure.report.groups import Group, metric_names
 from perdure.report.ranking import Comparison, Ranking
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.config.goal import Goal
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput
+from perdure.formatting import suggest
 from perdure.report.groups import Choices, Group, Members, judge
 from perdure.report.statistics import LEVEL, Difference, compare, holm, probability_higher
 

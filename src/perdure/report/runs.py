@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from perdure.config.steering import Steerable, allowed, steered
-from perdure.config.values import Values, flatten, lookup, strict_json
-from perdure.formatting import duration
+from perdure.config.values import Values, flatten, lookup
+from perdure.formatting import duration, strict_json
 from perdure.results.record import RunRecord
 from perdure.store import files
 from perdure.store.history import History

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from perdure.campaign.api import Campaign
-from perdure.config.values import flatten, strict_json
-from perdure.errors import Damaged, counted
-from perdure.formatting import duration
+from perdure.config.values import flatten
+from perdure.errors import Damaged
+from perdure.formatting import counted, duration, strict_json
 from perdure.report import prose, runs
 from perdure.report.curves import MAX_METRICS, Curves, window_curves
 from perdure.report.groups import Choices, Group, Members, goal_for, members_of, metric_names

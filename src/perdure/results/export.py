@@ -6,8 +6,9 @@ import warnings
 from pathlib import Path
 
 from perdure.config.steering import config_at
-from perdure.config.values import merge, strict_json
-from perdure.errors import BadInput, listing
+from perdure.config.values import merge
+from perdure.errors import BadInput
+from perdure.formatting import listing, strict_json
 from perdure.results.record import RunRecord
 from perdure.store import files
 from perdure.store.history import History
@@ -33,8 +34,8 @@ def export_weights(
     if not force and (there := [path for path in (weights, config) if path.exists()]):
         raise BadInput(f"{there[0]} is already there. Pass --force to replace it, or another --output.")
 
+    from perdure.training.checkpoint.file import plain_safetensors  # Only these need torch.
     from perdure.training.checkpoint.snapshots import stored_snapshot, weights_of
-    from perdure.training.export import plain_safetensors  # Only these need torch.
 
     history, identity = History(run._run), run._spec.identity
     snapshot = stored_snapshot(history, run.name, best=best, pin=pin)

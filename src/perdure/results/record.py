@@ -12,14 +12,13 @@ from perdure.config.values import Values
 from perdure.config.window import Evaluation
 from perdure.errors import BadInput, Damaged
 from perdure.results.stale import evaluation_is_stale, is_stale
-from perdure.store.evaluations import Window, read_window
+from perdure.store.evaluations import Window, episode_rows, read_window
 from perdure.store.history import History
 from perdure.store.inbox import Command
 from perdure.store.layout import RunFolder
 from perdure.store.metrics import Row, read_rows
 from perdure.store.records import Outcome, Spec, State
 from perdure.store.replays import replay_error
-from perdure.store.scores import episode_rows
 from perdure.store.status import Status, read_status
 
 if TYPE_CHECKING:

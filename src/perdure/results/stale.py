@@ -7,9 +7,8 @@ from typing import Literal
 from perdure.config.fingerprints import CurrentCode, Sources
 from perdure.errors import BadInput, Damaged
 from perdure.store import files
-from perdure.store.evaluations import Window
+from perdure.store.evaluations import Window, evaluator_sources
 from perdure.store.layout import CampaignFolder, RunFolder
-from perdure.store.scores import evaluator_sources
 from perdure.store.status import ending
 
 OnStale = Literal["keep", "rerun", "accept"]

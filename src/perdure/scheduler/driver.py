@@ -6,17 +6,30 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from perdure.config.file import CampaignFile
 from perdure.engines.engine import Ended, Engine, Stop
+from perdure.engines.local import local_engine, server_setup
 from perdure.errors import NO_ROOM, out_of_room
 from perdure.scheduler.attempt import Active, Slot
-from perdure.scheduler.policy import MAX_FRUITLESS, backoff
+from perdure.scheduler.policy import (
+    MAX_FRUITLESS,
+    Begin,
+    Held,
+    Next,
+    Paused,
+    Retry,
+    Rules,
+    Settled,
+    backoff,
+    given_up,
+)
 from perdure.scheduler.progress import Bar, Progress
 from perdure.scheduler.signals import DriverSignals
-from perdure.scheduler.tasks import Begin, Held, Next, Paused, Retry, Rules, Settled, Task, given_up
+from perdure.scheduler.tasks import Orders, Task
 from perdure.store import claims, files
 from perdure.store.history import History
 from perdure.store.records import Cause, Outcome, State
-from perdure.thermal.watcher import Cooling
+from perdure.thermal.cooling import Cooling, limits_of, watching
 
 TICK_SECONDS = 0.2
 #: How often it looks at runs that others hold, and at a full disk.
@@ -282,3 +295,20 @@ class Driver:
             newest = history.checkpoints()[-1:]
             self._wait_for_room(outcome.room or sum(file.path.stat().st_size for file in newest), task.fruitless)
         self._queue.appendleft(task)
+
+
+def work(
+    orders: Orders,
+    tasks: list[Task],
+    engine: Engine,
+    slots: list[list[str]],
+    rules: Rules,
+    progress: Progress,
+    signals: DriverSignals,
+) -> dict[str, Outcome]:
+    with watching(limits_of(orders.file) if tasks else None, slots, progress) as cooling:
+        return Driver(orders.folder.path, engine, slots, rules, progress, signals, cooling).drive(tasks)
+
+
+def start_engine(file: CampaignFile, progress: Progress, signals: DriverSignals, *, trains: bool = True) -> Engine:
+    return local_engine(server_setup(file, trains=trains), file.settings.resources.threads, progress.say, signals.check)

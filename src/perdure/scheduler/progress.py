@@ -12,8 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from perdure.errors import printable
-from perdure.formatting import duration
+from perdure.formatting import duration, printable
 from perdure.store.records import State
 
 #: How often a pipe is told how far the active runs are.

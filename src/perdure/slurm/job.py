@@ -6,15 +6,14 @@ import signal
 import sys
 from pathlib import Path
 
-from perdure.campaign.backends import rules_of, work
-from perdure.campaign.chores import Orders, Training
-from perdure.campaign.session import slots_for, start_engine
 from perdure.config.file import parse_campaign
+from perdure.engines.devices import slots_for
 from perdure.errors import BadInput, Damaged
-from perdure.scheduler.policy import MAX_FRUITLESS
+from perdure.scheduler.driver import start_engine, work
+from perdure.scheduler.policy import MAX_FRUITLESS, rules_of
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
-from perdure.scheduler.tasks import Task
+from perdure.scheduler.tasks import Orders, Task, Training
 from perdure.slurm import client
 from perdure.slurm.script import runs_at_once
 from perdure.slurm.submissions import JobOrders, SubmissionFolder, Submissions

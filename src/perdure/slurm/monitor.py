@@ -4,13 +4,12 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
-from perdure.campaign.chores import Orders
 from perdure.campaign.session import Planned
-from perdure.errors import counted
-from perdure.formatting import duration, number
+from perdure.formatting import counted, duration, number
 from perdure.results.record import RunRecord
+from perdure.scheduler.policy import Held, Rules, Settled
 from perdure.scheduler.progress import Bar, Progress
-from perdure.scheduler.tasks import Held, Rules, Settled, Task
+from perdure.scheduler.tasks import Orders, Task
 from perdure.slurm.client import Job, SlurmError
 from perdure.slurm.queue import BEING_SUBMITTED, REFUSED, Queue
 from perdure.slurm.submissions import Pack

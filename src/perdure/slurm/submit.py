@@ -6,12 +6,12 @@ import shutil
 import time
 from collections.abc import Sequence
 
-from perdure.campaign.chores import Orders
-from perdure.config.clusters import parse_minutes
 from perdure.config.file import CampaignFile
-from perdure.errors import counted, listing
+from perdure.config.settings import parse_minutes
+from perdure.formatting import counted, listing
 from perdure.processes import Process
 from perdure.scheduler.progress import Progress
+from perdure.scheduler.tasks import Orders
 from perdure.slurm import client
 from perdure.slurm.client import SlurmError
 from perdure.slurm.queue import Queue

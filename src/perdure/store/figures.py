@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, TypeAdapter, model_validator
 
 from perdure.config.identity import text_digest
 from perdure.config.validation import Invalid, validate
-from perdure.config.values import strict_json
 from perdure.errors import BadInput
+from perdure.formatting import strict_json
 from perdure.store import files
 
 FOLDER = "figures"

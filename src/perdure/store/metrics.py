@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import counted
+from perdure.formatting import counted
 from perdure.store import files, layout
 from perdure.store.history import History
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.config.identity import text_digest
-from perdure.errors import Damaged, counted
+from perdure.errors import Damaged
+from perdure.formatting import counted
 from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.inbox import read_journal

@@ -1,14 +1,26 @@
-"""Which cards a campaign's driver watches."""
+"""Which GPUs a driver watches, and whether a slot is too hot to work."""
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from perdure.config.file import CampaignFile
 from perdure.config.settings import Thermal
 from perdure.errors import BadInput
 from perdure.scheduler.progress import Progress
-from perdure.thermal.watcher import Cooling, Watcher, check_sensor
+from perdure.thermal.watcher import Watcher, check_sensor
+
+
+class Cooling:
+    """The watchers of a driver's slots."""
+
+    def __init__(self, watchers: Iterable[Watcher] = (), *, shared: bool = False) -> None:
+        """With `shared`, every watcher stands for every slot, whatever its cards."""
+        self.watchers = list(watchers)
+        self._shared = shared
+
+    def is_hot(self, cards: list[str]) -> bool:
+        return any(watcher.heat.paused and (self._shared or watcher.card in cards) for watcher in self.watchers)
 
 
 def limits_of(file: CampaignFile) -> Thermal | None:

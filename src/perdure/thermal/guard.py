@@ -14,7 +14,8 @@ from typing import Any
 
 from perdure import processes
 from perdure.config.settings import Thermal
-from perdure.errors import BadInput, printable
+from perdure.errors import BadInput
+from perdure.formatting import printable
 from perdure.store import files
 from perdure.thermal.brake import Brake
 from perdure.thermal.watcher import Watcher, check_sensor

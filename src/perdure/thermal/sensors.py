@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from perdure import processes
-from perdure.errors import printable
+from perdure.formatting import printable
 
 #: A reading that takes longer has failed. A card that has fallen off the bus makes both NVML and nvidia-smi hang.
 READ_SECONDS = 10.0

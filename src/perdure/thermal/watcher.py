@@ -3,7 +3,6 @@
 import shutil
 import threading
 import time
-from collections.abc import Iterable
 from typing import Any, Self
 
 from perdure.config.settings import Thermal
@@ -59,15 +58,3 @@ class Watcher:
             "pauses": self.pauses,
             "paused_seconds": round(self.paused_seconds, 3),
         }
-
-
-class Cooling:
-    """The watchers of a driver's slots."""
-
-    def __init__(self, watchers: Iterable[Watcher] = (), *, shared: bool = False) -> None:
-        """With `shared`, every watcher stands for every slot, whatever its cards."""
-        self.watchers = list(watchers)
-        self._shared = shared
-
-    def is_hot(self, cards: list[str]) -> bool:
-        return any(watcher.heat.paused and (self._shared or watcher.card in cards) for watcher in self.watchers)

@@ -13,9 +13,7 @@ import torch.distributed as dist
 
 from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.digest import raw_bytes, tensor_hash
-
-#: Where a checkpoint holds the other ranks' state. No keyword argument can have this name.
-RANKS = "(ranks)"
+from perdure.training.checkpoint.file import RANKS
 
 Message = dict[str, Any]
 
@@ -106,10 +104,3 @@ def _renamed(node: Any, names: Collection[str], prefix: str) -> Any:
     if node.get("name") in names:
         return node | {"name": prefix + node["name"]}
     return {key: _renamed(value, names, prefix) for key, value in node.items()}
-
-
-def parts_of(state: Packed) -> list[Packed]:
-    """Each rank's own."""
-    own = [pair for pair in state.tree["pairs"] if pair[0] != RANKS]
-    others = [tree for name, ranks in state.tree["pairs"] if name == RANKS for _, tree in ranks["pairs"]]
-    return [Packed(tree, state.tensors) for tree in (state.tree | {"pairs": own}, *others)]

@@ -12,14 +12,13 @@ from perdure.errors import BadInput, Interrupted
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.training.checkpoint.codec import Packed
-from perdure.training.checkpoint.file import read_state
+from perdure.training.checkpoint.file import parts_of, read_state
 from perdure.training.checkpoint.snapshots import Snapshot, pinned_key, read_snapshot
 from perdure.training.checkpoint.state import TrackedState
-from perdure.training.distributed import Link, Message, parts_of, place
-from perdure.training.loop import CALLED_TWICE, GENERATORS
+from perdure.training.distributed import Link, Message, place
+from perdure.training.loop import CALLED_TWICE, GENERATORS, Steps
 from perdure.training.rng import GlobalGenerators, seed_globals
 from perdure.training.run import Run
-from perdure.training.steps import Steps
 
 _RULE = "All ranks must leave the loop at the same step, and none but rank 0 may call run.pin or run.best alone."
 

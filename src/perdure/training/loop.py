@@ -3,29 +3,31 @@
 import contextlib
 import enum
 import math
+import sys
 import time
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from torch.optim import Optimizer
 
 from perdure.config.goal import Goal
-from perdure.errors import BadInput, Interrupted, suggest
+from perdure.errors import BadInput, Interrupted
+from perdure.formatting import suggest
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Cause, Handover
 from perdure.training import checks
 from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.digest import state_digest
+from perdure.training.checkpoint.file import Checkpoint, parts_of
 from perdure.training.checkpoint.snapshots import MODEL, Snapshots
 from perdure.training.checkpoint.state import TrackedState
-from perdure.training.checkpoint.writer import Checkpoint, CheckpointWriter
-from perdure.training.distributed import Followers, RankLost, parts_of
+from perdure.training.checkpoint.window import WindowPlan, WindowSaver
+from perdure.training.checkpoint.writer import CheckpointWriter
+from perdure.training.distributed import Followers, RankLost
 from perdure.training.metrics import Log
 from perdure.training.rng import GlobalGenerators
 from perdure.training.steering import Steering
-from perdure.training.steps import LISTED, Steps
-from perdure.training.window import WindowPlan, WindowSaver
 
 #: No keyword argument can have this name.
 GENERATORS = "(generators)"
@@ -35,6 +37,9 @@ CHORE_SECONDS = 0.25
 WORTH_SAVING_SECONDS = 10.0
 
 CALLED_TWICE = "run.steps can be called once in a run. Put all the phases of training in one loop."
+
+
+LISTED = "list(run.steps(...)) uses up the steps, and records the state, before any is trained. Loop over it directly"
 
 
 class Phase(enum.Enum):
@@ -62,6 +67,44 @@ class LoopRules:
     patience: int | None
     cuda: bool
     window: WindowPlan
+
+
+class Steps:
+    """The steps still to do.
+
+    It gives its generator away to the `for` statement. That is then the only reference, so `break` closes the
+    generator at once, and the state is captured before any code after the loop can change it.
+    """
+
+    def __init__(self, steps: Generator[int, None, None], count: int, on_list: Callable[[], None]) -> None:
+        self._steps: Generator[int, None, None] | None = steps
+        self._count = count
+        self._on_list = on_list
+        self._taken_at: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        # Only `list` and its like ask for the iterator and then the length within one instruction.
+        if self._taken_at == _callers_place():
+            self._on_list()
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        steps, self._steps = self._held(), None
+        self._taken_at = _callers_place()
+        return steps
+
+    def __next__(self) -> int:
+        return next(self._held())
+
+    def _held(self) -> Generator[int, None, None]:
+        if self._steps is None:
+            raise BadInput("The steps of a run can be looped over once. Put all the phases of training in one loop.")
+        return self._steps
+
+
+def _callers_place() -> tuple[int, int]:
+    frame = sys._getframe(2)
+    return id(frame.f_code), frame.f_lasti
 
 
 class Loop:

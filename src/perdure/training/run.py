@@ -12,8 +12,7 @@ from perdure.config.identity import Identity
 from perdure.errors import BadInput
 from perdure.training.checkpoint.snapshots import Snapshot, pinned_key
 from perdure.training.distributed import place
-from perdure.training.loop import Loop, Phase
-from perdure.training.steps import LISTED, Steps
+from perdure.training.loop import LISTED, Loop, Phase, Steps
 
 ConfigT = TypeVar("ConfigT")
 

@@ -11,7 +11,8 @@ from perdure.config.schema import ConfigType
 from perdure.config.steering import check_changes, config_at, steered
 from perdure.config.validation import Invalid
 from perdure.config.values import flatten, lookup
-from perdure.errors import BadInput, listing
+from perdure.errors import BadInput
+from perdure.formatting import listing
 from perdure.store import files, layout
 from perdure.store.inbox import (
     Command,

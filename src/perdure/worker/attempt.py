@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 from perdure import processes
-from perdure.errors import NO_ROOM, BadInput, Damaged, Interrupted, listing, out_of_room
+from perdure.errors import NO_ROOM, BadInput, Damaged, Interrupted, out_of_room
+from perdure.formatting import listing
 from perdure.store import claims, files, layout
 from perdure.store.history import History
 from perdure.store.inbox import Inbox, hold_step, is_held, journal_bytes, read_journal

@@ -11,18 +11,16 @@ from perdure.config.schema import ConfigType, UntypedConfig
 from perdure.config.steering import config_at
 from perdure.config.validation import Invalid
 from perdure.errors import BadInput, Damaged, Interrupted
-from perdure.evaluation.numbers import numbers_of
-from perdure.evaluation.snapshot import WindowSnapshot
 from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.inbox import Command, read_journal, steered_values
 from perdure.store.layout import AttemptFolder, RunFolder, WindowFile
 from perdure.store.records import Cause, Outcome
-from perdure.training.checkpoint.snapshots import read_snapshot
+from perdure.training.checkpoint.snapshots import WindowSnapshot, read_snapshot
 from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.worker.jobs import EvaluateJob
 from perdure.worker.output import note
-from perdure.worker.scoring import Scoring
+from perdure.worker.scoring import Scoring, numbers_of
 from perdure.worker.signals import LeaveSignals
 from perdure.worker.torch_setup import Computing, load_function
 from perdure.worker.usercode import UserCode, config_class

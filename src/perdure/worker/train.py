@@ -13,20 +13,21 @@ from perdure.config.goal import Goal
 from perdure.config.identity import complete
 from perdure.config.schema import ConfigType
 from perdure.config.window import check_size
-from perdure.errors import Diverged, Interrupted, listing
+from perdure.errors import Diverged, Interrupted
+from perdure.formatting import listing
 from perdure.store import files, forks, layout, replays
 from perdure.store.history import History
 from perdure.store.inbox import Command, Inbox, Kind, read_journal
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Cause, Heartbeat, Outcome, Spec, State
 from perdure.store.replays import Replay
-from perdure.training.checkpoint.writer import Checkpoint, open_newest
-from perdure.training.distributed import Followers, parts_of
+from perdure.training.checkpoint.file import Checkpoint, open_newest, parts_of
+from perdure.training.checkpoint.window import prune_window
+from perdure.training.distributed import Followers
 from perdure.training.loop import Loop, LoopRules, Phase
 from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.training.run import Run
 from perdure.training.steering import Steering
-from perdure.training.window import prune_window
 from perdure.worker.distributed import GRACE_SECONDS, Group
 from perdure.worker.jobs import TrainJob
 from perdure.worker.signals import LeaveSignals

@@ -19,7 +19,8 @@ from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from perdure.config.fingerprints import Source, Sources, fingerprint
-from perdure.errors import BadInput, suggest
+from perdure.errors import BadInput
+from perdure.formatting import suggest
 
 _PERDURE = Path(__file__).parent.parent
 _RECIPES = "perdure.recipes."

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.errors import BadInput, missing_extra
+from perdure.errors import BadInput
+from perdure.formatting import missing_extra
 from perdure.processes import variables_set
 
 CONNECT_SECONDS = 10

@@ -15,7 +15,8 @@ from perdure.config.settings import Settings
 from perdure.engines.engine import Ended, Stop
 from perdure.engines.forkserver import ServerSetup
 from perdure.engines.ray.node import problem_here, run_on_node, stop_file
-from perdure.errors import BadInput, listing
+from perdure.errors import BadInput
+from perdure.formatting import listing
 from perdure.processes import KILL_SIGNAL
 from perdure.store import claims, files
 from perdure.store.layout import RunFolder

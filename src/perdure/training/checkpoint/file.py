@@ -2,19 +2,37 @@
 
 import json
 import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
 from perdure.config.values import canonical
 from perdure.errors import BadInput, Damaged
-from perdure.store import files
+from perdure.store import files, forks
 from perdure.store.checkpoint_header import MAX_HEADER, METADATA_KEY
+from perdure.store.history import History
 from perdure.store.records import FORMAT, check_format
 from perdure.training.checkpoint.codec import DTYPES, Packed
 from perdure.training.checkpoint.digest import raw_bytes, tensor_hash
+
+#: Where a checkpoint holds the other ranks' state. No keyword argument can have this name.
+RANKS = "(ranks)"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    state: Packed
+    #: Perdure's own part of the state: the best score, the pins, the last logged values.
+    about: dict[str, Any]
+    #: Of one that was read.
+    path: Path | None = None
 
 
 def write_state(path: Path, packed: Packed, about: dict[str, Any]) -> None:
@@ -58,3 +76,46 @@ def read_state(path: Path) -> tuple[Packed, dict[str, Any]]:
 def _checksum(content: dict[str, Any], packed: Packed) -> str:
     hashes = {name: tensor_hash(tensor) for name, tensor in packed.tensors.items()}
     return xxhash.xxh3_128_hexdigest(canonical([content, hashes]).encode())
+
+
+def plain_safetensors(weights: Mapping[str, Any], about: Mapping[str, str]) -> tuple[bytes, list[str]]:
+    """The file, and the names of the entries that it cannot hold. Tied weights are written under each name."""
+    dense = {name: value for name, value in weights.items() if torch.is_tensor(value) and not value.is_sparse}
+    if not dense:
+        raise BadInput("The run's model holds no tensor, so there is nothing to export.")
+    copies = {name: value.clone(memory_format=torch.contiguous_format) for name, value in dense.items()}
+    return safetensors.torch.save(copies, {"format": "pt", **about}), [name for name in weights if name not in dense]
+
+
+def parts_of(state: Packed) -> list[Packed]:
+    """Each rank's own."""
+    own = [pair for pair in state.tree["pairs"] if pair[0] != RANKS]
+    others = [tree for name, ranks in state.tree["pairs"] if name == RANKS for _, tree in ranks["pairs"]]
+    return [Packed(tree, state.tensors) for tree in (state.tree | {"pairs": own}, *others)]
+
+
+def open_newest(history: History, skip: int | None = None) -> tuple[Checkpoint | None, list[str]]:
+    """The newest checkpoint that is whole, other than that at step `skip`, and a warning for each one that is not.
+
+    Raises `Damaged` rather than let a run that had saved begin again from step 0.
+    """
+    problems: list[str] = []
+    found = history.resumable()
+    for file in reversed([file for file in found if file.step != skip]):
+        try:
+            state, about = read_state(file.path)
+            for key in about["snapshots"]:
+                read_state(history.snapshot(key))
+        except Damaged as error:
+            problems.append(f"the checkpoint at step {file.step} is damaged: {error}")
+        else:
+            warnings = [f"{problem}; resuming from step {file.step}" for problem in problems]
+            return Checkpoint(file.step, state, about, file.path), warnings
+    if [stretch.start.token for stretch in history.stretches] == [forks.INHERITED]:
+        return None, [f"{problem}; replaying the parent from its beginning" for problem in problems]
+    if problems or (history.has_saved() and not found):
+        raise Damaged(
+            f"No checkpoint is readable: {'; '.join(problems) or 'those that it saved are gone'}. "
+            "Nothing was deleted. Put one back, or start anew with --force."
+        )
+    return None, []

@@ -1,27 +1,30 @@
 """Copies of a run's weights, which stay for as long as something needs them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from perdure.config.goal import Goal
-from perdure.errors import BadInput, listing, suggest
+from perdure.errors import BadInput
+from perdure.formatting import listing, suggest
 from perdure.store.checkpoint_header import read_about
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.training.checkpoint import codec
 from perdure.training.checkpoint.codec import Packed
-from perdure.training.checkpoint.file import read_state
+from perdure.training.checkpoint.file import parts_of, read_state
 from perdure.training.checkpoint.state import has_state_dict
 from perdure.training.checkpoint.writer import CheckpointWriter
-from perdure.training.distributed import parts_of
 
 MODEL = "model"
 #: Most snapshots are replaced before any checkpoint names them, so this many wait in memory for the next one.
 MAX_UNWRITTEN = 3
+
+
+ConfigT = TypeVar("ConfigT")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,37 @@ class Snapshot:
     def weights(self) -> dict[str, torch.Tensor]:
         """The model's flat state dict."""
         return weights_of(self, MODEL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowSnapshot(Snapshot, Generic[ConfigT]):
+    """One snapshot of a run's final window, and how to evaluate it."""
+
+    #: As it was at this step, after any steering.
+    config: ConfigT = field(repr=False)
+    fold: int | None
+    folds: int | None
+    #: None for another trainer's checkpoint.
+    run_seed: int | None
+    #: The evaluation's own, which are the same for every snapshot of every run.
+    episodes: int
+    seed: int
+    device: torch.device
+    path: Path
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The model's flat state dict."""
+        if self.run_seed is None:
+            raise BadInput("Perdure does not open another trainer's checkpoint. Load it yourself, from snapshot.path.")
+        return super().weights
+
+    def __getattr__(self, name: str) -> Any:
+        """The other state that the snapshot holds, by its name."""
+        try:
+            return vars(self)["state"][name]
+        except KeyError:
+            raise AttributeError(f'A snapshot has no "{name}".') from None
 
 
 def weights_of(snapshot: Snapshot, name: str) -> dict[str, torch.Tensor]:

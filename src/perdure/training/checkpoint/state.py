@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from perdure.errors import BadInput, listing
+from perdure.errors import BadInput
+from perdure.formatting import listing
 from perdure.training.checkpoint import codec
 from perdure.training.checkpoint.codec import Packed, Slot, join, unsaveable
 from perdure.training.rng import KINDS, get_state, set_state

@@ -1,56 +1,17 @@
-"""Writing checkpoints behind the loop, pruning old ones, and choosing the one to resume from."""
+"""Writing checkpoints on a background thread, and pruning old ones."""
 
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from perdure.errors import Damaged
-from perdure.store import files, forks, layout
+from perdure.store import files, layout
 from perdure.store.checkpoint_header import read_about
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.training.checkpoint.codec import Packed
-from perdure.training.checkpoint.file import read_state, write_state
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    step: int
-    state: Packed
-    #: Perdure's own part of the state: the best score, the pins, the last logged values.
-    about: dict[str, Any]
-    #: Of one that was read.
-    path: Path | None = None
-
-
-def open_newest(history: History, skip: int | None = None) -> tuple[Checkpoint | None, list[str]]:
-    """The newest checkpoint that is whole, other than that at step `skip`, and a warning for each one that is not.
-
-    Raises `Damaged` rather than let a run that had saved begin again from step 0.
-    """
-    problems: list[str] = []
-    found = history.resumable()
-    for file in reversed([file for file in found if file.step != skip]):
-        try:
-            state, about = read_state(file.path)
-            for key in about["snapshots"]:
-                read_state(history.snapshot(key))
-        except Damaged as error:
-            problems.append(f"the checkpoint at step {file.step} is damaged: {error}")
-        else:
-            warnings = [f"{problem}; resuming from step {file.step}" for problem in problems]
-            return Checkpoint(file.step, state, about, file.path), warnings
-    if [stretch.start.token for stretch in history.stretches] == [forks.INHERITED]:
-        return None, [f"{problem}; replaying the parent from its beginning" for problem in problems]
-    if problems or (history.has_saved() and not found):
-        raise Damaged(
-            f"No checkpoint is readable: {'; '.join(problems) or 'those that it saved are gone'}. "
-            "Nothing was deleted. Put one back, or start anew with --force."
-        )
-    return None, []
+from perdure.training.checkpoint.file import Checkpoint, write_state
 
 
 class CheckpointWriter:

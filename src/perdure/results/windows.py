@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from perdure.errors import listing
-from perdure.formatting import number, table
+from perdure.formatting import listing, number, table
 from perdure.store.evaluations import Window
 
 ACCOUNTS = ("planned", "available", "completed", "missing")

@@ -1,1 +1,0 @@
-"""What an evaluator is given, and what it must give back."""
