@@ -25,7 +25,7 @@ class Damaged(Exception):
 
 
 class Interrupted(BaseException):
-    """Ends an attempt that was told to leave. It is not an `Exception`, so that users' handlers let it pass."""
+    """Ends an attempt that was told to stop. It is not an `Exception`, so that users' handlers let it pass."""
 
 
 def out_of_room(error: BaseException | None) -> bool:

@@ -15,8 +15,8 @@ from pathlib import Path
 LINUX = sys.platform == "linux"
 POSIX = os.name == "posix"
 
-#: Each of these asks a driver or a worker to save and leave.
-LEAVE_SIGNALS = tuple(
+#: Each of these asks a driver or a worker to save and stop.
+SHUTDOWN_SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
 )
 #: Asks a worker to write its stacks to its log.
@@ -179,15 +179,15 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 
 
-def block_leave_signals(blocked: bool) -> None:
+def block_shutdown_signals(blocked: bool) -> None:
     if POSIX:
-        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, LEAVE_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, SHUTDOWN_SIGNALS)
 
 
 @contextlib.contextmanager
-def leave_signals_blocked() -> Iterator[None]:
+def shutdown_signals_blocked() -> Iterator[None]:
     """A process that is started meanwhile inherits the block. Its own would come too late, after Python's start-up."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, LEAVE_SIGNALS) if POSIX else None
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SHUTDOWN_SIGNALS) if POSIX else None
     try:
         yield
     finally:
@@ -195,16 +195,16 @@ def leave_signals_blocked() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def leave_only_for_parent() -> None:
-    """Ignore the leave signals, unless it is this process's parent that tells it to end."""
+def exit_only_for_parent() -> None:
+    """Ignore the shutdown signals, unless it is this process's parent that tells it to end."""
     if sys.platform == "linux":
 
         def watch() -> None:
-            while signal.sigwaitinfo(LEAVE_SIGNALS).si_pid != os.getppid():
+            while signal.sigwaitinfo(SHUTDOWN_SIGNALS).si_pid != os.getppid():
                 pass
             os._exit(0)
 
-        block_leave_signals(True)
+        block_shutdown_signals(True)
         threading.Thread(target=watch, daemon=True).start()
     else:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -218,10 +218,10 @@ def signal_main_thread(number: int) -> None:
         signal.raise_signal(number)
 
 
-def heeded_signals() -> list[int]:
-    """The leave signals that this process should handle: all but a hang-up under `nohup`."""
+def handled_signals() -> list[int]:
+    """The shutdown signals that this process should handle: all but a hang-up under `nohup`."""
     hangup = getattr(signal, "SIGHUP", None)
-    return [n for n in LEAVE_SIGNALS if n != hangup or signal.getsignal(n) != signal.SIG_IGN]
+    return [n for n in SHUTDOWN_SIGNALS if n != hangup or signal.getsignal(n) != signal.SIG_IGN]
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ def refusal(project, **options):
         ("patience = 3", '"patience" needs a goal'),
         ('timeout = "soon"', 'a duration such as "30s"'),
         ("[checkpoints]\nevery = 0", "a number of steps, or a duration"),
-        ("[resources]\ngpus = 1.5", "a whole number of cards"),
+        ("[resources]\ngpus = 1.5", "a whole number of GPUs"),
         ('inputs = ["trian.py"]', '"inputs" has "trian.py", which is not there. Did you mean "train.py"?'),
         ('inputs = ["."]', "holds the runs themselves"),
         ('preload = ["no_such_module"]', '"preload" names the module no_such_module, which cannot be found'),

@@ -7,7 +7,7 @@ import pytest
 
 import perdure
 from harness import PROGRAMS
-from perdure.engines.devices import Card, choose, gpu_slots
+from perdure.engines.devices import InstalledGpu, choose, gpu_slots
 
 UUIDS = runpy.run_path(str(PROGRAMS / "pynvml.py"))["UUIDS"]
 
@@ -30,16 +30,16 @@ UNEVEN = """
 
 
 @pytest.fixture
-def four_cards(project, tmp_path):
+def four_gpus(project, tmp_path):
     shutil.copy(PROGRAMS / "pynvml.py", tmp_path)
     project.environment |= {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "2,3"}
     return project
 
 
 @pytest.mark.parametrize(("gpus", "at_once"), [(1, 1), (0.5, 2)])
-def test_only_the_visible_cards_are_used_and_never_shared_unless_asked(four_cards, gpus, at_once):
-    four_cards.function(UNEVEN, f"seeds = [0, 1, 2, 3, 4, 5]\nresources.gpus = {gpus}").run("--slots", "8")
-    results = [run.results for run in four_cards.runs()]
+def test_only_the_visible_gpus_are_used_and_never_shared_unless_asked(four_gpus, gpus, at_once):
+    four_gpus.function(UNEVEN, f"seeds = [0, 1, 2, 3, 4, 5]\nresources.gpus = {gpus}").run("--slots", "8")
+    results = [run.results for run in four_gpus.runs()]
     assert {result["cards"] for result in results} == set(UUIDS[2:])
     sharing = [
         sum(
@@ -52,14 +52,14 @@ def test_only_the_visible_cards_are_used_and_never_shared_unless_asked(four_card
     assert results[0]["settings"] == ["cuda", True, False, ":4096:8"]
 
 
-def test_without_gpus_a_run_sees_no_card_and_the_user_is_told(four_cards):
-    four_cards.write("c.toml", 'command = ["sh", "-c", "echo cards=$CUDA_VISIBLE_DEVICES"]')
-    assert 'set "gpus" under [resources]' in four_cards.run().stderr
-    assert four_cards.cli("logs", "c.toml", "default").stdout == "cards=\n"
+def test_without_gpus_a_run_sees_no_gpu_and_the_user_is_told(four_gpus):
+    four_gpus.write("c.toml", 'command = ["sh", "-c", "echo cards=$CUDA_VISIBLE_DEVICES"]')
+    assert 'set "gpus" under [resources]' in four_gpus.run().stderr
+    assert four_gpus.cli("logs", "c.toml", "default").stdout == "cards=\n"
 
 
-def test_more_cards_than_there_are_is_bad_input(four_cards):
-    said = four_cards.function(UNEVEN, "resources.gpus = 3").run(status=2).stderr
+def test_more_gpus_than_there_are_is_bad_input(four_gpus):
+    said = four_gpus.function(UNEVEN, "resources.gpus = 3").run(status=2).stderr
     assert 'this machine has 2 GPUs within CUDA_VISIBLE_DEVICES="2,3"' in said
 
 
@@ -77,18 +77,18 @@ def test_more_cards_than_there_are_is_bad_input(four_cards):
     ],
 )
 def test_cuda_visible_devices_is_read_as_cuda_reads_it(visible, chosen):
-    cards = [Card(f"GPU-{letter}00", "same") for letter in "abc"]
-    assert choose(cards, visible, by_bus=False) == [f"GPU-{letter}00" for letter in chosen]
+    gpus = [InstalledGpu(f"GPU-{letter}00", "same") for letter in "abc"]
+    assert choose(gpus, visible, by_bus=False) == [f"GPU-{letter}00" for letter in chosen]
 
 
 def test_indices_among_different_models_are_refused_unless_they_are_by_bus():
-    cards = [Card("GPU-a", "slow"), Card("GPU-b", "fast")]
-    assert choose(cards, "1,MIG-x", by_bus=True) == ["GPU-b", "MIG-x"]
+    gpus = [InstalledGpu("GPU-a", "slow"), InstalledGpu("GPU-b", "fast")]
+    assert choose(gpus, "1,MIG-x", by_bus=True) == ["GPU-b", "MIG-x"]
     with pytest.raises(perdure.BadInput, match="CUDA_DEVICE_ORDER=PCI_BUS_ID"):
-        choose(cards, "1", by_bus=False)
+        choose(gpus, "1", by_bus=False)
 
 
-def test_slots_of_several_cards_and_of_fractions():
+def test_slots_of_several_gpus_and_of_fractions():
     assert gpu_slots(list("abcde"), 2) == [["a", "b"], ["c", "d"]]
     assert gpu_slots(list("ab"), 0.33) == [["a"], ["b"]] * 3
     assert len(gpu_slots(["a"], 0.1)) == 10

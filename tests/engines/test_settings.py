@@ -20,7 +20,7 @@ import perdure
         ("", {"detach": True}, "--detach needs --engine slurm"),
         ("", {"engine": "ray", "inline": True}, "cannot go with --engine ray"),
         ('ray.address = "ray://head"', {"engine": "ray"}, '"host:port"'),
-        ("[thermal]", {"engine": "ray"}, "cannot watch the cards"),
+        ("[thermal]", {"engine": "ray"}, "cannot watch the GPUs"),
     ],
 )
 def test_bad_settings_are_refused_and_nothing_is_written(project, monkeypatch, lines, flags, complaint):

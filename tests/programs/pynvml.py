@@ -1,4 +1,4 @@
-"""A stand-in for NVML, with four cards of one model."""
+"""A stand-in for NVML, with four GPUs of one model."""
 
 import os
 from pathlib import Path
@@ -42,7 +42,7 @@ def nvmlDeviceGetHandleByUUID(uuid):
 
 
 def nvmlDeviceGetTemperature(handle, sensor):
-    """From the file that $TEMPERATURES names, which has one word for each card."""
+    """From the file that $TEMPERATURES names, which has one word for each GPU."""
     word = Path(os.environ["TEMPERATURES"]).read_text().split()[UUIDS.index(handle)]
     if not word.isdecimal():
         raise NVMLError(word)

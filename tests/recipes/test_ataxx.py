@@ -19,12 +19,12 @@ from perdure.recipes.ataxx.inputs import planes_of
 from perdure.recipes.ataxx.ladder import Opponent
 from perdure.recipes.ataxx.network import Network, Shape
 from perdure.recipes.ataxx.notation import START, legal_moves, parse_fen
-from perdure.recipes.ataxx.plan import Plan
+from perdure.recipes.ataxx.plan import StepPlan
 from perdure.recipes.ataxx.practice import Practice
 from perdure.recipes.ataxx.replay import Batch
 from perdure.recipes.ataxx.roster import seat_learner
 from perdure.recipes.ataxx.trained import load_network
-from perdure.recipes.ataxx.uai import Engine
+from perdure.recipes.ataxx.uai import UaiEngine
 from perdure.recipes.selfplay import League
 from surface.recorded import assert_keys
 
@@ -220,7 +220,7 @@ def test_the_mix_moves_towards_self_play():
 
 
 def test_without_a_warm_up_the_last_iteration_still_has_its_trial():
-    plan = Plan(Config(warmup_steps=0, iterations=3, iteration_steps=2, evaluate_every=2, gate_rounds=1, max_ply=8))
+    plan = StepPlan(Config(warmup_steps=0, iterations=3, iteration_steps=2, evaluate_every=2, gate_rounds=1, max_ply=8))
     stages = [(plan.at(step).stage, plan.learnt(step)) for step in range(1, plan.steps + 1)]
     playing = [("self-play", n) for n in range(1, 7)]
     assert stages == [*playing[:4], ("ladder", 4), ("gate", 4), *playing[4:], ("ladder", 6), ("gate", 6)]
@@ -250,7 +250,9 @@ def test_duel_plays_snapshots_and_levels(learnt):
 
 
 def test_python_ataxx_plays_a_whole_game_against_the_engine(learnt):
-    engine = ataxx.uai.Engine([sys.executable, "-m", "perdure", "ataxx", "uai", str(learnt.file), "default@champion"])
+    engine = ataxx.uai.UaiEngine(
+        [sys.executable, "-m", "perdure", "ataxx", "uai", str(learnt.file), "default@champion"]
+    )
     try:
         engine.uai()
         engine.uainewgame()
@@ -280,7 +282,7 @@ def test_the_engine_answers_bad_lines_and_keeps_its_position(capsys):
         "setoption name Hash value 1",
         "perft x",
     ]
-    Engine(flat, "flat", 4, 0).serve(
+    UaiEngine(flat, "flat", 4, 0).serve(
         [f"position fen {SMALL}", *bad, "", "perft 1", "go nodes many", "go infinite", "isready", "stop",
          "position fen 7/7/7/7/7/7/x6 o", "go", "position startpos", "perft 12", "stop"]
     )  # fmt: skip

@@ -11,7 +11,7 @@ import pytest
 import perdure
 from perdure.recipes.chess import tokens
 from perdure.recipes.chess.fen import START, parse_fen
-from perdure.recipes.chess.game import Game, perft
+from perdure.recipes.chess.game import ChessGame, perft
 from perdure.recipes.chess.generator import Generator, Stream
 
 KIWIPETE = "r3k2r/p1ppqpb1/bn2pnp1/3PN3/1p2P3/2N2Q1p/PPPBBPPP/R3K2R w KQkq -"
@@ -88,7 +88,7 @@ def test_every_legal_set_and_outcome_is_that_of_python_chess(generator, count):
 def test_the_draws_that_random_games_seldom_reach_come_when_python_chess_says(fen, rule):
     chance, reached = random.Random(0), 0
     for _ in range(15):
-        game, board = Game(fen=fen), chess.Board(fen)
+        game, board = ChessGame(fen=fen), chess.Board(fen)
         while not game.outcome:
             moves = list(board.legal_moves)
             assert spelt(game.legal) == {move.uci() for move in moves}
@@ -143,7 +143,7 @@ def test_a_game_depends_on_its_seed_and_number_alone(generator):
     assert len(np.unique(np.concatenate([whole, *others]), axis=0)) == 160
 
 
-def test_the_ply_limit_can_be_discarded_and_the_outcome_hidden():
+def test_the_ply_limit_can_be_disgpued_and_the_outcome_hidden():
     told, hidden = (Generator(90, 0, True, hide).games(0, 0, 30) for hide in (False, True))
     assert tokens.PLY_LIMIT not in told.outcomes
     assert np.array_equal(hidden.outcomes, told.tokens[:, 0])
@@ -151,7 +151,7 @@ def test_the_ply_limit_can_be_discarded_and_the_outcome_hidden():
 
 
 @pytest.mark.parametrize(("max_ply", "boost"), [(1, 1), (3, 1), (4, 0), (10, 0)])
-def test_discarding_is_refused_where_it_would_leave_no_games(max_ply, boost):
+def test_disgpuing_is_refused_where_it_would_leave_no_games(max_ply, boost):
     with pytest.raises(perdure.BadInput, match=f"next to no games.*within {max_ply} plies"):
         Generator(max_ply, boost, discard_ply_limit=True)
 

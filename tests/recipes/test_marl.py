@@ -6,7 +6,7 @@ import torch
 import perdure
 from harness import PROGRAMS
 from perdure.recipes.marl.advantages import advantages
-from perdure.recipes.marl.environments import Shape
+from perdure.recipes.marl.environments import Spaces
 from perdure.recipes.marl.networks import Critic, Moments
 
 
@@ -43,7 +43,7 @@ def test_moments_are_those_of_all_the_samples_so_far():
 
 
 def test_new_returns_change_the_critics_units_and_not_its_values():
-    critic, seen = Critic(Shape(2, 3, 4, True), 8), torch.ones(5, 2, 3)
+    critic, seen = Critic(Spaces(2, 3, 4, True), 8), torch.ones(5, 2, 3)
     before = critic.returns.undo(critic(seen))
     critic.rescale(torch.tensor([10.0, 30.0]))
     assert critic.returns.mean == 20

@@ -18,7 +18,7 @@ def deliver(process, number):
 def ask_to_leave(project, driver, moment, number):
     worker = project.at(moment)
     driver.signal_group(number)
-    until(lambda: "Saving and leaving" in driver.output)
+    until(lambda: "Saving and stopping" in driver.output)
     return worker
 
 

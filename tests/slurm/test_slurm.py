@@ -55,7 +55,7 @@ def test_a_requeue_a_warning_a_scancel_and_a_killed_driver_change_no_bit(project
     slurm("scancel", "--batch", "--signal=USR2", jobs[1])
     slurm("scancel", jobs[2])
     logs = [project.root / f"runs/c/slurm/0001/{index}.log" for index in range(3)]
-    until(lambda: all("Saving and leaving" in log.read_text() for log in logs))
+    until(lambda: all("Saving and stopping" in log.read_text() for log in logs))
     for step in (11, 12, 13):
         project.release(step)
     output = driver.wait(1)

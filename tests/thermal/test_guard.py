@@ -34,7 +34,7 @@ def heat(project, words):
 
 
 @pytest.fixture
-def cards(project, tmp_path):
+def gpus(project, tmp_path):
     shutil.copy(PROGRAMS / "pynvml.py", tmp_path)
     project.environment |= {"PYTHONPATH": str(tmp_path), "TEMPERATURES": str(project.root / "temperatures")}
     heat(project, "40 40 40 40")
@@ -74,48 +74,48 @@ def test_it_pauses_at_93_or_two_failures_and_goes_on_after_three_safe_readings_i
 
 
 @pytest.mark.parametrize("trouble", ["93", "lost"])
-def test_the_whole_family_stands_still_while_its_card_is_hot_or_unreadable(cards, trouble):
-    guard, family = guarded(cards, "--gpu", "1")
-    heat(cards, "99 60 99 99")
-    until(lambda: status(cards).get("temperature") == 60)
-    assert (stopped(*family), status(cards)["pauses"]) == ([False, False], 0)  # Card 0 is not its concern.
-    assert_keys("guard", status(cards))
-    heat(cards, f"40 {trouble} 40 40")
+def test_the_whole_family_stands_still_while_its_gpu_is_hot_or_unreadable(gpus, trouble):
+    guard, family = guarded(gpus, "--gpu", "1")
+    heat(gpus, "99 60 99 99")
+    until(lambda: status(gpus).get("temperature") == 60)
+    assert (stopped(*family), status(gpus)["pauses"]) == ([False, False], 0)  # Card 0 is not its concern.
+    assert_keys("guard", status(gpus))
+    heat(gpus, f"40 {trouble} 40 40")
     until(lambda: all(stopped(*family)))
-    heat(cards, "40 86 40 40")
-    until(lambda: status(cards)["temperature"] == 86)
-    assert (status(cards)["state"], stopped(*family)) == ("paused", [True, True])
-    heat(cards, "40 85 40 40")
+    heat(gpus, "40 86 40 40")
+    until(lambda: status(gpus)["temperature"] == 86)
+    assert (status(gpus)["state"], stopped(*family)) == ("paused", [True, True])
+    heat(gpus, "40 85 40 40")
     until(lambda: not any(stopped(*family)))
-    cards.write("finish", "")
+    gpus.write("finish", "")
     guard.wait(3)
-    assert [status(cards)[key] for key in ("state", "exit_status", "pauses")] == ["finished", 3, 1]
+    assert [status(gpus)[key] for key in ("state", "exit_status", "pauses")] == ["finished", 3, 1]
 
 
 @pytest.mark.parametrize(("number", "exit"), [(signal.SIGTERM, 143), (signal.SIGUSR1, 7)])
-def test_a_signal_reaches_a_paused_command_and_its_exit_status_comes_back(cards, number, exit):
-    guard, family = guarded(cards)
-    heat(cards, "99 40 40 40")
+def test_a_signal_reaches_a_paused_command_and_its_exit_status_comes_back(gpus, number, exit):
+    guard, family = guarded(gpus)
+    heat(gpus, "99 40 40 40")
     until(lambda: all(stopped(*family)))
     guard.process.send_signal(number)
     guard.wait(exit)
     until(lambda: not any(map(alive, family)))
 
 
-def test_a_guard_that_is_killed_does_not_leave_its_command_stopped(cards):
-    cards.gate_start("perdure.thermal.brake")
-    guard, family = guarded(cards)
-    cards.at("start").terminate()  # A signal to a whole job also reaches the guard's watchdog.
-    cards.release("start")
-    heat(cards, "99 40 40 40")
+def test_a_guard_that_is_killed_does_not_leave_its_command_stopped(gpus):
+    gpus.gate_start("perdure.thermal.brake")
+    guard, family = guarded(gpus)
+    gpus.at("start").terminate()  # A signal to a whole job also reaches the guard's watchdog.
+    gpus.release("start")
+    heat(gpus, "99 40 40 40")
     until(lambda: all(stopped(*family)))
     guard.signal_group(signal.SIGKILL)
     until(lambda: not any(stopped(*family)))
-    cards.write("finish", "")
+    gpus.write("finish", "")
     until(lambda: not any(map(alive, family)))
 
 
-def test_without_nvml_it_asks_nvidia_smi_for_that_card(project):
+def test_without_nvml_it_asks_nvidia_smi_for_that_gpu(project):
     project.write("bin/nvidia-smi", '#!/bin/sh\n[ "$1 $2" = "-i 1" ] && cat temperatures\n').chmod(0o755)
     project.write("bin/pynvml.py", "class NVMLError(Exception): pass\ndef nvmlInit(): raise NVMLError\n")
     folder = project.root / "bin"
@@ -154,22 +154,22 @@ def test_bad_input_exits_2(project, flags, named):
     assert named in project.cli("guard", *flags, status=2).stderr
 
 
-def test_in_a_campaign_only_the_hot_cards_run_pauses(cards):
+def test_in_a_campaign_only_the_hot_gpus_run_pauses(gpus):
     source = """
         import os
         def train(run):
             happen(os.environ["CUDA_VISIBLE_DEVICES"][:5], run)
     """
-    cards.function(source, "seeds = [0, 1]\n[resources]\ngpus = 1\n[thermal]\npoll_seconds = 0.02")
-    cards.environment["CUDA_VISIBLE_DEVICES"] = "1,2"
-    heat(cards, "99 40 40 99")
-    driver = cards.start(faults={"GPU-1": "gate", "GPU-2": "gate"})
-    one, two = cards.at("GPU-1"), cards.at("GPU-2")
-    heat(cards, "99 40 95 99")
+    gpus.function(source, "seeds = [0, 1]\n[resources]\ngpus = 1\n[thermal]\npoll_seconds = 0.02")
+    gpus.environment["CUDA_VISIBLE_DEVICES"] = "1,2"
+    heat(gpus, "99 40 40 99")
+    driver = gpus.start(faults={"GPU-1": "gate", "GPU-2": "gate"})
+    one, two = gpus.at("GPU-1"), gpus.at("GPU-2")
+    heat(gpus, "99 40 95 99")
     until(lambda: stopped(one, two) == [False, True])
-    cards.release("GPU-1"), cards.release("GPU-2")
-    until(lambda: sorted(run.state for run in cards.runs()) == ["done", "running"])
-    heat(cards, "99 40 40 99")
+    gpus.release("GPU-1"), gpus.release("GPU-2")
+    until(lambda: sorted(run.state for run in gpus.runs()) == ["done", "running"])
+    heat(gpus, "99 40 40 99")
     assert driver.wait().count("cooling") == 1
 
 
@@ -207,14 +207,14 @@ def test_a_run_that_is_paused_for_heat_still_saves_when_told_to_leave(project):
     assert project.only().step >= 30
 
 
-def test_an_evaluator_command_is_guarded_too(cards):
-    cards.write("old/1.pt", "gate")
+def test_an_evaluator_command_is_guarded_too(gpus):
+    gpus.write("old/1.pt", "gate")
     evaluator = f"{sys.executable} {PROGRAMS / 'evaluator.py'}"
-    driver = cards.background("eval", "old/{step}.pt", "--command", evaluator, "--cuda", "--gpu", "2", *QUICK)
-    command = psutil.Process(int(until(lambda: next((p.read_text() for p in cards.root.glob("at-gate")), None))))
+    driver = gpus.background("eval", "old/{step}.pt", "--command", evaluator, "--cuda", "--gpu", "2", *QUICK)
+    command = psutil.Process(int(until(lambda: next((p.read_text() for p in gpus.root.glob("at-gate")), None))))
     assert command.environ()["CUDA_VISIBLE_DEVICES"].startswith("GPU-2")
-    heat(cards, "40 40 99 40")
-    until(lambda: all(stopped(command)) and status(cards)["state"] == "paused")
-    cards.release("gate")
-    heat(cards, "99 99 40 99")
+    heat(gpus, "40 40 99 40")
+    until(lambda: all(stopped(command)) and status(gpus)["state"] == "paused")
+    gpus.release("gate")
+    heat(gpus, "99 99 40 99")
     driver.wait()

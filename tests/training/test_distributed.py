@@ -127,7 +127,7 @@ def test_a_group_that_cannot_form_fails_or_falls_back_if_allowed(project, monkey
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ('train = "t.py:f"\n[resources]\nprocesses = 2\ngpus = 1', "needs a card of its own"),
+        ('train = "t.py:f"\n[resources]\nprocesses = 2\ngpus = 1', "needs a GPU of its own"),
         ('command = ["true"]\nresources.processes = 2', "torchrun"),
         ('train = "t.py:f"\nresources.processes = 0', '"processes"'),
     ],

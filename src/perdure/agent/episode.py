@@ -9,9 +9,9 @@ from typing import Any
 
 from perdure.agent import scoring
 from perdure.agent.scoring import Epoch
-from perdure.agent.tasks import MAX_ACTIONS, MAX_EPOCHS_PER_CALL, Task
+from perdure.agent.tasks import MAX_ACTIONS, MAX_EPOCHS_PER_CALL, TuningTask
 from perdure.agent.toolbox import CALL_SECONDS, Tool, tool_named
-from perdure.agent.training import Setup, Training
+from perdure.agent.training import EpisodeTraining, Setup
 from perdure.errors import BadInput
 from perdure.store import files
 from perdure.store.records import State
@@ -63,7 +63,9 @@ class Episode:
 
     tools = TOOLS
 
-    def __init__(self, setup: Setup, task: Task, seed: int | None = None, *, patience: float = CALL_SECONDS) -> None:
+    def __init__(
+        self, setup: Setup, task: TuningTask, seed: int | None = None, *, patience: float = CALL_SECONDS
+    ) -> None:
         if seed is not None and (type(seed) is not int or not 0 <= seed < 2**32):
             raise BadInput("A seed must be a whole number from 0 to 4294967295.")
         self.task = task
@@ -71,7 +73,7 @@ class Episode:
         self.actions: list[dict[str, Any]] = []
         self.done = False
         self._patience = patience
-        self._training = Training(setup, task, task.seed if seed is None else seed, self.id)
+        self._training = EpisodeTraining(setup, task, task.seed if seed is None else seed, self.id)
         self._thread = futures.ThreadPoolExecutor(1, "perdure-episode")
         self._turn = threading.Lock()
         self._owed: futures.Future[Answer] | None = None

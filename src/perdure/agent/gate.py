@@ -20,7 +20,7 @@ def refusal(headers: Headers, token: str | None) -> tuple[int, str] | None:
     return None
 
 
-class Gate:
+class RequestFilter:
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
         self._token = token

@@ -43,5 +43,5 @@ def _do(episode: Episode, act: Act, call: Any) -> Answer:
         return act(call.function.name, **arguments)
     except (ValueError, RecursionError) as error:
         if episode.done:
-            raise  # The training itself has failed, which is nothing that the model can mend.
+            raise  # The training itself has failed, which is nothing that the model can fix.
         return {"error": str(error)}

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 import perdure
 from perdure.access import is_loopback
 from perdure.agent.episode import TOOLS, Episode
-from perdure.agent.gate import MAX_MESSAGE_BYTES, Gate
+from perdure.agent.gate import MAX_MESSAGE_BYTES, RequestFilter
 from perdure.agent.tasks import TASKS, task_named
 from perdure.agent.training import Setup
 from perdure.errors import BadInput
@@ -118,5 +118,5 @@ def serve(setup: Setup, task: str, host: str, port: int, token: str | None, max_
         ) from None
     shown = f"[{host}]" if ":" in host else host
     print(f"Serving on http://{shown}:{listener.getsockname()[1]}, with episodes in {setup.folder}", file=sys.stderr)
-    config = uvicorn.Config(Gate(app, token), log_level="warning", ws_max_size=MAX_MESSAGE_BYTES)
+    config = uvicorn.Config(RequestFilter(app, token), log_level="warning", ws_max_size=MAX_MESSAGE_BYTES)
     uvicorn.Server(config).run([listener])

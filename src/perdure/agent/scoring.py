@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perdure.agent.tasks import Task
+from perdure.agent.tasks import TuningTask
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def convergence_signal(epochs: Sequence[Epoch], diverged: bool) -> str:
     return "improving" if trend(val) < -1 else "stalling"
 
 
-def step_reward(task: Task, before: Sequence[Epoch], after: Sequence[Epoch], diverged: bool) -> float:
+def step_reward(task: TuningTask, before: Sequence[Epoch], after: Sequence[Epoch], diverged: bool) -> float:
     """For one call of `run_epochs`."""
     reward = 0.3 * (best_accuracy(after) - best_accuracy(before)) - 0.2 * diverged
     if len(after) > len(before):
@@ -63,7 +63,7 @@ def step_reward(task: Task, before: Sequence[Epoch], after: Sequence[Epoch], div
     return reward
 
 
-def score(task: Task, epochs: Sequence[Epoch], test_accuracy: float) -> float:
+def score(task: TuningTask, epochs: Sequence[Epoch], test_accuracy: float) -> float:
     if not epochs:
         return 0.0
     low, high = task.scale

@@ -11,7 +11,7 @@ MAX_EPOCHS_PER_CALL = 20
 
 
 @dataclass(frozen=True)
-class Task:
+class TuningTask:
     name: str
     difficulty: Literal["easy", "medium", "hard"]
     data: str
@@ -42,15 +42,15 @@ class Task:
 TASKS = {
     task.name: task
     for task in (
-        Task("easy_digits", "easy", "digits", "mlp", None, None, 60, 7, 0.97, (0.90, 0.985)),
-        Task("easy_mnist", "easy", "mnist", "mlp", 4000, 1000, 100, 42, 0.96, (0.88, 0.975)),
-        Task("medium_fashion", "medium", "fashion", "cnn", 6500, 1500, 80, 123, 0.87, (0.75, 0.90)),
-        Task("hard_cifar", "hard", "cifar10", "deep_cnn", 8000, 2000, 60, 456, 0.65, (0.40, 0.68)),
+        TuningTask("easy_digits", "easy", "digits", "mlp", None, None, 60, 7, 0.97, (0.90, 0.985)),
+        TuningTask("easy_mnist", "easy", "mnist", "mlp", 4000, 1000, 100, 42, 0.96, (0.88, 0.975)),
+        TuningTask("medium_fashion", "medium", "fashion", "cnn", 6500, 1500, 80, 123, 0.87, (0.75, 0.90)),
+        TuningTask("hard_cifar", "hard", "cifar10", "deep_cnn", 8000, 2000, 60, 456, 0.65, (0.40, 0.68)),
     )
 }
 
 
-def task_named(name: object) -> Task:
+def task_named(name: object) -> TuningTask:
     if not isinstance(name, str) or name not in TASKS:
         raise BadInput(f'There is no task "{name!s:.80}". {suggest(str(name), TASKS)}')
     return TASKS[name]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from perdure.agent.tasks import TASKS, Task, task_named
+from perdure.agent.tasks import TASKS, TuningTask, task_named
 from perdure.campaign.backends import Here, drive
 from perdure.campaign.session import Planned, planned, prepare
 from perdure.config.file import read_campaign
@@ -61,10 +61,10 @@ class Setup:
         return cls(folder.resolve(), overrides, gpus)
 
 
-class Training:
+class EpisodeTraining:
     """Nothing is written or started until it is first needed. Only `interrupt` may be called from another thread."""
 
-    def __init__(self, setup: Setup, task: Task, seed: int, name: str) -> None:
+    def __init__(self, setup: Setup, task: TuningTask, seed: int, name: str) -> None:
         self.file = setup.folder / f"{task.name}-{time.strftime('%Y%m%d-%H%M%S')}-{name}" / "episode.toml"
         config = {"data": task.data, "model": task.model, "epochs": task.epochs, "val_fraction": 0.2}
         config |= {"train_size": task.train_size, "val_size": task.val_size} | setup.overrides.get(task.name, {})

@@ -15,7 +15,7 @@ from perdure.config.values import name_parts
 from perdure.errors import BadInput, Damaged
 from perdure.formatting import listing, suggest
 from perdure.results.record import Entry, RunRecord, read_record
-from perdure.slurm.queue import REFUSED, Queue
+from perdure.slurm.queue import REFUSED, SlurmQueue
 from perdure.store import files
 from perdure.store.evaluations import Window
 from perdure.store.layout import CampaignFolder
@@ -42,7 +42,7 @@ class Campaign:
         self._code = CurrentCode(self._file.parent.resolve() if self._file else None, plan.sources if plan else {})
         self._folders = folder.runs()
         self._all = all
-        self._queue = Queue(folder)
+        self._queue = SlurmQueue(folder)
         self._hub = Ledger.in_use(folder, HUB)
         #: Set by a `run` whose strict mirrors were left behind.
         self._unmirrored = False

@@ -14,11 +14,11 @@ from perdure.errors import BadInput
 from perdure.formatting import listing, suggest
 from perdure.results.record import RunRecord
 from perdure.scheduler.driver import work
-from perdure.scheduler.policy import Rules, rules_of
+from perdure.scheduler.policy import RetryPolicy, rules_of
 from perdure.scheduler.progress import Progress
-from perdure.scheduler.tasks import Orders, Task, Training, judging
+from perdure.scheduler.tasks import RunOptions, Task, TrainTask, window_task
 from perdure.slurm import client
-from perdure.slurm.monitor import Attendant
+from perdure.slurm.monitor import SlurmMonitor
 from perdure.slurm.submit import try_out
 from perdure.store.layout import CampaignFolder
 
@@ -30,8 +30,10 @@ class Here:
         self._slots = slots_for(file, asked)[:MAX_SLOTS]
         self.at_once: int | None = len(self._slots)
 
-    def do(self, orders: Orders, plans: Planned, tasks: list[Task], rules: Rules, progress: Progress) -> None:
-        work(orders, tasks, plans.engine, self._slots, rules, progress, plans.signals)
+    def do(
+        self, options: RunOptions, plans: Planned, tasks: list[Task], policy: RetryPolicy, progress: Progress
+    ) -> None:
+        work(options, tasks, plans.engine, self._slots, policy, progress, plans.signals)
 
 
 class OnSlurm:
@@ -41,9 +43,11 @@ class OnSlurm:
         self.at_once = asked or file.settings.slurm.max_jobs
         self._detach = detach
 
-    def do(self, orders: Orders, plans: Planned, tasks: list[Task], rules: Rules, progress: Progress) -> None:
+    def do(
+        self, options: RunOptions, plans: Planned, tasks: list[Task], policy: RetryPolicy, progress: Progress
+    ) -> None:
         plans.engine.close()
-        Attendant(orders, plans, rules, self.at_once, progress).attend(tasks, detach=self._detach)
+        SlurmMonitor(options, plans, policy, self.at_once, progress).attend(tasks, detach=self._detach)
         if plans.signals.number is not None:
             progress.say("The jobs go on. perdure pause saves the runs and frees their jobs.")
 
@@ -55,14 +59,16 @@ class OnRay:
         self.at_once = asked
         try:
             if file.settings.thermal is not None:
-                raise BadInput("[thermal] cannot watch the cards of Ray's nodes. Remove it, or use another engine.")
+                raise BadInput("[thermal] cannot watch the GPUs of Ray's nodes. Remove it, or use another engine.")
             cluster.check_address(self._address)
         except BadInput as error:
             raise file.error(str(error)) from None
 
-    def do(self, orders: Orders, plans: Planned, tasks: list[Task], rules: Rules, progress: Progress) -> None:
+    def do(
+        self, options: RunOptions, plans: Planned, tasks: list[Task], policy: RetryPolicy, progress: Progress
+    ) -> None:
         plans.engine.close()
-        file = orders.file
+        file = options.file
         # On this machine's own cluster, attempts get all that they would get without Ray.
         names = file.settings.ray.env if self._address else set(os.environ) - {"CUDA_VISIBLE_DEVICES"}
         variables = {name: os.environ[name] for name in names if name in os.environ}
@@ -81,8 +87,8 @@ class OnRay:
                         "no node of the Ray cluster has what one run asks for in [resources] and [ray]. Lower that, "
                         "or pass --slots if the cluster grows on demand."
                     )
-                engine.check_nodes(orders.folder.path, file.path, plans.signals.check)
-                work(orders, tasks, engine, [[] for _ in range(count)], rules, progress, plans.signals)
+                engine.check_nodes(options.folder.path, file.path, plans.signals.check)
+                work(options, tasks, engine, [[] for _ in range(count)], policy, progress, plans.signals)
 
 
 Placement = Here | OnSlurm | OnRay
@@ -133,17 +139,22 @@ def drive(
 ) -> None:
     """Train the chosen runs that are not finished, and evaluate those that are done. `now` saves reading them again."""
     settings, specs = file.settings, plans.specs()
-    orders = Orders(file, folder, plans.chosen.evaluation, fill_missing, pause_after)
+    options = RunOptions(file, folder, plans.chosen.evaluation, fill_missing, pause_after)
     tasks: list[Task] = []
     for run in (runs := list(plans.campaign(folder) if now is None else now)):
         if train and not run._finished:
-            tasks.append(Training(orders, specs[run.id], run._run))
+            tasks.append(TrainTask(options, specs[run.id], run._run))
             if run.stale and run.checkpoints:
                 progress.event("warning", run.name, "its code has changed since it began; it goes on with the new code")
-        elif run._run and run._finished and not run._complete and (task := judging(orders, run.id, run.name, run._run)):
+        elif (
+            run._run
+            and run._finished
+            and not run._complete
+            and (task := window_task(options, run.id, run.name, run._run))
+        ):
             tasks.append(task)
     progress.begin(len(runs), len(runs) - len(tasks))
-    placement.do(orders, plans, tasks, rules_of(settings, take_over=take_over), progress)
+    placement.do(options, plans, tasks, rules_of(settings, take_over=take_over), progress)
     if plans.signals.number is not None and not (after := plans.campaign(folder)).complete:
         progress.say(f"{after._states}. Run the same command to go on.")
         plans.signals.check()

@@ -52,7 +52,7 @@ class Mirrors:
         command = [sys.executable, "-P", "-m", "perdure.mirror", verb, ledger.kind, str(self._folder.path)]
         pipe = subprocess.PIPE
         # A machine that shuts down signals all, and the last checkpoint is yet to go.
-        with processes.leave_signals_blocked():
+        with processes.shutdown_signals_blocked():
             process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
             self._processes.append(process)
         _tell(process, json.dumps([str(self._file.path), self._file.text]))
@@ -71,7 +71,7 @@ class Mirrors:
 
     def begin(self) -> None:
         for kind in KINDS.keys() - {ledger.kind for ledger in self._ledgers}:
-            Ledger(self._folder, kind, "").standing_file.unlink(missing_ok=True)
+            Ledger(self._folder, kind, "").status_file.unlink(missing_ok=True)
         for ledger in self._ledgers:
             ledger.note(None)
             self._start(ledger, "serve")

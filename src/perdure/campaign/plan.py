@@ -48,8 +48,8 @@ def input_digests(file: CampaignFile, folder: CampaignFolder) -> dict[str, str]:
                 if path.parent.is_dir()
                 else []
             )
-            mend = suggest(name, sorted(others)) if others else "Its path is relative to the campaign file."
-            raise file.error(f'"inputs" has "{name}", which is not there. {mend}')
+            hint = suggest(name, sorted(others)) if others else "Its path is relative to the campaign file."
+            raise file.error(f'"inputs" has "{name}", which is not there. {hint}')
         if folder.path.is_relative_to(path.resolve()):
             raise file.error(f'"inputs" has "{name}", which holds the runs themselves. Name only the data.')
         try:
@@ -126,12 +126,12 @@ def _resolve_command(file: CampaignFile, variants: list[Variant], configs: list[
             raise file.error(str(error)) from None
     for program in programs:
         if shutil.which(file.root / program if os.sep in program else program) is None:
-            mend = (
+            hint = (
                 'Give each argument apart, as in ["python", "fit.py"].'
                 if " " in program
                 else "Check its path and mode."
             )
-            raise file.error(f'"command" begins with "{program}", which is not a program that can be run. {mend}')
+            raise file.error(f'"command" begins with "{program}", which is not a program that can be run. {hint}')
     script = next((name for name in arguments[1:2] if name.endswith((".py", ".sh")) and "{" not in name), None)
     if script is not None and not (file.root / script).exists():
         raise file.error(f'"command" names {script}, which is not there. Its path is relative to the campaign file.')

@@ -16,7 +16,7 @@ from perdure.campaign.summary import report
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import Selection
 from perdure.config.values import from_dotted
-from perdure.engines.devices import visible_cards
+from perdure.engines.devices import visible_gpus
 from perdure.errors import BadInput
 from perdure.formatting import counted, suggest, table
 from perdure.results.record import RunRecord
@@ -51,7 +51,7 @@ def run_campaign(
     """Train whatever is still missing, as `perdure run` does, and return the selected runs.
 
     A run that fails does not raise: see the result's `complete`. Bad input raises `BadInput` before anything trains.
-    After saving, Ctrl-C raises `KeyboardInterrupt`, and the other leave signals raise `SystemExit`.
+    After saving, Ctrl-C raises `KeyboardInterrupt`, and the other shutdown signals raise `SystemExit`.
     """
     if UserCode.importing:
         raise BadInput(
@@ -147,5 +147,5 @@ def _announce(file: CampaignFile, campaign: Campaign, placement: Placement, prog
         progress.say(f"note: {queued:,} of them wait for Slurm. To leave them there, stop this and add --engine slurm.")
     if todo and isinstance(placement, Here) and "gpus" not in settings.resources.model_fields_set:
         with contextlib.suppress(BadInput):
-            if visible_cards():
+            if visible_gpus():
                 progress.say('note: training on the CPU. To use this machine\'s GPUs, set "gpus" under [resources].')

@@ -44,7 +44,7 @@ _NONDETERMINISM = (
 
 
 @dataclass(frozen=True)
-class Difference:
+class Mismatch:
     step: int
     #: Paths in the state, or names of metrics or results.
     names: list[str]
@@ -52,7 +52,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     exact: bool
     text: str
 
@@ -66,7 +66,7 @@ def kill_points(steps: int) -> list[int]:
     return sorted({step for step in (steps // 3, 2 * steps // 3, steps - 1) if 1 <= step < steps})
 
 
-def verify(path: Path, run: str | None, steps: int | None, overrides: Values) -> Verdict:
+def verify(path: Path, run: str | None, steps: int | None, overrides: Values) -> Verification:
     file = read_campaign(path)
     if file.settings.train is None:
         raise file.error("a command is completed once, not exactly, so there is nothing to verify.")
@@ -93,10 +93,10 @@ def verify(path: Path, run: str | None, steps: int | None, overrides: Values) ->
         try:
             return _judge(trials, plans.engine, fresh)
         except _Unfinished as error:
-            return Verdict(False, str(error))
+            return Verification(False, str(error))
 
 
-def _judge(trials: "_Trials", usual: Engine, fresh: Engine) -> Verdict:
+def _judge(trials: "_Trials", usual: Engine, fresh: Engine) -> Verification:
     name = trials.spec.name
     straight, outcome = trials.train("straight", usual, [])
     if outcome.digest is None:
@@ -107,20 +107,20 @@ def _judge(trials: "_Trials", usual: Engine, fresh: Engine) -> Verdict:
     killed, _ = trials.train("with kills", fresh, points)
     difference = first_difference(straight, killed)
     if difference is None:
-        return Verdict(
+        return Verification(
             True,
             f"{name} is exact: killed and resumed from steps {listing(points)}, it has the same state at each of "
             f"{outcome.step:,} steps, and the same metrics and results.",
         )
     if difference.step <= points[0]:
-        return Verdict(False, f"{_describe(name, difference, [])}\n{_NONDETERMINISM}")
+        return Verification(False, f"{_describe(name, difference, [])}\n{_NONDETERMINISM}")
     again, _ = trials.train("straight again, to find the cause", fresh, [])
     if (unrepeatable := first_difference(straight, again)) is not None:
-        return Verdict(False, f"{_describe(name, unrepeatable, [])}\n{_NONDETERMINISM}")
-    return Verdict(False, f"{_describe(name, difference, points)}\n{_UNTRACKED}")
+        return Verification(False, f"{_describe(name, unrepeatable, [])}\n{_NONDETERMINISM}")
+    return Verification(False, f"{_describe(name, difference, points)}\n{_UNTRACKED}")
 
 
-def _describe(name: str, difference: Difference, points: list[int]) -> str:
+def _describe(name: str, difference: Mismatch, points: list[int]) -> str:
     resumed = [f", after a resume from step {point}" for point in points if point < difference.step][-1:]
     where = f"{name} is not exact. It first differs at step {difference.step}{''.join(resumed)}"
     return f"{where}, in its {difference.kind}: {listing(difference.names, 8)}."
@@ -156,7 +156,7 @@ class _Trials:
         return History(RunFolder(self.scratch.set_aside(run))), outcome
 
 
-def first_difference(straight: History, other: History) -> Difference | None:
+def first_difference(straight: History, other: History) -> Mismatch | None:
     """`straight` has one attempt. At one step, state is named before metrics, and those before results."""
     found = [_in_state(straight.attempts[0], attempt) for attempt in other.attempts]
     found += [_in_metrics(straight, other), _at_the_end(_outcome(straight), _outcome(other))]
@@ -176,34 +176,34 @@ def _states(attempt: AttemptFolder) -> Iterator[tuple[int, dict[str, str | None]
         yield row["step"], hashes
 
 
-def _in_state(straight: AttemptFolder, other: AttemptFolder) -> Difference | None:
+def _in_state(straight: AttemptFolder, other: AttemptFolder) -> Mismatch | None:
     reference = _states(straight)
     for step, hashes in _states(other):
         expected = next((found for at, found in reference if at == step), None)
         if expected is None:
             return None  # It went on for longer, which its outcome shows.
         if names := [name for name in expected | hashes if expected.get(name) != hashes.get(name)]:
-            return Difference(step, names, "state")
+            return Mismatch(step, names, "state")
     return None
 
 
-def _in_metrics(straight: History, other: History) -> Difference | None:
+def _in_metrics(straight: History, other: History) -> Mismatch | None:
     absent: Row = {}
     for ours, theirs in itertools.zip_longest(read_rows(straight), read_rows(other), fillvalue=absent):
         if names := _differing(ours, theirs):
             step = min(row["step"] for row in (ours, theirs) if row)
-            return Difference(step, [name for name in names if name != "step"] or names, "metrics")
+            return Mismatch(step, [name for name in names if name != "step"] or names, "metrics")
     return None
 
 
-def _at_the_end(ours: Outcome, theirs: Outcome) -> Difference | None:
+def _at_the_end(ours: Outcome, theirs: Outcome) -> Mismatch | None:
     step = min(ours.step, theirs.step)
     if (ours.state, ours.step) != (theirs.state, theirs.step):
-        return Difference(step, [f"{end.state} at step {end.step}" for end in (ours, theirs)], "ending")
+        return Mismatch(step, [f"{end.state} at step {end.step}" for end in (ours, theirs)], "ending")
     if ours.digest != theirs.digest:
-        return Difference(step, ["the final state"], "state")
+        return Mismatch(step, ["the final state"], "state")
     names = _differing(ours.results or {}, theirs.results or {})
-    return Difference(step, names, "results") if names else None
+    return Mismatch(step, names, "results") if names else None
 
 
 def _differing(ours: dict[str, object], theirs: dict[str, object]) -> list[str]:

@@ -20,7 +20,7 @@ _TASKS = "easy_digits, easy_mnist, medium_fashion or hard_cifar."
 EPISODES = Path("episodes")
 Episodes = Annotated[Path, typer.Option("--dir", help="Where episodes are kept.")]
 Seed = Annotated[int | None, typer.Option(help="In place of the task's own.")]
-Gpus = Annotated[float, typer.Option(min=0, max=1, help="1 trains on the first visible card.")]
+Gpus = Annotated[float, typer.Option(min=0, max=1, help="1 trains on the first visible GPU.")]
 Data = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="[TASK.]KEY=VALUE...", help="A task's data_dir, train_size or val_size."),

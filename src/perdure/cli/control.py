@@ -16,7 +16,7 @@ from perdure.formatting import printable, strict_json
 from perdure.results.record import RunRecord
 from perdure.store.records import State
 
-Values = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="A value is TOML, or else text.")]
+Assignments = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="A value is TOML, or else text.")]
 AnyRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that are unfinished.")]
 BegunRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that have begun.")]
 By = Annotated[str | None, typer.Option(help="Who to record as having asked. By default, user@host.")]
@@ -25,7 +25,7 @@ By = Annotated[str | None, typer.Option(help="Who to record as having asked. By 
 def steer(
     campaign: options.CampaignPath,
     run: options.RunName,
-    values: Values = None,
+    values: Assignments = None,
     json: options.Json = False,
     by: By = None,
     dir: options.Dir = None,
@@ -107,7 +107,7 @@ def stop(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, di
 def fork(
     campaign: options.CampaignPath,
     run: options.RunName,
-    values: Values = None,
+    values: Assignments = None,
     at: Annotated[
         int | None, typer.Option(metavar="STEP", help="By default its end, or its newest checkpoint.")
     ] = None,

@@ -11,7 +11,7 @@ from perdure.errors import BadInput
 _CAMPAIGN_ONLY = ("fill_missing", "groups", "exp", "folds", "seeds", "inline", "dir")
 _STAGES_ONLY = ("recovery_stage", "job_pattern")
 _GUARD = ("gpu", "pause_at", "resume_at", "poll_seconds", "safe_readings", "query_failures", "sensor", "status_file")
-_FOREIGN_ONLY = ("command", "output_dir", "steps", "cuda", "timeout", "retries", *_STAGES_ONLY, *_GUARD)
+_EXTERNAL_ONLY = ("command", "output_dir", "steps", "cuda", "timeout", "retries", *_STAGES_ONLY, *_GUARD)
 
 
 def evaluate(
@@ -47,7 +47,7 @@ def evaluate(
     steps: Annotated[int | None, typer.Option(min=1, help="A pattern's last step. By default its highest.")] = None,
     command: Annotated[str | None, typer.Option(help="An evaluator program, in place of --function.")] = None,
     output_dir: Annotated[Path | None, typer.Option(help="For scores and status.json. [default: runs/eval]")] = None,
-    cuda: Annotated[bool, typer.Option("--cuda", help="Give each evaluator a card, and guard it.")] = False,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Give each evaluator a GPU, and guard it.")] = False,
     timeout: Annotated[str | None, typer.Option(help='How long one may make no progress, such as "10m".')] = None,
     retries: Annotated[int | None, typer.Option(min=0, help="Further tries after a crash. [default: 1]")] = None,
     gpu: guard.Gpu = None,
@@ -74,12 +74,12 @@ def evaluate(
     settings = {"function": function, "window": fraction, "every": every, "episodes": episodes, "seed": seed}
     if what is None or STEP.search(what):
         _refuse(given, _CAMPAIGN_ONLY + (_STAGES_ONLY if what else ("steps",)), "a pattern" if what else "--stage")
-        raise typer.Exit(_evaluate_foreign(given, settings))
+        raise typer.Exit(_evaluate_external(given, settings))
     if not Path(what).exists() and not what.endswith(".toml"):
         raise BadInput(
             f"{what}: no such campaign. A pattern of checkpoints has {{step}}, as in 'runs/*/ep{{step}}.pt'."
         )
-    _refuse(given, _FOREIGN_ONLY, f"{what}, which is read as a campaign since it has no {{step}}")
+    _refuse(given, _EXTERNAL_ONLY, f"{what}, which is read as a campaign since it has no {{step}}")
     campaign = evaluate_campaign(
         Path(what),
         dir,
@@ -105,12 +105,12 @@ def _refuse(given: dict[str, Any], names: tuple[str, ...], mode: str) -> None:
             raise BadInput(f"--{name.replace('_', '-')} does not apply to {mode}.")
 
 
-def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
+def _evaluate_external(given: dict[str, Any], settings: dict[str, Any]) -> int:
     from perdure.campaign.evaluate import FLAGS
     from perdure.config.file import from_flags
     from perdure.config.settings import Evaluate, Thermal, WindowTable, parse_duration
     from perdure.external import patterns, stages
-    from perdure.external.evaluate import Options, evaluate_foreign
+    from perdure.external.evaluate import EvalOptions, evaluate_external
 
     command = guard.command_words("--command", given["command"])
     if (command is None) == (settings["function"] is None):
@@ -121,11 +121,11 @@ def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
     except ValueError as error:
         raise BadInput(f"--timeout {given['timeout']}: {error}.") from None
     guarded = any(_is_given(given[name]) for name in _GUARD)
-    chosen = Options(
+    chosen = EvalOptions(
         output=Path(given["output_dir"] or "runs/eval"),
         workers=given["slots"],
         cuda=given["cuda"],
-        gpu=guard.checked_card(given["gpu"]),
+        gpu=guard.checked_gpu(given["gpu"]),
         thermal=from_flags(Thermal, guard.thermal_flags(given)) if guarded else None,
         guard_status=given["status_file"] and Path(given["status_file"]),
         timeout=timeout,
@@ -138,5 +138,5 @@ def _evaluate_foreign(given: dict[str, Any], settings: dict[str, Any]) -> int:
     else:
         named = list(given["stage"]), list(given["recovery_stage"] or [])
         found = stages.find_in_stages(*named, given["job_pattern"], evaluation.window, evaluation.every)
-    verdict = evaluate_foreign(found, evaluation, chosen)
+    verdict = evaluate_external(found, evaluation, chosen)
     return int(verdict.failed or (verdict.missing and not given["allow_missing"]))

@@ -8,7 +8,7 @@ import typer
 
 from perdure.errors import BadInput
 
-Gpu = Annotated[str | None, typer.Option(metavar="N", help="The card: its index in nvidia-smi, or its UUID.")]
+Gpu = Annotated[str | None, typer.Option(metavar="N", help="The GPU: its index in nvidia-smi, or its UUID.")]
 PauseAt = Annotated[float | None, typer.Option(help="Pause at this many degrees Celsius. [default: 93]")]
 ResumeAt = Annotated[float | None, typer.Option(help="Go on at or below this. [default: 85]")]
 PollSeconds = Annotated[float | None, typer.Option(help="Between readings. [default: 2]")]
@@ -31,7 +31,7 @@ def command_words(flag: str, text: str | None) -> list[str] | None:
     return words
 
 
-def checked_card(gpu: str | None) -> str | None:
+def checked_gpu(gpu: str | None) -> str | None:
     if gpu is not None and not ((gpu.isascii() and gpu.isdecimal()) or gpu.startswith(("GPU-", "MIG-"))):
         raise BadInput(f'--gpu takes one index, such as 0, or a UUID; not "{gpu}".')
     return gpu
@@ -60,4 +60,4 @@ def guard(
     from perdure.thermal import guard
 
     limits = from_flags(Thermal, thermal_flags(context.params))
-    raise typer.Exit(guard.guard(command, checked_card(gpu) or "0", limits, status_file))
+    raise typer.Exit(guard.guard(command, checked_gpu(gpu) or "0", limits, status_file))

@@ -38,8 +38,8 @@ def substitute(command: list[str], values: Mapping[str, Any]) -> list[str]:
         if escaped:
             return escaped
         if name not in values:
-            mend = "Add a count, such as folds = 5." if name in ("fold", "folds") else suggest(name, values)
-            raise BadInput(f'"command" uses {{{name}}}, which has no value. {mend}')
+            hint = "Add a count, such as folds = 5." if name in ("fold", "folds") else suggest(name, values)
+            raise BadInput(f'"command" uses {{{name}}}, which has no value. {hint}')
         if "\0" in (text := _text(values[name])):
             raise BadInput(f'"{name}" holds a NUL character, which no argument can. Read it from {{config_file}}.')
         return text

@@ -88,8 +88,8 @@ def _read_bytes(path: Path) -> bytes:
             raw = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         others = sorted(other.name for other in path.parent.glob("*.toml"))
-        mend = suggest(path.name, others) if others else '"perdure init digits" writes an example.'
-        raise BadInput(f"{path}: no such file. {mend}") from None
+        hint = suggest(path.name, others) if others else '"perdure init digits" writes an example.'
+        raise BadInput(f"{path}: no such file. {hint}") from None
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:

@@ -180,7 +180,7 @@ def _window(share: float) -> float:
 
 def _gpus(share: float) -> float:
     if share < 0 or 0 < share < 0.01 or (share > 1 and share % 1):
-        raise ValueError("it should be a whole number of cards, or a fraction of one card from 0.01")
+        raise ValueError("it should be a whole number of GPUs, or a fraction of one GPU from 0.01")
     return share
 
 
@@ -223,7 +223,7 @@ class Checkpoints(BaseModel, frozen=True):
 class Resources(BaseModel, frozen=True):
     #: For each process.
     threads: int = Field(default=1, ge=1, le=4096)
-    #: Cards for each run, or a fraction of one.
+    #: GPUs for each run, or a fraction of one.
     gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
     #: Torch's deterministic algorithms. Without them, runs on a GPU are not exact.
     deterministic: bool = True
@@ -236,7 +236,7 @@ class Resources(BaseModel, frozen=True):
     def _agree(self) -> Self:
         if self.processes > 1 and self.gpus not in (0, self.processes):
             raise ValueError(
-                f'each of its {self.processes} processes needs a card of its own. Set "gpus" to that, or to 0'
+                f'each of its {self.processes} processes needs a GPU of its own. Set "gpus" to that, or to 0'
             )
         return self
 
@@ -325,7 +325,7 @@ class Settings(BaseModel, frozen=True):
     resources: Resources = Resources()
     #: Judge each run by its final window.
     evaluate: Evaluate | None = None
-    #: Pause the runs on a card that is too hot.
+    #: Pause the runs on a GPU that is too hot.
     thermal: Thermal | None = None
     #: For --engine slurm.
     slurm: Slurm = Slurm()

@@ -34,7 +34,7 @@ class Worker:
     reply: int
 
 
-class Server:
+class ForkServer:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._workers: dict[int, Worker] = {}
@@ -134,7 +134,7 @@ def warm_up(
 
 def main(setup: str, connection: str, lifeline: str) -> None:
     # A scheduler signals every process of a job, and the workers need their server until they have saved.
-    processes.block_leave_signals(True)
+    processes.block_shutdown_signals(True)
     processes.die_with(int(lifeline))
     channel = Channel(socket.socket(fileno=int(connection)))
     gc.disable()
@@ -151,7 +151,7 @@ def main(setup: str, connection: str, lifeline: str) -> None:
         os.close(int(lifeline))  # From here on, the channel says when the driver has gone.
         channel.send({"unsafe": unsafe})
         if unsafe is None:
-            Server(channel).serve()
+            ForkServer(channel).serve()
         os._exit(0)
 
 

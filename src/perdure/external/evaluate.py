@@ -17,21 +17,21 @@ from perdure.config.identity import ID_LENGTH, text_digest
 from perdure.config.settings import Thermal
 from perdure.config.values import canonical
 from perdure.config.window import Evaluation
-from perdure.engines.devices import choose, installed_cards, local_slots, visible_cards
+from perdure.engines.devices import choose, installed_gpus, local_slots, visible_gpus
 from perdure.engines.engine import Engine
 from perdure.engines.forkserver import ServerSetup
 from perdure.engines.local import local_engine
 from perdure.errors import BadInput
-from perdure.external.jobs import ForeignJob, ForeignWindow, Found
-from perdure.external.status import Board
+from perdure.external.jobs import ExternalJob, ExternalWindow, Found
+from perdure.external.status import QueueStatus
 from perdure.formatting import counted, listing
 from perdure.results.stale import OnStale, evaluation_is_stale, refresh_evaluation
 from perdure.results.windows import episodes_line, window_table
 from perdure.scheduler.driver import Driver
-from perdure.scheduler.policy import Rules
+from perdure.scheduler.policy import RetryPolicy
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
-from perdure.scheduler.tasks import Evaluating, Task
+from perdure.scheduler.tasks import EvalTask, Task
 from perdure.store import files, layout
 from perdure.store.evaluations import Window
 from perdure.store.layout import CampaignFolder
@@ -42,7 +42,7 @@ from perdure.worker.jobs import ResolveJob
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class EvalOptions:
     output: Path
     workers: int | None
     cuda: bool
@@ -58,12 +58,12 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Shortfall:
     failed: bool
     missing: bool
 
 
-def evaluate_foreign(found: Found, evaluation: Evaluation, options: Options) -> Verdict:
+def evaluate_external(found: Found, evaluation: Evaluation, options: EvalOptions) -> Shortfall:
     root, output = Path.cwd(), CampaignFolder(options.output)
     _check(evaluation, options, output)
     sources = {job.name: _source(job, output, evaluation, options.cuda) for job in found.jobs}
@@ -77,21 +77,21 @@ def evaluate_foreign(found: Found, evaluation: Evaluation, options: Options) -> 
             files.make_folder(output.path)
             for source in sources.values():
                 refresh_evaluation(output, source.read(), code, options.stale, force=options.force)
-            board = Board(output.path / "status.json", sources, evaluation, found.unfinished, code)
-            errors = _drive(sources, evaluation, options, slots, engine, board, progress, signals)
+            queue_status = QueueStatus(output.path / "status.json", sources, evaluation, found.unfinished, code)
+            errors = _drive(sources, evaluation, options, slots, engine, queue_status, progress, signals)
         windows = {name: source.read() for name, source in sources.items()}
-        board.finish(windows, errors)
+        queue_status.finish(windows, errors)
         if signals.number is not None and any(window.todo for window in windows.values()):
             progress.say(f"{episodes_line(windows.values())}. Run the same command to go on.")
             signals.check()
         _report(windows, errors, found.unfinished, code, output, progress)
     missing = bool(found.unfinished) or any(window.missing for window in windows.values())
-    return Verdict(
+    return Shortfall(
         failed=bool(errors) or not windows or any(window.todo for window in windows.values()), missing=missing
     )
 
 
-def _check(evaluation: Evaluation, options: Options, output: CampaignFolder) -> None:
+def _check(evaluation: Evaluation, options: EvalOptions, output: CampaignFolder) -> None:
     check_slots(options.workers, "--slots or --max-workers")
     check_writable(output.path, "--output-dir")
     if options.thermal is not None:
@@ -106,22 +106,22 @@ def _check(evaluation: Evaluation, options: Options, output: CampaignFolder) -> 
             raise BadInput(f"{file.name} is another program's, and would be overwritten. Use another --output-dir.")
 
 
-def _source(job: ForeignJob, output: CampaignFolder, evaluation: Evaluation, cuda: bool) -> ForeignWindow:
+def _source(job: ExternalJob, output: CampaignFolder, evaluation: Evaluation, cuda: bool) -> ExternalWindow:
     config = yamlfile.plain(yamlfile.load(job.config_file)) if job.config_file else None
     task = output.named(job.name, text_digest(canonical(job.name).encode())[:ID_LENGTH])
-    return ForeignWindow(job, task.evaluation(evaluation.hashed(config, cuda)), evaluation.episodes)
+    return ExternalWindow(job, task.evaluation(evaluation.hashed(config, cuda)), evaluation.episodes)
 
 
-def _slots(options: Options, progress: Progress) -> list[list[str]]:
-    """With --cuda, workers share the cards in turn, since an evaluator seldom fills one."""
-    cards = []
+def _slots(options: EvalOptions, progress: Progress) -> list[list[str]]:
+    """With --cuda, workers share the GPUs in turn, since an evaluator seldom fills one."""
+    gpus = []
     if options.cuda:
-        cards = visible_cards() if options.gpu is None else choose(installed_cards(), options.gpu, by_bus=True)
-        if not cards:
+        gpus = visible_gpus() if options.gpu is None else choose(installed_gpus(), options.gpu, by_bus=True)
+        if not gpus:
             progress.say("warning: --cuda was given, but no such GPU was found")
-    if not cards:
+    if not gpus:
         return local_slots(1, 0, options.workers)
-    return [[cards[index % len(cards)]] for index in range(options.workers or len(cards))]
+    return [[gpus[index % len(gpus)]] for index in range(options.workers or len(gpus))]
 
 
 def _evaluator_code(root: Path, evaluation: Evaluation, engine: Engine, signals: DriverSignals) -> CurrentCode:
@@ -133,12 +133,12 @@ def _evaluator_code(root: Path, evaluation: Evaluation, engine: Engine, signals:
 
 
 def _drive(
-    sources: Mapping[str, ForeignWindow],
+    sources: Mapping[str, ExternalWindow],
     evaluation: Evaluation,
-    options: Options,
+    options: EvalOptions,
     slots: list[list[str]],
     engine: Engine,
-    board: Board,
+    queue_status: QueueStatus,
     progress: Progress,
     signals: DriverSignals,
 ) -> dict[str, str]:
@@ -149,7 +149,7 @@ def _drive(
     for name, source in sources.items():
         if before[name].todo:
             own = {"evaluation": evaluation, "config_file": source.job.config_file and str(source.job.config_file)}
-            tasks.append(Evaluating(name, name, source.folder, source.read, shared | own))
+            tasks.append(EvalTask(name, name, source.folder, source.read, shared | own))
     progress.say(f"{counted(len(sources), 'run')}. {episodes_line(before.values())}")
     progress.begin(len(sources), len(sources) - len(tasks))
     limits = options.thermal or (Thermal() if any(slots) else None)
@@ -157,11 +157,11 @@ def _drive(
     with watching(limits, slots, progress, options.gpu or "0") as cooling:
 
         def observe(active: Mapping[str, int]) -> None:
-            board.update(active)
+            queue_status.update(active)
             if watchers := sorted(cooling.watchers, key=lambda watcher: not watcher.heat.paused):
                 guard_status.write(watchers[0].status() | {"state": "paused" if watchers[0].heat.paused else "running"})
 
-        rules = Rules(options.retries, timeout=options.timeout)
+        rules = RetryPolicy(options.retries, timeout=options.timeout)
         driver = Driver(options.output, engine, slots, rules, progress, signals, cooling, observe)
         observe({})
         settled = driver.drive(tasks)

@@ -11,7 +11,7 @@ MAX_JOBS = 10_000
 
 
 @dataclass(frozen=True)
-class ForeignJob:
+class ExternalJob:
     name: str
     planned: list[int]
     #: Absolute paths, for those of the planned steps that exist.
@@ -23,15 +23,15 @@ class ForeignJob:
 
 @dataclass(frozen=True)
 class Found:
-    jobs: list[ForeignJob]
+    jobs: list[ExternalJob]
     #: The state of each job that did not finish, by its name.
     unfinished: dict[str, str] = field(default_factory=dict)
     #: Recovered jobs that replace none.
     unused: list[str] = field(default_factory=list)
 
 
-class ForeignWindow:
-    def __init__(self, job: ForeignJob, folder: RunFolder, episodes: int) -> None:
+class ExternalWindow:
+    def __init__(self, job: ExternalJob, folder: RunFolder, episodes: int) -> None:
         self.job = job
         self.folder = folder
         self._episodes = episodes

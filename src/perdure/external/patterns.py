@@ -9,7 +9,7 @@ from pathlib import Path
 
 from perdure.config.window import check_size, window_steps
 from perdure.errors import BadInput
-from perdure.external.jobs import MAX_JOBS, ForeignJob, Found
+from perdure.external.jobs import MAX_JOBS, ExternalJob, Found
 
 STEP = re.compile(r"\{step(?::0?\d*d)?\}")
 MAX_FILES = 2_000_000
@@ -35,7 +35,7 @@ def find_by_pattern(pattern: str, fraction: float, every: int | None, steps: int
     for name, files in sorted(runs.items()):
         window = window_steps(steps or max(files), fraction, every or 1) or range(1)
         planned = list(check_size(window)) if every else sorted({window[-1], *(s for s in files if s in window)})
-        jobs.append(ForeignJob(name, planned, {step: files[step] for step in planned if step in files}))
+        jobs.append(ExternalJob(name, planned, {step: files[step] for step in planned if step in files}))
     return Found(jobs)
 
 

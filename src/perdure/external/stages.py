@@ -8,7 +8,7 @@ from pathlib import Path
 from perdure.config import yamlfile
 from perdure.config.window import check_size, window_steps
 from perdure.errors import BadInput
-from perdure.external.jobs import MAX_JOBS, ForeignJob, Found
+from perdure.external.jobs import MAX_JOBS, ExternalJob, Found
 from perdure.formatting import listing
 from perdure.store import files
 
@@ -103,7 +103,7 @@ def _path(job: str, entry: _Entry, key: str) -> Path:
     raise BadInput(f'{entry.status_file}: the job "{job}" has the "{key}" {given}, which is not there.')
 
 
-def _job(stage: str, job: str, entry: _Entry, fraction: float, every: int | None) -> ForeignJob:
+def _job(stage: str, job: str, entry: _Entry, fraction: float, every: int | None) -> ExternalJob:
     config_file, run_dir = _path(job, entry, "config"), _path(job, entry, "run_dir")
     total = yamlfile.load(config_file).get("max_train_episodes")
     if isinstance(total, bool) or not isinstance(total, int | float) or not 1 <= total < 1e18 or total % 1:
@@ -117,4 +117,4 @@ def _job(stage: str, job: str, entry: _Entry, fraction: float, every: int | None
     planned = list(check_size(window_steps(int(total), fraction, every or 1)))
     about = {"stage": stage, "job": job, "config": str(config_file), "run_dir": str(run_dir)}
     about |= {"recovered_from": str(entry.status_file.parent.absolute())} if entry.recovered else {}
-    return ForeignJob(f"{stage}/{job}", planned, {s: found[s] for s in planned if s in found}, config_file, about)
+    return ExternalJob(f"{stage}/{job}", planned, {s: found[s] for s in planned if s in found}, config_file, about)

@@ -9,7 +9,7 @@ from typing import Any
 
 from perdure.config.fingerprints import CurrentCode
 from perdure.config.window import Evaluation
-from perdure.external.jobs import ForeignWindow
+from perdure.external.jobs import ExternalWindow
 from perdure.results.stale import evaluation_is_stale
 from perdure.store import files, layout
 from perdure.store.evaluations import Window
@@ -19,11 +19,11 @@ STATES = ("pending", "running", "completed", "failed")
 TIME_SHARE = 0.05
 
 
-class Board:
+class QueueStatus:
     def __init__(
         self,
         path: Path,
-        sources: Mapping[str, ForeignWindow],
+        sources: Mapping[str, ExternalWindow],
         evaluation: Evaluation,
         unfinished: dict[str, str],
         code: CurrentCode,

@@ -10,7 +10,7 @@ from perdure import processes
 from perdure.campaign.mirrors import ledgers
 from perdure.config.file import parse_campaign
 from perdure.errors import BadInput, Damaged
-from perdure.mirror.sync import Server, Unavailable, mirror_of
+from perdure.mirror.sync import MirrorSync, Unavailable, mirror_of
 from perdure.store.layout import CampaignFolder
 from perdure.store.mirrors import HUB
 
@@ -33,7 +33,7 @@ def main(verb: str, kind: str, path: str) -> int:
     threading.Thread(target=listen, daemon=True).start()
     mirror = mirror_of(file, folder, next(ledger for ledger in ledgers(file, folder) if ledger.kind == kind))
     if verb == "serve":
-        Server(mirror).serve(finishing.is_set)
+        MirrorSync(mirror).serve(finishing.is_set)
         return 0
     try:
         mirror.check()

@@ -112,7 +112,7 @@ def outline(run: RunRecord, history: History) -> Manifest:
     )
 
 
-class Cut:
+class RunBundle:
     """Large files are held by hard links, so the run may prune them meanwhile."""
 
     def __init__(self, run: RunRecord, staging: Path, *, output: bool) -> None:
@@ -196,5 +196,5 @@ class Cut:
         return self._outline.model_copy(update={"checkpoints": older + self._saved, "files": dict(sorted(own.items()))})
 
     def _still_counts(self, saved: Saved) -> bool:
-        owners = (stretch.attempt for stretch in self._history.stretches if stretch.first < saved.step <= stretch.last)
+        owners = (segment.attempt for segment in self._history.segments if segment.first < saved.step <= segment.last)
         return any(self._name(attempt.checkpoint(saved.step).path) == saved.files[0] for attempt in owners)

@@ -10,7 +10,7 @@ from perdure.config.file import CampaignFile
 from perdure.config.grid import Selection
 from perdure.errors import BadInput
 from perdure.formatting import counted
-from perdure.mirror.sync import Server, Unavailable, mirror_of
+from perdure.mirror.sync import MirrorSync, Unavailable, mirror_of
 from perdure.scheduler.progress import Progress
 from perdure.store.layout import CampaignFolder
 from perdure.store.mirrors import HUB, Ledger
@@ -46,7 +46,7 @@ def _push(file: CampaignFile, folder: CampaignFolder, ledger: Ledger, say: Say, 
     mirror.review(force=force)
     ledger.note(None)
     count = len(ledger.behind())
-    Server(mirror, lambda error: say(f"{title}: {error}")).serve(lambda: True, TRIES)
+    MirrorSync(mirror, lambda error: say(f"{title}: {error}")).serve(lambda: True, TRIES)
     left = ledger.shortfall()
     say(left or f"{title} is up to date; {counted(count, 'run')} added.")
     if squash and ledger.kind == HUB and not left:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from perdure.config.file import CampaignFile
 from perdure.errors import BadInput, Damaged
-from perdure.mirror.bundle import MANIFEST, RUN, Cut, Manifest
+from perdure.mirror.bundle import MANIFEST, RUN, Manifest, RunBundle
 from perdure.mirror.hub import Repository, model_card
-from perdure.mirror.sync import Mirror
+from perdure.mirror.sync import Destination
 from perdure.results.record import RunRecord
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
@@ -27,7 +27,7 @@ def budget_delay(commits: Sequence[float], now: float, per_hour: int, *, urgent:
     return max(delay, recent[-1] + 2 * HOUR / per_hour - now) if paced else delay
 
 
-class Uploader(Mirror):
+class Uploader(Destination):
     def __init__(self, file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> None:
         super().__init__(file, folder, ledger)
         self.repository = Repository(file)
@@ -63,21 +63,21 @@ class Uploader(Mirror):
         head = self.repository.heads().get(run.id)
         before = self._manifest_at(head)
         try:
-            cut = self._cut(run, staging)
-            manifest = cut.manifest(before, self._table.keep)
+            bundle = self._bundle(run, staging)
+            manifest = bundle.manifest(before, self._table.keep)
             self._refuse_to_lose(run.id, before, manifest)
             if manifest != before:
-                head = self._commit(run, head, before.files if before else {}, cut, manifest)
+                head = self._commit(run, head, before.files if before else {}, bundle, manifest)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         self.ledger.record(run.id, stamp=stamp, step=manifest.step, commit=head, manifest=manifest.hashed())
 
-    def _cut(self, run: RunRecord, staging: Path) -> Cut:
+    def _bundle(self, run: RunRecord, staging: Path) -> RunBundle:
         for _ in range(20):
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             with contextlib.suppress(FileNotFoundError):  # The run has just pruned it, and so has a newer one.
-                return Cut(run, staging, output=self._table.output)
+                return RunBundle(run, staging, output=self._table.output)
         raise Damaged("a file that its checkpoint names is missing")
 
     def _manifest_at(self, head: str | None) -> Manifest | None:
@@ -96,9 +96,11 @@ class Uploader(Mirror):
                 "perdure push --force replaces it"
             )
 
-    def _commit(self, run: RunRecord, head: str | None, there: dict[str, str], cut: Cut, manifest: Manifest) -> str:
+    def _commit(
+        self, run: RunRecord, head: str | None, there: dict[str, str], bundle: RunBundle, manifest: Manifest
+    ) -> str:
         add: dict[str, Path | bytes] = {
-            f"{RUN}/{name}": path for name, path in cut.files.items() if there.get(name) != manifest.files[name]
+            f"{RUN}/{name}": path for name, path in bundle.files.items() if there.get(name) != manifest.files[name]
         }
         add |= {"README.md": model_card(run, manifest), MANIFEST: manifest.encoded()}
         delete = [f"{RUN}/{name}" for name in there if name not in manifest.files]

@@ -34,7 +34,7 @@ class Unavailable(Exception):
         self.seconds = seconds
 
 
-class Mirror(abc.ABC):
+class Destination(abc.ABC):
     def __init__(self, file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> None:
         self.file = file
         self.folder = folder
@@ -59,16 +59,16 @@ class Mirror(abc.ABC):
         """Only after it has finished. A mirror may be killed at any moment instead."""
 
 
-def mirror_of(file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> Mirror:
+def mirror_of(file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> Destination:
     """Each is imported when it is needed, since each needs its own extra."""
     homes = {"hub": "push.Uploader", "tensorboard": "tensorboard.EventFiles", "wandb": "wandb.Tracker"}
     module, _, name = homes[ledger.kind].partition(".")
-    mirror: Mirror = getattr(importlib.import_module(f"perdure.mirror.{module}"), name)(file, folder, ledger)
+    mirror: Destination = getattr(importlib.import_module(f"perdure.mirror.{module}"), name)(file, folder, ledger)
     return mirror
 
 
-class Server:
-    def __init__(self, mirror: Mirror, say: Callable[[str], None] = lambda text: None) -> None:
+class MirrorSync:
+    def __init__(self, mirror: Destination, say: Callable[[str], None] = lambda text: None) -> None:
         self._mirror = mirror
         self._ledger = mirror.ledger
         self._say = say

@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from perdure.config.file import CampaignFile
 from perdure.mirror.scalars import numbers, settings, summary
-from perdure.mirror.sync import Mirror
+from perdure.mirror.sync import Destination
 from perdure.results.record import RunRecord
 from perdure.store import files
 from perdure.store.history import History
@@ -23,14 +23,14 @@ from perdure.store.layout import CampaignFolder
 from perdure.store.metrics import Row
 from perdure.store.mirrors import Ledger
 from perdure.store.records import State
-from perdure.store.tail import Follower
+from perdure.store.tail import RowTail
 
 
-class EventFiles(Mirror):
+class EventFiles(Destination):
     def __init__(self, file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> None:
         super().__init__(file, folder, ledger)
         #: For each run that is being appended to: its reader, its file, and the last step there.
-        self._open: dict[str, tuple[Follower, Path, int | None]] = {}
+        self._open: dict[str, tuple[RowTail, Path, int | None]] = {}
 
     def review(self, *, force: bool) -> None:
         written = {path.parent.name.rpartition("-")[2] for path in self.folder.path.glob("tensorboard/*/*/events.*")}
@@ -39,18 +39,18 @@ class EventFiles(Mirror):
     def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:
         assert run._run is not None
         history = History(run._run)
-        follower, path, last = self._open.pop(run.id, (Follower(), None, None))
+        tail, path, last = self._open.pop(run.id, (RowTail(), None, None))
         if run.state != State.RUNNING:
             # From the rows as they are read everywhere else, in which the code after the loop has joined the last.
             self._append(self._begin(run), _events(chain(run.rows(), [{"step": run.step} | summary(run)])))
         else:
-            if follower.begins_again(history) or path is None:
+            if tail.begins_again(history) or path is None:
                 path, last = self._begin(run), None
-            for rows in follower.new_rows(history):
+            for rows in tail.new_rows(history):
                 fresh = {row["step"]: row for row in reversed(rows) if row["step"] != last}
                 self._append(path, _events(reversed(fresh.values())))
                 last = rows[-1]["step"] if rows else last
-            self._open[run.id] = follower, path, last
+            self._open[run.id] = tail, path, last
         self.ledger.record(run.id, stamp=stamp, step=run.step)
 
     def _begin(self, run: RunRecord) -> Path:

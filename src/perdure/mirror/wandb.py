@@ -15,7 +15,7 @@ import wandb
 from perdure.config.file import CampaignFile
 from perdure.errors import BadInput
 from perdure.mirror.scalars import numbers, settings, summary
-from perdure.mirror.sync import Mirror, Unavailable
+from perdure.mirror.sync import Destination, Unavailable
 from perdure.results.record import RunRecord
 from perdure.store import files
 from perdure.store.history import History
@@ -23,7 +23,7 @@ from perdure.store.layout import CampaignFolder
 from perdure.store.metrics import Row
 from perdure.store.mirrors import Ledger, origin
 from perdure.store.records import State
-from perdure.store.tail import Follower
+from perdure.store.tail import RowTail
 
 ANSWER_SECONDS = 30
 
@@ -53,7 +53,7 @@ class Tracked:
 
     def __init__(self, target: str, run: RunRecord, id: str, folder: Path, *, resume: bool) -> None:
         entity, _, project = target.rpartition("/")
-        self.id, self.follower = id, Follower()
+        self.id, self.tail = id, RowTail()
         self._run = wandb.init(
             entity=entity or None,
             project=project,
@@ -82,7 +82,7 @@ class Tracked:
         self._run.finish(int(run is None or run.state != State.DONE))
 
 
-class Tracker(Mirror):
+class Tracker(Destination):
     def __init__(self, file: CampaignFile, folder: CampaignFolder, ledger: Ledger) -> None:
         super().__init__(file, folder, ledger)
         self._mode = wandb.setup().settings.mode
@@ -101,8 +101,8 @@ class Tracker(Mirror):
                 try:
                     wandb.login(verify=True)
                 except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
-                    mend = 'Set WANDB_API_KEY, run "wandb login", or set WANDB_MODE=offline.'
-                    raise BadInput(f"W&B has no key that it takes ({Unavailable(error)}). {mend}") from None
+                    hint = 'Set WANDB_API_KEY, run "wandb login", or set WANDB_MODE=offline.'
+                    raise BadInput(f"W&B has no key that it takes ({Unavailable(error)}). {hint}") from None
 
     def review(self, *, force: bool) -> None:
         if not self._online:
@@ -129,8 +129,8 @@ class Tracker(Mirror):
             files.sweep(self.ledger.path, shared=True)
             scratch = self._stack.enter_context(files.scratch_folder(self.ledger.path))
             tracked = Tracked(self.ledger.target, run, id, scratch, resume=True)
-        tracked.follower.begins_again(history)
-        for rows in tracked.follower.new_rows(history):
+        tracked.tail.begins_again(history)
+        for rows in tracked.tail.new_rows(history):
             tracked.add(rows)
         if run.state == State.RUNNING and not finishing:
             self._open[run.id] = tracked

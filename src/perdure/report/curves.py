@@ -6,7 +6,7 @@ from perdure.report.thinning import Curve
 from perdure.store.evaluations import Window
 from perdure.store.history import History
 from perdure.store.metrics import Row
-from perdure.store.tail import Follower
+from perdure.store.tail import RowTail
 
 #: Of one run, besides the one that is ranked by.
 MAX_METRICS = 40
@@ -20,16 +20,16 @@ class Curves:
         self.left_out = False
         self._budget = budget
         self._wanted = wanted
-        self._follower = Follower()
+        self._tail = RowTail()
 
     @property
     def buckets(self) -> int:
         return max(MIN_BUCKETS, min(MAX_BUCKETS, self._budget // max(len(self.by_name), 1)))
 
     def follow(self, history: History) -> None:
-        if self._follower.begins_again(history):
+        if self._tail.begins_again(history):
             self.by_name = {}
-        for rows in self._follower.new_rows(history):
+        for rows in self._tail.new_rows(history):
             self.add(rows)
 
     def add(self, rows: list[Row]) -> None:

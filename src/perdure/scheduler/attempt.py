@@ -17,17 +17,17 @@ DUMP_SECONDS = 1.5
 
 
 @dataclass
-class Slot:
+class WorkerSlot:
     gpus: list[str]
     free_at: float = 0.0
 
 
 @dataclass
-class Active:
+class RunningAttempt:
     task: Task
     attempt: AttemptFolder
     token: str
-    slot: Slot
+    slot: WorkerSlot
     #: Set once the worker has won its claim.
     start: Start | None = None
     beat: Heartbeat = field(default_factory=Heartbeat)
@@ -71,7 +71,7 @@ class Active:
         self.dumped_at = now
         return Stop.DUMP
 
-    def verdict(self, ended: Ended, timeout: float | None) -> Outcome:
+    def diagnose(self, ended: Ended, timeout: float | None) -> Outcome:
         status = ended.status
         starved = processes.memory_kills() > self.memory_kills if ended.starved is None else ended.starved
         state, cause, error = State.FAILED, Cause.ERROR, f"its process {processes.describe_exit(status)}"
@@ -79,7 +79,7 @@ class Active:
             cause, error = Cause.HUNG, f"it made no progress for {timeout:g}s; its stacks are in its log"
         elif -status == processes.KILL_SIGNAL and starved:
             cause, error = Cause.MEMORY, "killed for memory; use fewer slots or a smaller batch"
-        elif -status in (processes.KILL_SIGNAL, *processes.LEAVE_SIGNALS):
+        elif -status in (processes.KILL_SIGNAL, *processes.SHUTDOWN_SIGNALS):
             state, cause = State.INTERRUPTED, Cause.SIGNAL
         elif not files.has_room(self.attempt.path):
             state, cause, error = State.INTERRUPTED, Cause.DISK, NO_ROOM

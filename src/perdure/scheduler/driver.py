@@ -10,22 +10,22 @@ from perdure.config.file import CampaignFile
 from perdure.engines.engine import Ended, Engine, Stop
 from perdure.engines.local import local_engine, server_setup
 from perdure.errors import NO_ROOM, out_of_room
-from perdure.scheduler.attempt import Active, Slot
+from perdure.scheduler.attempt import RunningAttempt, WorkerSlot
 from perdure.scheduler.policy import (
-    MAX_FRUITLESS,
+    MAX_STALLS,
     Begin,
-    Held,
     Next,
     Paused,
     Retry,
-    Rules,
+    RetryPolicy,
     Settled,
+    Taken,
     backoff,
     given_up,
 )
 from perdure.scheduler.progress import Bar, Progress
 from perdure.scheduler.signals import DriverSignals
-from perdure.scheduler.tasks import Orders, Task
+from perdure.scheduler.tasks import RunOptions, Task
 from perdure.store import claims, files
 from perdure.store.history import History
 from perdure.store.records import Cause, Outcome, State
@@ -48,7 +48,7 @@ class Driver:
         folder: Path,
         engine: Engine,
         slots: list[list[str]],
-        rules: Rules,
+        policy: RetryPolicy,
         progress: Progress,
         signals: DriverSignals,
         cooling: Cooling,
@@ -56,8 +56,8 @@ class Driver:
     ) -> None:
         self._folder = folder
         self._engine = engine
-        self._slots = [Slot(gpus) for gpus in slots]
-        self._rules = rules
+        self._slots = [WorkerSlot(gpus) for gpus in slots]
+        self._policy = policy
         self._progress = progress
         self._signals = signals
         self._cooling = cooling
@@ -68,9 +68,9 @@ class Driver:
         self._following: set[str] = set()
         self._queue: deque[Task] = deque()
         self._retrying: list[Task] = []
-        self._held: dict[str, Task] = {}
+        self._taken: dict[str, Task] = {}
         self._paused: deque[Task] = deque()
-        self._active: dict[str, Active] = {}
+        self._active: dict[str, RunningAttempt] = {}
         #: While the disk is full: the bytes to wait for, and when to look again.
         self._hold: tuple[int, float] | None = None
 
@@ -96,19 +96,19 @@ class Driver:
 
     def _has_work(self) -> bool:
         """Paused runs do not keep a driver, but one that is resumed while it is still here gets its turn."""
-        if not (self._queue or self._retrying or self._held or self._active):
+        if not (self._queue or self._retrying or self._taken or self._active):
             self._look_at_paused(len(self._paused))
-        return bool(self._queue or self._retrying or self._held or self._active)
+        return bool(self._queue or self._retrying or self._taken or self._active)
 
     def _look_at_paused(self, most: int) -> None:
         for _ in range(min(most, len(self._paused))):
             task = self._paused.popleft()
-            step = task.next(self._rules)
+            step = task.next(self._policy)
             self._paused.append(task) if isinstance(step, Paused) else self._place(task, step)
 
     def _wind_down(self) -> None:
         if self._active:
-            self._progress.say("Saving and leaving. Press Ctrl-C to leave at once.")
+            self._progress.say("Saving and stopping. Press Ctrl-C to stop at once.")
         self._watch_heat()
         for key in self._active:
             self._engine.stop(key, Stop.SAVE)
@@ -121,9 +121,9 @@ class Driver:
 
     def _look_around(self) -> None:
         self._look_at_paused(PAUSED_PER_LOOK)
-        for task in list(self._held.values()):
-            if not isinstance(step := task.next(self._rules), Held):
-                del self._held[task.key]
+        for task in list(self._taken.values()):
+            if not isinstance(step := task.next(self._policy), Taken):
+                del self._taken[task.key]
                 self._place(task, step)
         if self._hold is not None and time.monotonic() >= self._hold[1]:
             if files.has_room(self._folder, self._hold[0]):
@@ -137,7 +137,7 @@ class Driver:
         idle = (slot for slot in self._slots if id(slot) not in busy and slot.free_at <= time.monotonic())
         free = deque(slot for slot in idle if not self._cooling.is_hot(slot.gpus))
         while free and self._hold is None and self._signals.number is None and (task := self._take()):
-            step = task.next(self._rules)
+            step = task.next(self._policy)
             if not isinstance(step, Begin):
                 self._place(task, step)
             elif self._begin(task, step, free[0]):
@@ -156,8 +156,8 @@ class Driver:
         match step:
             case Begin():
                 self._queue.appendleft(task)
-            case Held(by):
-                self._held[task.key] = task
+            case Taken(by):
+                self._taken[task.key] = task
                 self._progress.event("waiting", task.name, f"{by} has it")
             case Retry(outcome, delay):
                 task.not_before = time.monotonic() + delay
@@ -182,7 +182,7 @@ class Driver:
         follower.take_baseline()
         self._queue.appendleft(follower)
 
-    def _begin(self, task: Task, step: Begin, slot: Slot) -> bool:
+    def _begin(self, task: Task, step: Begin, slot: WorkerSlot) -> bool:
         try:
             if not task.folder.path.is_dir():
                 task.create()
@@ -195,7 +195,7 @@ class Driver:
         if step.note:
             self._progress.event("warning", task.name, step.note)
         token = os.urandom(8).hex()
-        self._active[task.key] = Active(task, task.folder.attempt(step.number), token, slot)
+        self._active[task.key] = RunningAttempt(task, task.folder.attempt(step.number), token, slot)
         self._engine.start(task.key, task.job(step.number, token, slot.gpus))
         return True
 
@@ -210,7 +210,7 @@ class Driver:
         self._watch_heat()
         bars = []
         for key, active in self._active.items():
-            if (how := active.overdue(self._rules.timeout)) is not None:
+            if (how := active.overdue(self._policy.timeout)) is not None:
                 self._engine.stop(key, how)
             if active.start is not None:
                 task, beat = active.task, active.beat
@@ -222,15 +222,15 @@ class Driver:
 
     def _watch_heat(self) -> None:
         for watcher in self._cooling.watchers:
-            if (heat := watcher.heat).paused != (watcher.card in self._hot):
-                self._hot ^= {watcher.card}
-                self._progress.event("cooling" if heat.paused else "cooled", f"GPU {watcher.card}", str(heat))
+            if (heat := watcher.heat).paused != (watcher.gpu in self._hot):
+                self._hot ^= {watcher.gpu}
+                self._progress.event("cooling" if heat.paused else "cooled", f"GPU {watcher.gpu}", str(heat))
         for key, active in self._active.items():
-            # One that has been told to leave must be able to save.
+            # One that has been told to stop must be able to save.
             if how := active.cool(self._signals.number is None and self._cooling.is_hot(active.slot.gpus)):
                 self._engine.stop(key, how)
 
-    def _refresh(self, active: Active) -> None:
+    def _refresh(self, active: RunningAttempt) -> None:
         if active.refresh() and (start := active.start) is not None:
             name = active.task.name
             for warning in start.warnings:
@@ -246,7 +246,7 @@ class Driver:
         task, reply = active.task, ended.reply
         self._refresh(active)
         if active.start is not None:
-            active.slot.free_at = time.monotonic() + self._rules.cooldown
+            active.slot.free_at = time.monotonic() + self._policy.cooldown
         outcome = active.attempt.outcome() if active.start is not None else None
         if outcome is None and reply is not None and reply.out_of_room:
             outcome = Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
@@ -262,10 +262,10 @@ class Driver:
                 return self._place(task, Settled(outcome))
         if outcome is not None and outcome.state is State.INTERRUPTED and outcome.cause not in BY_DESIGN:
             return self._after_interruption(active, outcome)
-        return self._place(task, task.next(self._rules))
+        return self._place(task, task.next(self._policy))
 
-    def _judge_death(self, active: Active, ended: Ended) -> Outcome:
-        outcome = active.verdict(ended, self._rules.timeout)
+    def _judge_death(self, active: RunningAttempt, ended: Ended) -> Outcome:
+        outcome = active.diagnose(ended, self._policy.timeout)
         try:
             if active.start is not None:
                 active.record(outcome)
@@ -275,39 +275,37 @@ class Driver:
             return Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
         return outcome
 
-    def _after_interruption(self, active: Active, outcome: Outcome) -> None:
+    def _after_interruption(self, active: RunningAttempt, outcome: Outcome) -> None:
         """It is resumed for free, unless it never gets anywhere."""
         task, history = active.task, History(active.task.folder)
         saved = task.saved(history)
         progressed = active.start is not None and saved > (active.start.resumed or 0)
-        task.fruitless = 0 if progressed else task.fruitless + 1
+        task.stalls = 0 if progressed else task.stalls + 1
         why = f"{outcome.error}; " if outcome.error else ""
         self._progress.event(
             "interrupted", task.name, why + (f"saved at {task.unit} {saved}" if saved else "nothing saved")
         )
-        if task.fruitless >= MAX_FRUITLESS:
-            error = (
-                f"interrupted {MAX_FRUITLESS} times in a row without a new checkpoint: {outcome.error or 'a signal'}"
-            )
+        if task.stalls >= MAX_STALLS:
+            error = f"interrupted {MAX_STALLS} times in a row without a new checkpoint: {outcome.error or 'a signal'}"
             self._place(task, given_up(error))
             return
         if outcome.cause is Cause.DISK:
             newest = history.checkpoints()[-1:]
-            self._wait_for_room(outcome.room or sum(file.path.stat().st_size for file in newest), task.fruitless)
+            self._wait_for_room(outcome.room or sum(file.path.stat().st_size for file in newest), task.stalls)
         self._queue.appendleft(task)
 
 
 def work(
-    orders: Orders,
+    options: RunOptions,
     tasks: list[Task],
     engine: Engine,
     slots: list[list[str]],
-    rules: Rules,
+    policy: RetryPolicy,
     progress: Progress,
     signals: DriverSignals,
 ) -> dict[str, Outcome]:
-    with watching(limits_of(orders.file) if tasks else None, slots, progress) as cooling:
-        return Driver(orders.folder.path, engine, slots, rules, progress, signals, cooling).drive(tasks)
+    with watching(limits_of(options.file) if tasks else None, slots, progress) as cooling:
+        return Driver(options.folder.path, engine, slots, policy, progress, signals, cooling).drive(tasks)
 
 
 def start_engine(file: CampaignFile, progress: Progress, signals: DriverSignals, *, trains: bool = True) -> Engine:

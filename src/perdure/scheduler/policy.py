@@ -7,7 +7,7 @@ from perdure.config.settings import Settings
 from perdure.store.records import Cause, Outcome, State
 
 #: Attempts in a row that may be interrupted without saving anything new, before the run counts as failed.
-MAX_FRUITLESS = 20
+MAX_STALLS = 20
 MAX_BACKOFF_SECONDS = 300.0
 
 
@@ -38,7 +38,7 @@ class Begin:
 
 
 @dataclass(frozen=True)
-class Held:
+class Taken:
     """Another driver's worker has it."""
 
     by: str
@@ -60,11 +60,11 @@ class Paused:
     step: int
 
 
-Next = Begin | Held | Retry | Settled | Paused
+Next = Begin | Taken | Retry | Settled | Paused
 
 
 @dataclass(frozen=True)
-class Rules:
+class RetryPolicy:
     retries: int
     #: Seconds without a heartbeat after which a run may be taken from its owner.
     takeover: float = 30.0
@@ -79,5 +79,5 @@ def given_up(error: str) -> Settled:
     return Settled(Outcome(state=State.FAILED, error=error))
 
 
-def rules_of(settings: Settings, *, take_over: bool) -> Rules:
-    return Rules(settings.retries, settings.takeover, take_over, settings.timeout, settings.cooldown)
+def rules_of(settings: Settings, *, take_over: bool) -> RetryPolicy:
+    return RetryPolicy(settings.retries, settings.takeover, take_over, settings.timeout, settings.cooldown)

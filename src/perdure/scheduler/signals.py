@@ -1,4 +1,4 @@
-"""The signals that ask a driver to leave."""
+"""The signals that ask a driver to stop."""
 
 import signal
 import threading
@@ -19,7 +19,7 @@ class DriverSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in processes.heeded_signals()}
+            self._previous = {number: signal.signal(number, self._handle) for number in processes.handled_signals()}
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -15,12 +15,12 @@ from perdure.formatting import duration, number
 from perdure.scheduler.policy import (
     Begin,
     Failed,
-    Held,
     Next,
     Paused,
     Retry,
-    Rules,
+    RetryPolicy,
     Settled,
+    Taken,
     given_up,
     retry_delay,
 )
@@ -42,7 +42,7 @@ class Task(abc.ABC):
     unit = "step"
     #: Attempts that its folder is made with.
     inherited = 0
-    mend = "--force sets the run aside and starts anew."
+    hint = "--force sets the run aside and starts anew."
 
     def __init__(self, key: str, name: str, folder: RunFolder) -> None:
         #: Shared with the tasks that follow it, which never run beside it.
@@ -54,7 +54,7 @@ class Task(abc.ABC):
         #: The failed attempt whose back-off has been served.
         self.retried = 0
         self.not_before = 0.0
-        self.fruitless = 0
+        self.stalls = 0
         self._heard: tuple[object, float] = (None, 0.0)
 
     @abc.abstractmethod
@@ -87,24 +87,24 @@ class Task(abc.ABC):
                 ended = True
             self.baseline = attempts[-1].number - (not ended)
 
-    def next(self, rules: Rules) -> Next:
+    def next(self, policy: RetryPolicy) -> Next:
         try:
             history = History(self.folder)
-            return self._next(history, rules) if history.attempts else self._paused(history) or Begin(1)
+            return self._next(history, policy) if history.attempts else self._paused(history) or Begin(1)
         except Damaged as error:
-            return given_up(f"{error}. {self.mend}")
+            return given_up(f"{error}. {self.hint}")
 
-    def _next(self, history: History, rules: Rules) -> Next:
+    def _next(self, history: History, policy: RetryPolicy) -> Next:
         latest = history.attempts[-1]
         outcome, alive = ending(latest, history.starts[-1])
         if outcome is None and alive is not False:
-            return self._while_owned(history, alive, rules)
+            return self._while_owned(history, alive, policy)
         if outcome is not None and self.is_finished(latest.number, outcome):
             return Settled(outcome)
         if paused := self._paused(history):
             return paused
         if outcome is not None and outcome.state is State.FAILED and latest.number > max(self.baseline, self.retried):
-            delay = retry_delay(self._failures(history), rules.retries)
+            delay = retry_delay(self._failures(history), policy.retries)
             if delay is None:
                 return Settled(outcome)
             self.retried = latest.number
@@ -123,24 +123,24 @@ class Task(abc.ABC):
             if attempt.number > self.baseline and (outcome := attempt.outcome()) and outcome.state is State.FAILED
         ]
 
-    def _while_owned(self, history: History, alive: bool | None, rules: Rules) -> Next:
+    def _while_owned(self, history: History, alive: bool | None, policy: RetryPolicy) -> Next:
         latest, owner = history.attempts[-1], history.starts[-1].owner
         who = f"process {owner.pid} on {owner.host}"
         beat, now = latest.heartbeat(), time.monotonic()
         if self._heard[0] != (signs := (latest.number, beat and beat.beat, latest.cooling())):
             self._heard = signs, now
-        if now - self._heard[1] < rules.takeover:
-            return Held(who)
-        silence = f"{who} has been silent for {rules.takeover:g}s"
-        if rules.take_over_any or (beat is not None and beat.steps is not None) or history.checkpoints():
+        if now - self._heard[1] < policy.takeover:
+            return Taken(who)
+        silence = f"{who} has been silent for {policy.takeover:g}s"
+        if policy.take_over_any or (beat is not None and beat.steps is not None) or history.checkpoints():
             return Begin(latest.number + 1, f"{silence}; taking the run over")
         if alive:
-            return Held(who)
+            return Taken(who)
         return given_up(f"{silence}, but may still be writing to the run's folder. If it is dead, pass --take-over.")
 
 
 @dataclass(frozen=True)
-class Orders:
+class RunOptions:
     """What one command asks of all its runs."""
 
     file: CampaignFile
@@ -154,33 +154,33 @@ class Orders:
         return self.file.settings.goal and Goal.parse(self.file.settings.goal).metric
 
 
-class Training(Task):
-    def __init__(self, orders: Orders, spec: Spec, run: RunFolder | None) -> None:
-        super().__init__(spec.id, spec.name, run or orders.folder.place(spec))
-        self._orders = orders
+class TrainTask(Task):
+    def __init__(self, options: RunOptions, spec: Spec, run: RunFolder | None) -> None:
+        super().__init__(spec.id, spec.name, run or options.folder.place(spec))
+        self._options = options
         self._spec = spec
 
     def create(self) -> None:
-        self._orders.folder.create(self._spec)
+        self._options.folder.create(self._spec)
 
     def job(self, number: int, token: str, gpus: list[str]) -> Job:
-        job = train_job(self._orders.file, self.folder, number, token, gpus)
-        return dataclasses.replace(job, evaluation=self._orders.evaluation, pause_after=self._orders.pause_after)
+        job = train_job(self._options.file, self.folder, number, token, gpus)
+        return dataclasses.replace(job, evaluation=self._options.evaluation, pause_after=self._options.pause_after)
 
     def describe(self, outcome: Outcome) -> tuple[str, str]:
-        metric = self._orders.metric
+        metric = self._options.metric
         score = outcome.value(metric) if metric and outcome.state is State.DONE else None
         scored = "" if score is None else f"  {metric} {number(score)}"
         return outcome.state, (outcome.error or duration(outcome.seconds)) + scored
 
     def then(self, outcome: Outcome) -> Task | None:
         done = outcome.state is State.DONE
-        return judging(self._orders, self.key, self.name, self.folder) if done else None
+        return window_task(self._options, self.key, self.name, self.folder) if done else None
 
 
-def judging(orders: Orders, id: str, name: str, run: RunFolder, *, may_replay: bool = True) -> Task | None:
+def window_task(options: RunOptions, id: str, name: str, run: RunFolder, *, may_replay: bool = True) -> Task | None:
     """The next task for the window of a run that is done, if there is any."""
-    evaluation = orders.evaluation
+    evaluation = options.evaluation
     if evaluation is None:
         return None
 
@@ -193,22 +193,22 @@ def judging(orders: Orders, id: str, name: str, run: RunFolder, *, may_replay: b
         if may_replay and window.unsaved and outcome and outcome.digest:
             # Neither an early end nor a fork's window could be known when those steps were trained.
             unforeseen = outcome.step != outcome.steps or window.unsaved[0] <= forked_at
-            if unforeseen or orders.fill_missing:
-                return Replaying(orders, id, name, run, Replay(steps=window.unsaved, digest=outcome.digest))
+            if unforeseen or options.fill_missing:
+                return ReplayTask(options, id, name, run, Replay(steps=window.unsaved, digest=outcome.digest))
     except Damaged:
         return None  # The run's own record says so.
     if not window.todo:
         return None
-    settings = job_settings(orders.file) | {"evaluation": evaluation, "trained": str(run.path)}
-    return Evaluating(id, name, window.folder, look, settings, orders.metric)
+    settings = job_settings(options.file) | {"evaluation": evaluation, "trained": str(run.path)}
+    return EvalTask(id, name, window.folder, look, settings, options.metric)
 
 
-class Replaying(Task):
+class ReplayTask(Task):
     inherited = 1
 
-    def __init__(self, orders: Orders, id: str, name: str, run: RunFolder, replay: Replay) -> None:
+    def __init__(self, options: RunOptions, id: str, name: str, run: RunFolder, replay: Replay) -> None:
         super().__init__(id, f"{name} (replay)", replays.place(run, replay))
-        self._orders = orders
+        self._options = options
         self._name = name
         self._run = run
         self._replay = replay
@@ -217,20 +217,20 @@ class Replaying(Task):
         replays.create(self._run, self.folder, self._replay)
 
     def job(self, number: int, token: str, gpus: list[str]) -> Job:
-        return dataclasses.replace(train_job(self._orders.file, self.folder, number, token, gpus), require=[])
+        return dataclasses.replace(train_job(self._options.file, self.folder, number, token, gpus), require=[])
 
     def describe(self, outcome: Outcome) -> tuple[str, str]:
         return outcome.state, outcome.error or f"{duration(outcome.seconds)}  it reached the run's final digest"
 
     def then(self, outcome: Outcome) -> Task | None:
-        return judging(self._orders, self.key, self._name, self._run, may_replay=False)
+        return window_task(self._options, self.key, self._name, self._run, may_replay=False)
 
 
-class Evaluating(Task):
+class EvalTask(Task):
     """One process for all the snapshots of one run, whoever trained it."""
 
     unit = "episode"
-    mend = "perdure eval --force evaluates anew."
+    hint = "perdure eval --force evaluates anew."
 
     def __init__(
         self,
@@ -266,9 +266,9 @@ class Evaluating(Task):
             completed=window.accounts()["completed"],
         )
 
-    def next(self, rules: Rules) -> Next:
+    def next(self, policy: RetryPolicy) -> Next:
         """An attempt may end badly after its last score. It is then not tried again, with nothing to evaluate."""
-        step = super().next(rules)
+        step = super().next(policy)
         if isinstance(step, Begin | Retry) and not self._look().todo:
             return Settled(step.outcome if isinstance(step, Retry) else Outcome(state=State.DONE))
         return step

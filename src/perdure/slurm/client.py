@@ -30,7 +30,7 @@ class SlurmError(OSError):
     """One of its commands has failed."""
 
 
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
     id: str
     state: str
     reason: str
@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
 
 #: By a job's name, and then by its index in its array. One that is no array has the index "N/A".
-Jobs = dict[str, dict[str, Job]]
+SlurmJobs = dict[str, dict[str, SlurmJob]]
 
 
 def require_commands() -> None:
@@ -93,13 +93,13 @@ def submit(script: str, options: Sequence[str]) -> str:
     return _call("sbatch", "--parsable", *options, script=script).strip().rpartition("\n")[2].partition(";")[0]
 
 
-def jobs(names: Collection[str]) -> Jobs:
+def jobs(names: Collection[str]) -> SlurmJobs:
     """Every name is in the answer. Slurm forgets a job some minutes after its end."""
-    found: Jobs = {name: {} for name in names}
+    found: SlurmJobs = {name: {} for name in names}
     flags = ["--noheader", "--all", "--array", "--states=all", "--format=%j|%K|%i|%T|%r"]
     for line in _call("squeue", *flags, f"--name={','.join(sorted(names))}").splitlines() if names else ():
         if len(parts := line.split("|", 4)) == 5:
-            found.setdefault(parts[0], {})[parts[1]] = Job(*parts[2:])
+            found.setdefault(parts[0], {})[parts[1]] = SlurmJob(*parts[2:])
     return found
 
 

@@ -10,32 +10,35 @@ from perdure.config.file import parse_campaign
 from perdure.engines.devices import slots_for
 from perdure.errors import BadInput, Damaged
 from perdure.scheduler.driver import start_engine, work
-from perdure.scheduler.policy import MAX_FRUITLESS, rules_of
+from perdure.scheduler.policy import MAX_STALLS, rules_of
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
-from perdure.scheduler.tasks import Orders, Task, Training
+from perdure.scheduler.tasks import RunOptions, Task, TrainTask
 from perdure.slurm import client
 from perdure.slurm.script import runs_at_once
-from perdure.slurm.submissions import JobOrders, SubmissionFolder, Submissions
+from perdure.slurm.submissions import JobOptions, SubmissionFolder, Submissions
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
 
 
 def do_runs(here: SubmissionFolder, index: int, signals: DriverSignals, progress: Progress) -> tuple[bool, bool]:
     """Whether all that it trained is done, and whether a run was interrupted without having saved anything new."""
-    given, folder = JobOrders.read(here.orders_file), CampaignFolder(here.path.parents[1])
+    given, folder = JobOptions.read(here.options_file), CampaignFolder(here.path.parents[1])
     assert given is not None
     file = parse_campaign(Path(given.file), given.text.encode())
-    orders, begun = Orders(file, folder, file.settings.evaluation, given.fill_missing, given.pause_after), folder.runs()
+    options, begun = (
+        RunOptions(file, folder, file.settings.evaluation, given.fill_missing, given.pause_after),
+        folder.runs(),
+    )
     (submissions := Submissions(folder)).refresh()
     ours = {id for id, pack in submissions.packs.items() if (pack.folder.path, pack.index) == (here.path, index)}
-    tasks: list[Task] = [Training(orders, spec, begun.get(spec.id)) for spec in given.specs if spec.id in ours]
+    tasks: list[Task] = [TrainTask(options, spec, begun.get(spec.id)) for spec in given.specs if spec.id in ours]
     slots = slots_for(file, runs_at_once(file.settings))
     progress.begin(len(tasks), 0)
     with contextlib.closing(start_engine(file, progress, signals)) as engine:
         # A run is submitted only when no other driver has it, so a silent owner is a job that has ended.
-        outcomes = work(orders, tasks, engine, slots, rules_of(file.settings, take_over=True), progress, signals)
-    return all(outcome.state.finished for outcome in outcomes.values()), any(task.fruitless for task in tasks)
+        outcomes = work(options, tasks, engine, slots, rules_of(file.settings, take_over=True), progress, signals)
+    return all(outcome.state.finished for outcome in outcomes.values()), any(task.stalls for task in tasks)
 
 
 def is_out_of_time(signals: DriverSignals, name: str, index: str) -> bool:
@@ -56,7 +59,7 @@ def run_job(here: SubmissionFolder) -> int:
             files.write_file(here.ended(int(index)), [])
             return 0 if done else 1
         if is_out_of_time(signals, here.record().name, index):
-            if stuck and restarts >= MAX_FRUITLESS:
+            if stuck and restarts >= MAX_STALLS:
                 progress.say(f"After {restarts} restarts it saved nothing new in its time, so it is not requeued.")
             else:
                 progress.say("Its time is running out, so it requeues itself.")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from perdure.campaign.session import Planned
 from perdure.formatting import counted, duration, number
 from perdure.results.record import RunRecord
-from perdure.scheduler.policy import Held, Rules, Settled
+from perdure.scheduler.policy import RetryPolicy, Settled, Taken
 from perdure.scheduler.progress import Bar, Progress
-from perdure.scheduler.tasks import Orders, Task
-from perdure.slurm.client import Job, SlurmError
-from perdure.slurm.queue import BEING_SUBMITTED, REFUSED, Queue
+from perdure.scheduler.tasks import RunOptions, Task
+from perdure.slurm.client import SlurmError, SlurmJob
+from perdure.slurm.queue import BEING_SUBMITTED, REFUSED, SlurmQueue
 from perdure.slurm.submissions import Pack
 from perdure.slurm.submit import Submitter
 from perdure.store.files import last_line
@@ -30,19 +30,21 @@ class Watched:
     told: object = None
     #: How far it had come when its last job ended, and how many in a row have ended there.
     reached: object = None
-    fruitless: int = 0
+    stalls: int = 0
 
 
-class Attendant:
-    def __init__(self, orders: Orders, plans: Planned, rules: Rules, cap: int | None, progress: Progress) -> None:
-        self._orders = orders
+class SlurmMonitor:
+    def __init__(
+        self, options: RunOptions, plans: Planned, policy: RetryPolicy, cap: int | None, progress: Progress
+    ) -> None:
+        self._options = options
         self._specs = plans.specs()
-        self._campaign = plans.campaign(orders.folder)
+        self._campaign = plans.campaign(options.folder)
         self._signals = plans.signals
-        self._rules = rules
+        self._policy = policy
         self._progress = progress
-        self._queue = Queue(orders.folder)
-        self._submitter = Submitter(orders, self._queue, cap, progress)
+        self._queue = SlurmQueue(options.folder)
+        self._submitter = Submitter(options, self._queue, cap, progress)
         self._runs: dict[str, Watched] = {}
         #: The reasons for waiting that have been told, or are not worth telling.
         self._reasons = {"None", "Dependency", "JobArrayTaskLimit", BEING_SUBMITTED.reason}
@@ -100,14 +102,14 @@ class Attendant:
         return pack is not None and self._queue.live_job(pack) is not None
 
     def _needs_job(self, id: str, run: Watched) -> bool:
-        record, step = self._campaign._on_disk(id), run.task.next(self._rules)
+        record, step = self._campaign._on_disk(id), run.task.next(self._policy)
         # A silent owner is then a job that has ended, which the next job sees to.
         was_submitted = id in self._queue.submissions.packs and record.pid is None
         if record._complete:
             self._settle(record)
         elif record.state == State.PAUSED:
             self._tell(run, "paused", "paused", record.name, f"at step {record.step}")
-        elif isinstance(step, Held) and not was_submitted:
+        elif isinstance(step, Taken) and not was_submitted:
             self._tell(run, "held", "waiting", record.name, f"{step.by} has it")
         elif isinstance(step, Settled) and step.outcome.state is State.FAILED and not was_submitted:
             self._settle(record, State.FAILED, step.outcome.error)
@@ -144,10 +146,10 @@ class Attendant:
             self._progress.event("queued", counted(reasons[reason], "run"), f"Slurm's reason: {reason}")
         self._progress.show(bars)
 
-    def _after_job(self, run: Watched, pack: Pack, job: Job | None, record: RunRecord) -> None:
+    def _after_job(self, run: Watched, pack: Pack, job: SlurmJob | None, record: RunRecord) -> None:
         run.pack, log = None, pack.folder.log(pack.index)
         if job is not None and job.state == REFUSED:
-            raise self._orders.file.error(f"{job.reason}.")
+            raise self._options.file.error(f"{job.reason}.")
         if record.state == State.PAUSED:
             return
         if pack.has_ended and record.state not in (State.PENDING, State.INTERRUPTED):
@@ -157,9 +159,9 @@ class Attendant:
             self._settle(record, "cancelled", "its job was cancelled, so it is not submitted again")
         else:
             reached = record.state, record.step, len(record.window["evaluated"]), len(record.changes)
-            run.fruitless, run.reached = run.fruitless + 1 if reached == run.reached else 0, reached
+            run.stalls, run.reached = run.stalls + 1 if reached == run.reached else 0, reached
             ending = f"its job ended{f' as {job.state}' if job and not job.is_live else ''}"
-            if run.fruitless < max(1, self._rules.retries):
+            if run.stalls < max(1, self._policy.retries):
                 self._progress.event("interrupted", record.name, ending)
             else:
                 self._settle(record, State.FAILED, f"{ending}: {last_line(log)} (see {log})")
@@ -168,6 +170,6 @@ class Attendant:
         del self._runs[record.id]
         self._progress.warn_once(record.name, record.warnings)
         error = detail or record.error or (record.evaluation or {}).get("error")
-        score = record.value(metric) if (metric := self._orders.metric) else None
+        score = record.value(metric) if (metric := self._options.metric) else None
         scored = "" if score is None else f"  {metric} {number(score)}"
         self._progress.settled(word or record.state, record.name, error or duration(record.seconds) + scored)

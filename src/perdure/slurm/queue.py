@@ -5,7 +5,7 @@ import time
 
 from perdure.errors import Damaged
 from perdure.slurm import client
-from perdure.slurm.client import Job, Jobs, SlurmError
+from perdure.slurm.client import SlurmError, SlurmJob, SlurmJobs
 from perdure.slurm.submissions import Pack, Submission, Submissions
 from perdure.store import files
 from perdure.store.files import last_line
@@ -17,16 +17,16 @@ FRESH_SECONDS = 5.0
 #: How long a driver on another host may take from recording a submission to sbatch's answer.
 SUBMITTING_SECONDS = 2 * client.COMMAND_SECONDS
 
-BEING_SUBMITTED = Job("", "PENDING", "being submitted")
+BEING_SUBMITTED = SlurmJob("", "PENDING", "being submitted")
 #: The state given to the jobs that Slurm has dropped because their check failed.
 REFUSED = "REFUSED"
 
 
-class Queue:
+class SlurmQueue:
     def __init__(self, folder: CampaignFolder) -> None:
         self._folder = folder
         self.submissions = Submissions(folder)
-        self._jobs: Jobs = {}
+        self._jobs: SlurmJobs = {}
         #: What `being_submitted` gave before the last answer.
         self._submitting: set[str] = set()
         #: For a reader: when it last read the submissions, and whether it has had an answer since.
@@ -60,17 +60,17 @@ class Queue:
         """Whether the last answer left out no array that was still being submitted."""
         return not self._submitting
 
-    def job(self, pack: Pack) -> Job | None:
+    def job(self, pack: Pack) -> SlurmJob | None:
         """As of the last answer. None if Slurm does not know it."""
         submission = pack.submission
         if submission.name in self._submitting:
             return BEING_SUBMITTED
         job = self._jobs.get(submission.name, {}).get(str(pack.index))
         if problem := self._failed_check(submission):
-            return Job(job.id if job else "", REFUSED, problem)
+            return SlurmJob(job.id if job else "", REFUSED, problem)
         return job
 
-    def live_job(self, pack: Pack) -> Job | None:
+    def live_job(self, pack: Pack) -> SlurmJob | None:
         job = self.job(pack)
         return job if job and job.is_live and job.state != REFUSED and not pack.has_ended else None
 
@@ -89,7 +89,7 @@ class Queue:
             "that they share"
         )
 
-    def look_up(self, id: str) -> Job | None:
+    def look_up(self, id: str) -> SlurmJob | None:
         """For a reader: a run's job, if it is live or was refused. Slurm is not asked if the files can tell."""
         stale = time.monotonic() - self._read_at >= FRESH_SECONDS
         with contextlib.suppress(Damaged):
@@ -111,7 +111,7 @@ class Queue:
         with contextlib.suppress(OSError, Damaged, AttributeError, TypeError):
             if abs(time.time() - cache.stat().st_mtime) < FRESH_SECONDS:
                 known = files.read_json(cache).items()
-                self._jobs = {name: {index: Job(*job) for index, job in jobs.items()} for name, jobs in known}
+                self._jobs = {name: {index: SlurmJob(*job) for index, job in jobs.items()} for name, jobs in known}
                 # However new the file is, its question may have been asked before the latest submission.
                 if self._submitted() <= self._jobs.keys():
                     return

@@ -24,7 +24,7 @@ class Script(NamedTuple):
 
 
 def runs_at_once(settings: Settings) -> int:
-    """In one job. Only runs that share a card go side by side."""
+    """In one job. Only runs that share a GPU go side by side."""
     gpus = settings.resources.gpus
     return min(settings.slurm.pack, math.floor(1 / gpus + 1e-9)) if 0 < gpus < 1 else 1
 
@@ -62,7 +62,7 @@ def output_option(submission: Path) -> str:
 
 def _options(settings: Settings, name: str, minutes: int | None) -> list[str]:
     slurm, resources = settings.slurm, settings.resources
-    own_cards = any(option.startswith(("--gres=", "--gpus")) for option in slurm.options)
+    own_gpus = any(option.startswith(("--gres=", "--gpus")) for option in slurm.options)
     values = {
         "job-name": name,
         "partition": slurm.partition,
@@ -71,7 +71,7 @@ def _options(settings: Settings, name: str, minutes: int | None) -> list[str]:
         "nodes": 1,
         "ntasks": 1,
         "cpus-per-task": resources.cores * runs_at_once(settings),
-        "gres": None if own_cards or not resources.gpus else f"gpu:{math.ceil(resources.gpus)}",
+        "gres": None if own_gpus or not resources.gpus else f"gpu:{math.ceil(resources.gpus)}",
     }
     options = [f"--{key}={value}" for key, value in values.items() if value is not None]
     return options + slurm.options + ([f"--time={minutes}"] if minutes else [])

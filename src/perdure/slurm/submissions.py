@@ -33,7 +33,7 @@ class Submission(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOrders(Record):
+class JobOptions(Record):
     """What a job needs, as it was at submission. So a later edit of the campaign file changes no queued run."""
 
     file: str
@@ -51,7 +51,7 @@ class SubmissionFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record_file = path / "submission.json"
-        self.orders_file = path / "orders.json"
+        self.options_file = path / "orders.json"
         self.script_file = path / "job.sh"
         #: Holds the array's id, once sbatch has answered.
         self.id_file = path / "id"
@@ -117,7 +117,7 @@ class Submissions:
     def following(self) -> SubmissionFolder:
         return self._folder(self._last + 1)
 
-    def claim(self, submission: Submission, orders: JobOrders, script: str) -> bool:
+    def claim(self, submission: Submission, options: JobOptions, script: str) -> bool:
         """False if another driver has submitted something since the last `refresh`."""
         folder = self.following()
         files.make_folder(self.path)
@@ -125,7 +125,7 @@ class Submissions:
             with files.new_folder(folder.path) as path:
                 prepared = SubmissionFolder(path)
                 files.write_json(prepared.record_file, submission)
-                files.write_json(prepared.orders_file, orders)
+                files.write_json(prepared.options_file, options)
                 files.write_file(prepared.script_file, [script.encode(errors="surrogateescape")])
         except OSError:
             if not folder.path.is_dir():

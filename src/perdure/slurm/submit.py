@@ -11,12 +11,12 @@ from perdure.config.settings import parse_minutes
 from perdure.formatting import counted, listing
 from perdure.processes import Process
 from perdure.scheduler.progress import Progress
-from perdure.scheduler.tasks import Orders
+from perdure.scheduler.tasks import RunOptions
 from perdure.slurm import client
 from perdure.slurm.client import SlurmError
-from perdure.slurm.queue import Queue
+from perdure.slurm.queue import SlurmQueue
 from perdure.slurm.script import Script, check_name, check_script, job_script, output_option
-from perdure.slurm.submissions import JobOrders, Submission, Submissions
+from perdure.slurm.submissions import JobOptions, Submission, Submissions
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import Spec
@@ -59,18 +59,18 @@ def try_out(file: CampaignFile, folder: CampaignFolder) -> None:
 
 
 class Submitter:
-    def __init__(self, orders: Orders, queue: Queue, cap: int | None, progress: Progress) -> None:
-        self._orders = orders
+    def __init__(self, options: RunOptions, queue: SlurmQueue, cap: int | None, progress: Progress) -> None:
+        self._options = options
         self._queue = queue
         self._cap = cap
         self._progress = progress
         self._limit = client.array_limit()
-        self._check = f"check-{_job_name(orders.file)}"
+        self._check = f"check-{_job_name(options.file)}"
         self._check_id: str | None = None
 
     def submit(self, specs: Sequence[Spec]) -> Sequence[Spec]:
         """In as many arrays as the site needs. Returns those that it got in before another driver submitted any."""
-        each, live = self._orders.file.settings.slurm.pack, self._queue.live_ids()
+        each, live = self._options.file.settings.slurm.pack, self._queue.live_ids()
         earlier = {id.partition("_")[0] for id in live}
         chained = self._cap is not None and len(live) + -(-len(specs) // each) > self._cap
         for first in range(0, len(specs), each * self._limit):
@@ -82,7 +82,7 @@ class Submitter:
         return specs
 
     def _submit_array(self, specs: Sequence[Spec], after: set[str]) -> str | None:
-        file, folder, submissions = self._orders.file, self._orders.folder, self._queue.submissions
+        file, folder, submissions = self._options.file, self._options.folder, self._queue.submissions
         each = file.settings.slurm.pack
         submission = Submission(
             name=_job_name(file),
@@ -93,16 +93,16 @@ class Submitter:
             check=self._check,
             checked=check_name(file, folder.path),
         )
-        orders = JobOrders(
+        options = JobOptions(
             file=str(file.path),
             text=file.text,
             specs=list(specs),
-            pause_after=self._orders.pause_after,
-            fill_missing=self._orders.fill_missing,
+            pause_after=self._options.pause_after,
+            fill_missing=self._options.fill_missing,
         )
         place = submissions.following()
         script = job_script(file, submission.name, place.path, len(submission.packs), self._cap)
-        if not submissions.claim(submission, orders, str(script)):
+        if not submissions.claim(submission, options, str(script)):
             return None
         id = ""
         try:
@@ -122,7 +122,7 @@ class Submitter:
         if marker.exists():
             return None
         if self._check_id is None:
-            script = check_script(self._orders.file, self._check, log, marker)
+            script = check_script(self._options.file, self._check, log, marker)
             files.write_file(log.with_suffix(".sh"), [str(script).encode(errors="surrogateescape")])
             self._check_id = client.submit(str(script), script.options)
         return self._check_id

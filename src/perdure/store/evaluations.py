@@ -157,8 +157,8 @@ class Window:
 
 def saved_snapshots(history: History) -> dict[int, WindowFile]:
     found: dict[int, WindowFile] = {}
-    for stretch in history.stretches:
-        found |= {file.step: file for file in stretch.attempt.window() if stretch.first < file.step <= stretch.last}
+    for segment in history.segments:
+        found |= {file.step: file for file in segment.attempt.window() if segment.first < file.step <= segment.last}
     return found
 
 

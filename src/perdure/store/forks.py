@@ -48,9 +48,9 @@ def inherit(parent: History, step: int, fork: RunFolder) -> None:
 
 def _copy(parent: History, checkpoint: CheckpointFile, fork: RunFolder) -> None:
     step = checkpoint.step
-    stretches = [stretch for stretch in parent.stretches if stretch.first < step]
-    last = stretches[-1].start
-    warnings = [warning for stretch in stretches for warning in stretch.start.warnings]
+    segments = [segment for segment in parent.segments if segment.first < step]
+    last = segments[-1].start
+    warnings = [warning for segment in segments for warning in segment.start.warnings]
     start = Start(
         token=INHERITED,
         owner=Process.current(),
@@ -63,9 +63,9 @@ def _copy(parent: History, checkpoint: CheckpointFile, fork: RunFolder) -> None:
     assert attempt is not None
     _copy_file(checkpoint.path, attempt.checkpoint(step).path)
     sources: Sources = {}
-    for stretch in reversed(stretches):
-        sources |= stretch.attempt.sources()
-        _copy_snapshots(stretch.attempt, min(step, stretch.last), attempt)
+    for segment in reversed(segments):
+        sources |= segment.attempt.sources()
+        _copy_snapshots(segment.attempt, min(step, segment.last), attempt)
     for name, system in ((layout.METRICS, False), (layout.SYSTEM_METRICS, True)):
         files.write_file(attempt / name, _chunks(rows_up_to(parent, step, system=system)))
     files.write_json(attempt / layout.SOURCES, sources)

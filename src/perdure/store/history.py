@@ -11,7 +11,7 @@ from perdure.store.records import Start
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Segment:
     """The steps after `first` and up to `last` are this attempt's."""
 
     attempt: AttemptFolder
@@ -27,20 +27,20 @@ class History:
         self.run = run
         self.attempts = run.attempts()
         self.starts = [attempt.start() for attempt in self.attempts]
-        self.stretches: list[Stretch] = []
+        self.segments: list[Segment] = []
         limit = math.inf
         for attempt, start in zip(reversed(self.attempts), reversed(self.starts), strict=True):
             if start.resumed is not None and start.resumed < limit:
-                self.stretches.insert(0, Stretch(attempt, start, start.resumed, limit))
+                self.segments.insert(0, Segment(attempt, start, start.resumed, limit))
                 limit = start.resumed
 
     def checkpoints(self) -> list[CheckpointFile]:
         """Oldest first."""
         return [
             checkpoint
-            for stretch in self.stretches
-            for checkpoint in stretch.attempt.checkpoints()
-            if checkpoint.step < stretch.last or (checkpoint.step == stretch.last and not checkpoint.final)
+            for segment in self.segments
+            for checkpoint in segment.attempt.checkpoints()
+            if checkpoint.step < segment.last or (checkpoint.step == segment.last and not checkpoint.final)
         ]
 
     def resumable(self) -> list[CheckpointFile]:
@@ -51,26 +51,26 @@ class History:
 
     def has_saved(self) -> bool:
         """Whether there should be a checkpoint to resume from, even if none is left."""
-        if not self.stretches:
+        if not self.segments:
             return False
-        latest = self.stretches[-1]
+        latest = self.segments[-1]
         beat = latest.attempt.heartbeat()
         return latest.first > 0 or (beat is not None and beat.saved > 0)
 
     def snapshot(self, key: str) -> Path:
         """A snapshot's key begins with its step."""
         step = int(key.partition("-")[0])
-        for stretch in self.stretches:
-            if step <= stretch.last:
-                return stretch.attempt.snapshot(key)
+        for segment in self.segments:
+            if step <= segment.last:
+                return segment.attempt.snapshot(key)
         raise Damaged(f"{self.run.path} has no snapshot {key}")
 
     def sources(self) -> list[Sources]:
-        """The code that made each stretch. An attempt whose work will be redone leaves no mark."""
-        stretches = self.stretches
-        if stretches:
-            latest = stretches[-1].attempt
+        """The code that made each segment. An attempt whose work will be redone leaves no mark."""
+        segments = self.segments
+        if segments:
+            latest = segments[-1].attempt
             outcome = latest.outcome()
             if outcome is not None and not outcome.state.finished and not latest.checkpoints():
-                stretches = stretches[:-1]
-        return [stretch.attempt.sources() for stretch in stretches]
+                segments = segments[:-1]
+        return [segment.attempt.sources() for segment in segments]

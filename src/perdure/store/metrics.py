@@ -45,8 +45,8 @@ def read_rows(history: History, *, system: bool = False) -> Iterator[Row]:
     """In order of step."""
     if system:
         return _loop_rows(history, layout.SYSTEM_METRICS)
-    for stretch in history.stretches:
-        if not (path := stretch.attempt / layout.METRICS).exists():  # A claim makes it, even if it stays empty.
+    for segment in history.segments:
+        if not (path := segment.attempt / layout.METRICS).exists():  # A claim makes it, even if it stays empty.
             warnings.warn(f"{path} is gone, and with it the rows of that attempt", stacklevel=2)
     if has_loop_rows(history):
         return _loop_rows(history, layout.METRICS)
@@ -54,14 +54,14 @@ def read_rows(history: History, *, system: bool = False) -> Iterator[Row]:
 
 
 def has_loop_rows(history: History) -> bool:
-    return any(files.size_of(stretch.attempt / layout.METRICS) for stretch in history.stretches)
+    return any(files.size_of(segment.attempt / layout.METRICS) for segment in history.segments)
 
 
 def _loop_rows(history: History, name: str) -> Iterator[Row]:
     # Code after the loop adds to the last step's row, which may already be on disk.
     held: Row | None = None
-    for stretch in history.stretches:
-        for row in read_lines(stretch.attempt / name, stretch.last):
+    for segment in history.segments:
+        for row in read_lines(segment.attempt / name, segment.last):
             if held is not None and row["step"] == held["step"]:
                 held |= row
             else:

@@ -30,7 +30,7 @@ class Sent(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing(Record):
+class MirrorStatus(Record):
     target: str
     error: str | None = None
 
@@ -64,23 +64,23 @@ class Ledger:
         self.title = KINDS[kind]
         self.target = target
         self.path = campaign.path / "mirror" / kind
-        self.standing_file = self.path / "standing.json"
+        self.status_file = self.path / "standing.json"
 
     @classmethod
     def in_use(cls, campaign: CampaignFolder, kind: str) -> "Ledger | None":
         standing = cls(campaign, kind, "").standing()
         return cls(campaign, kind, standing.target) if standing else None
 
-    def standing(self) -> Standing | None:
+    def standing(self) -> MirrorStatus | None:
         try:
-            return Standing.read(self.standing_file)
+            return MirrorStatus.read(self.status_file)
         except Damaged:
             return None
 
     def note(self, error: str | None) -> None:
-        if self.standing() != (now := Standing(target=self.target, error=error)):
+        if self.standing() != (now := MirrorStatus(target=self.target, error=error)):
             files.make_folder(self.path)
-            files.write_json(self.standing_file, now)
+            files.write_json(self.status_file, now)
 
     def sent(self, id: str) -> Sent | None:
         try:

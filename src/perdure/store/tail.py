@@ -12,7 +12,7 @@ from perdure.store.metrics import Row, has_loop_rows, parse_row, reported_files,
 BLOCK_BYTES = 1 << 20
 
 
-class Follower:
+class RowTail:
     """Unlike `read_rows`, it leaves the last step in two rows if the code after the loop has logged."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Follower:
 
     def begins_again(self, history: History) -> bool:
         """Whether the rows given so far no longer hold, as after a resume. They are then all given anew."""
-        shape: object = [stretch.start.token for stretch in history.stretches]
+        shape: object = [segment.start.token for segment in history.segments]
         if not has_loop_rows(history):
             shape = [files.size_of(path) for path in reported_files(history)]
         if again := shape != self._seen:
@@ -30,8 +30,8 @@ class Follower:
 
     def new_rows(self, history: History) -> Iterator[list[Row]]:
         if has_loop_rows(history):
-            for stretch in history.stretches:
-                yield from self._blocks(stretch.attempt / layout.METRICS, stretch.last)
+            for segment in history.segments:
+                yield from self._blocks(segment.attempt / layout.METRICS, segment.last)
         elif not self._offsets:
             self._offsets[history.run.output] = 0
             yield [row for row in reported_rows(history) if abs(row["step"]) < 2**53]

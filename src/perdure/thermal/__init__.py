@@ -1,1 +1,1 @@
-"""Holding work still while a card is too hot."""
+"""Holding work still while a GPU is too hot."""

@@ -14,7 +14,7 @@ class Brake:
         self._leader = leader
         #: Remembered, since they are no longer found below the leader if that is killed while they stand still.
         self._held: list[int] = []
-        with processes.leave_signals_blocked():
+        with processes.shutdown_signals_blocked():
             self._watchdog = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(leader)],
                 bufsize=0,

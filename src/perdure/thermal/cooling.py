@@ -15,12 +15,12 @@ class Cooling:
     """The watchers of a driver's slots."""
 
     def __init__(self, watchers: Iterable[Watcher] = (), *, shared: bool = False) -> None:
-        """With `shared`, every watcher stands for every slot, whatever its cards."""
+        """With `shared`, every watcher stands for every slot, whatever its GPUs."""
         self.watchers = list(watchers)
         self._shared = shared
 
-    def is_hot(self, cards: list[str]) -> bool:
-        return any(watcher.heat.paused and (self._shared or watcher.card in cards) for watcher in self.watchers)
+    def is_hot(self, gpus: list[str]) -> bool:
+        return any(watcher.heat.paused and (self._shared or watcher.gpu in gpus) for watcher in self.watchers)
 
 
 def limits_of(file: CampaignFile) -> Thermal | None:
@@ -41,13 +41,13 @@ def limits_of(file: CampaignFile) -> Thermal | None:
 
 @contextlib.contextmanager
 def watching(
-    limits: Thermal | None, slots: list[list[str]], progress: Progress, card: str | None = None
+    limits: Thermal | None, slots: list[list[str]], progress: Progress, gpu: str | None = None
 ) -> Iterator[Cooling]:
-    """One watcher for each card of the slots. Slots without cards all heed `card`, or a sensor's card 0."""
-    cards = list(dict.fromkeys(card for slot in slots for card in slot))
-    stand_in = card or ("0" if limits and limits.sensor else None)
-    if limits is not None and not cards and stand_in is None:
+    """One watcher for each GPU of the slots. Slots without GPUs all heed `gpu`, or a sensor's GPU 0."""
+    gpus = list(dict.fromkeys(gpu for slot in slots for gpu in slot))
+    stand_in = gpu or ("0" if limits and limits.sensor else None)
+    if limits is not None and not gpus and stand_in is None:
         progress.say("note: these runs use no GPU, so there is no temperature to watch")
     with contextlib.ExitStack() as stack:
-        names = cards or ([stand_in] if stand_in else [])
-        yield Cooling([stack.enter_context(Watcher(name, limits)) for name in names if limits], shared=not cards)
+        names = gpus or ([stand_in] if stand_in else [])
+        yield Cooling([stack.enter_context(Watcher(name, limits)) for name in names if limits], shared=not gpus)

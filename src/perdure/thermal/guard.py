@@ -1,4 +1,4 @@
-"""`perdure guard`: any command, held still while a card is too hot."""
+"""`perdure guard`: any command, held still while a GPU is too hot."""
 
 import contextlib
 import math
@@ -25,13 +25,13 @@ TICK_SECONDS = 0.02
 GRACE_SECONDS = 30.0
 
 
-def guard(command: list[str], card: str, limits: Thermal, status_file: Path | None) -> int:
+def guard(command: list[str], gpu: str, limits: Thermal, status_file: Path | None) -> int:
     """The command's exit status, as a shell would give it."""
     if not processes.POSIX:
         raise BadInput("perdure guard needs a system that can suspend a process group.")
     check_sensor(limits)
     status = StatusFile(status_file)
-    with _noting_signals() as signals, Watcher(card, limits) as watcher:
+    with _noting_signals() as signals, Watcher(gpu, limits) as watcher:
         try:
             child = subprocess.Popen(command, start_new_session=True)
         except OSError as error:
@@ -59,7 +59,7 @@ def _supervise(
         heat = watcher.heat
         if stopped != (heat.paused and time.monotonic() - signalled_at >= GRACE_SECONDS):
             brake.set(stopped := not stopped)
-            why = "to take a signal" if heat.paused and not stopped else f"GPU {watcher.card}: {heat}"
+            why = "to take a signal" if heat.paused and not stopped else f"GPU {watcher.gpu}: {heat}"
             _say(f"perdure guard: {'paused' if stopped else 'continued'} ({why})")
         state = {"state": "paused" if stopped else "running", "paused": stopped, "pid": child.pid, "exit_status": None}
         status.write(watcher.status() | state)
@@ -94,7 +94,7 @@ class StatusFile:
 @contextlib.contextmanager
 def _noting_signals() -> Iterator[deque[int]]:
     noted: deque[int] = deque()
-    numbers = [*processes.heeded_signals(), signal.SIGQUIT, signal.SIGTSTP]
+    numbers = [*processes.handled_signals(), signal.SIGQUIT, signal.SIGTSTP]
     previous = {number: signal.signal(number, lambda number, frame: noted.append(number)) for number in numbers}
     try:
         yield noted

@@ -1,4 +1,4 @@
-"""Reading one card's temperature."""
+"""Reading one GPU's temperature."""
 
 import contextlib
 import math
@@ -9,16 +9,16 @@ from typing import Any
 from perdure import processes
 from perdure.formatting import printable
 
-#: A reading that takes longer has failed. A card that has fallen off the bus makes both NVML and nvidia-smi hang.
+#: A reading that takes longer has failed. A GPU that has fallen off the bus makes both NVML and nvidia-smi hang.
 READ_SECONDS = 10.0
 _SILENT = "the driver does not answer"
 
 
 class Sensor:
-    def __init__(self, card: str, program: list[str] | None) -> None:
-        """`card` is a UUID, or an index as nvidia-smi shows it."""
-        self._card = card
-        self._program = program and [part.replace("{gpu}", card) for part in program]
+    def __init__(self, gpu: str, program: list[str] | None) -> None:
+        """`gpu` is a UUID, or an index as nvidia-smi shows it."""
+        self._gpu = gpu
+        self._program = program and [part.replace("{gpu}", gpu) for part in program]
         self._handle: Any = None
         self._reader: threading.Thread | None = None
 
@@ -40,20 +40,20 @@ class Sensor:
         with contextlib.suppress(pynvml.NVMLError):
             if self._handle is None:
                 pynvml.nvmlInit()
-                self._handle = _handle_of(pynvml, self._card)
+                self._handle = _handle_of(pynvml, self._gpu)
             # The newer call is missing from older drivers, and the older is due to leave newer ones.
             with contextlib.suppress(pynvml.NVMLError, AttributeError):
                 return float(pynvml.nvmlDeviceGetTemperatureV(self._handle, pynvml.NVML_TEMPERATURE_GPU))
             return float(pynvml.nvmlDeviceGetTemperature(self._handle, pynvml.NVML_TEMPERATURE_GPU))
         query = ["--query-gpu=temperature.gpu", "--format=csv,noheader,nounits"]
-        return _printed_by(["nvidia-smi", "-i", self._card, *query])
+        return _printed_by(["nvidia-smi", "-i", self._gpu, *query])
 
 
-def _handle_of(nvml: Any, card: str) -> Any:
-    if card.isdecimal():
-        return nvml.nvmlDeviceGetHandleByIndex(int(card))
-    handle = nvml.nvmlDeviceGetHandleByUUID(card)
-    return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if card.startswith("MIG-") else handle
+def _handle_of(nvml: Any, gpu: str) -> Any:
+    if gpu.isdecimal():
+        return nvml.nvmlDeviceGetHandleByIndex(int(gpu))
+    handle = nvml.nvmlDeviceGetHandleByUUID(gpu)
+    return nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if gpu.startswith("MIG-") else handle
 
 
 def _printed_by(program: list[str]) -> float | str:

@@ -1,4 +1,4 @@
-"""One thread for each card, so that a slow sensor holds nothing else up."""
+"""One thread for each GPU, so that a slow sensor holds nothing else up."""
 
 import shutil
 import threading
@@ -17,18 +17,18 @@ def check_sensor(limits: Thermal) -> None:
 
 
 class Watcher:
-    def __init__(self, card: str, limits: Thermal) -> None:
-        self.card = card
+    def __init__(self, gpu: str, limits: Thermal) -> None:
+        self.gpu = gpu
         self.heat = Heat()
         self.pauses = 0
         self.paused_seconds = 0.0
         self._limits = limits
-        self._sensor = Sensor(card, limits.sensor)
+        self._sensor = Sensor(gpu, limits.sensor)
         self._has_read, self._ended = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="perdure-thermal", daemon=True)
 
     def __enter__(self) -> Self:
-        """After the first reading, so that nothing is started on a card that is already hot."""
+        """After the first reading, so that nothing is started on a GPU that is already hot."""
         self._thread.start()
         self._has_read.wait(READ_SECONDS + 1)
         return self
@@ -49,7 +49,7 @@ class Watcher:
 
     def status(self) -> dict[str, Any]:
         return {
-            "gpu": self.card,
+            "gpu": self.gpu,
             "paused": self.heat.paused,
             "temperature": self.heat.temperature,
             "error": self.heat.trouble or None,

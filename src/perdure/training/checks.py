@@ -14,7 +14,7 @@ from perdure.training.checkpoint.state import TrackedState
 from perdure.training.update import Updater
 
 #: The numbers that optimizers and schedulers were made with, by the state's name and their own.
-Settings = dict[tuple[str, int, str], float]
+OptimizerSettings = dict[tuple[str, int, str], float]
 
 
 def about_state(objects: Mapping[str, Any], state: TrackedState, packed: Packed, *, wants_best: bool) -> list[str]:
@@ -32,7 +32,7 @@ def about_state(objects: Mapping[str, Any], state: TrackedState, packed: Packed,
     return found
 
 
-def settings_of(objects: Mapping[str, Any]) -> Settings:
+def settings_of(objects: Mapping[str, Any]) -> OptimizerSettings:
     tables = {name: value.param_groups for name, value in objects.items() if isinstance(value, Optimizer)}
     tables |= {name: [value.state_dict()] for name, value in objects.items() if isinstance(value, LRScheduler)}
     return {
@@ -44,7 +44,9 @@ def settings_of(objects: Mapping[str, Any]) -> Settings:
     }
 
 
-def overwritten(changes: Mapping[str, tuple[Any, Any]], made: Settings, restored: Settings) -> dict[str, str]:
+def overwritten(
+    changes: Mapping[str, tuple[Any, Any]], made: OptimizerSettings, restored: OptimizerSettings
+) -> dict[str, str]:
     """Of a fork's changes, each from and to, those that its parent's state has undone; with that state's name."""
     return {
         field: place[0]

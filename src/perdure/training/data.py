@@ -260,7 +260,7 @@ class KeyedLoader:
                 sampler=upcoming,
                 num_workers=self._workers,
                 collate_fn=_unchanged,
-                worker_init_fn=_heed_only_parent,
+                worker_init_fn=_ignore_shutdown_signals,
                 multiprocessing_context="fork" if processes.LINUX else None,
                 generator=torch.Generator(),  # Or the loader would draw its seed from the global one.
             )
@@ -289,6 +289,6 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _heed_only_parent(worker: int) -> None:
+def _ignore_shutdown_signals(worker: int) -> None:
     # A scheduler signals every process of a job, and the step under way still needs its batch.
-    processes.leave_only_for_parent()
+    processes.exit_only_for_parent()

@@ -23,7 +23,7 @@ from perdure.training.run import Run
 _RULE = "All ranks must leave the loop at the same step, and none but rank 0 may call run.pin or run.best alone."
 
 
-class Follower(Run[Any]):
+class FollowerRun(Run[Any]):
     def __init__(self, run: RunFolder, device: torch.device, kind: ConfigType, link: Link) -> None:
         self._describe(run.spec().identity, device, run.output)
         self._run = run
@@ -84,7 +84,7 @@ class Follower(Run[Any]):
             if "values" in message:
                 self._config = self._kind.build(message["values"])
             self._pins = message.get("pins", self._pins)
-            if what == "leave":
+            if what == "stop":
                 raise Interrupted
             if what in wanted and message.get("name") == name:
                 return message

@@ -32,7 +32,7 @@ from perdure.training.steering import Steering
 #: No keyword argument can have this name.
 GENERATORS = "(generators)"
 #: How often the loop flushes its rows and looks outside.
-CHORE_SECONDS = 0.25
+POLL_SECONDS = 0.25
 #: With this much unsaved work, the step before the last is saved, so that a crash after the loop costs one step.
 WORTH_SAVING_SECONDS = 10.0
 
@@ -50,8 +50,8 @@ class Phase(enum.Enum):
     ABANDONED = enum.auto()
 
 
-class Leave(Protocol):
-    """Whether the attempt has been told to leave."""
+class Shutdown(Protocol):
+    """Whether the attempt has been told to stop."""
 
     asked: bool
 
@@ -115,7 +115,7 @@ class Loop:
         rules: LoopRules,
         resume: Checkpoint | None,
         steering: Steering,
-        leave: Leave,
+        shutdown: Shutdown,
         followers: Followers,
         before_commit: Callable[[], None],
     ) -> None:
@@ -127,7 +127,7 @@ class Loop:
         self._attempt = attempt
         self._rules = rules
         self._resume = resume
-        self._leave = leave
+        self._shutdown = shutdown
         self.followers = followers
         self._told: dict[str, Any] = {}
         self.steering = steering
@@ -145,7 +145,7 @@ class Loop:
         self.observer: Callable[[Loop], bool] | None = None
         self._state = TrackedState({})
         self._packed: Packed | None = None
-        self._saved_at = self._chores_at = 0.0
+        self._saved_at = self._poll_at = 0.0
         self._failure: BaseException | None = None
         self._doubts: list[str] = []
         self._overwritten: dict[str, str] = {}
@@ -174,10 +174,10 @@ class Loop:
                     f'snapshot= has "{name}", which is not state given to run.steps. {suggest(name, objects)}'
                 )
         if self._resume is not None and total <= self._resume.step:
-            mend = "Undo the change, or start anew with --force."
+            hint = "Undo the change, or start anew with --force."
             if self.step == self.steering.forked_at:
-                mend = "Fork it again with more steps, or at an earlier step."
-            raise BadInput(f"run.steps was given {total} steps, but the run has already done {self.step}. {mend}")
+                hint = "Fork it again with more steps, or at an earlier step."
+            raise BadInput(f"run.steps was given {total} steps, but the run has already done {self.step}. {hint}")
         self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
         packed = self._capture_own()  # What cannot be saved is refused now, and not at the first checkpoint.
         names = [name for name in objects if name == MODEL or name in snapshot]
@@ -241,7 +241,7 @@ class Loop:
                 self.snapshots.waited = 0  # A fork of a run that patience ended.
         self._saved_at = time.monotonic()
         self.phase = Phase.LOOP
-        if self._leave.poll():
+        if self._shutdown.poll():
             raise Interrupted
         self.steering.look(self.step)
         self.steering.advance(self.step)
@@ -254,25 +254,25 @@ class Loop:
         self._close_step()
         step, rules, steering = self.step, self._rules, self.steering
         if step == steering.replay_until:
-            self._save_and_leave(Handover(Cause.FORK))
+            self._save_and_stop(Handover(Cause.FORK))
         observed_end = self.observer is not None and self.observer(self)
         if observed_end or step == total or self.snapshots.waited >= (rules.patience or math.inf):
             return True
         now = time.monotonic()
-        if now >= self._chores_at:
-            self._chores_at = now + CHORE_SECONDS
+        if now >= self._poll_at:
+            self._poll_at = now + POLL_SECONDS
             self.log.flush()
             self.writer.check()
-            self._leave.poll()
+            self._shutdown.poll()
             steering.look(step)
         if step >= steering.due:
             if step >= steering.stop_after:
                 return True
             steering.advance(step)
             if steering.holds(step):
-                self._save_and_leave(Handover(Cause.PAUSE))
-        if self._leave.asked:
-            self._save_and_leave(Interrupted())
+                self._save_and_stop(Handover(Cause.PAUSE))
+        if self._shutdown.asked:
+            self._save_and_stop(Interrupted())
         unsaved = now - self._saved_at
         due = step % rules.every == 0 if isinstance(rules.every, int) else unsaved >= rules.every
         if steering.wants_save:
@@ -283,7 +283,7 @@ class Loop:
             self.save()
         return False
 
-    def _save_and_leave(self, reason: Interrupted) -> NoReturn:
+    def _save_and_stop(self, reason: Interrupted) -> NoReturn:
         self.save()
         self.writer.wait()
         raise reason
@@ -321,7 +321,7 @@ class Loop:
             return
         try:
             self._close_step()
-            if self._leave.poll():
+            if self._shutdown.poll():
                 raise Interrupted  # The function may have left its loop because it saw the signal itself.
             with contextlib.suppress(RankLost):
                 self.tell("break")

@@ -48,8 +48,8 @@ class Run(Generic[ConfigT]):
         def __getattr__(self, name: str) -> Any:
             """For a function that still takes its argument to be the parsed command line."""
             is_setting = not name.startswith("_") and name != "config" and hasattr(self.config, name)
-            mend = f" Did you mean run.config.{name}?" if is_setting else " Its settings are in run.config."
-            raise AttributeError(f'A run has no "{name}".{mend}')
+            hint = f" Did you mean run.config.{name}?" if is_setting else " Its settings are in run.config."
+            raise AttributeError(f'A run has no "{name}".{hint}')
 
     def steps(self, n: int, /, *, snapshot: Sequence[str] = (), **state: Any) -> Steps:
         """Restore `state` and the global generators, then yield the steps still to do, from 1 to `n`.

@@ -7,7 +7,7 @@ import sys
 from perdure import processes
 
 if __name__ == "__main__":
-    processes.block_leave_signals(True)
+    processes.block_shutdown_signals(True)
     from perdure.worker.jobs import parse_job
     from perdure.worker.main import serve_and_exit
 

@@ -16,52 +16,54 @@ from perdure.store.history import History
 from perdure.store.inbox import Inbox, hold_step, is_held, journal_bytes, read_journal
 from perdure.store.layout import RunFolder
 from perdure.store.records import Cause, Handover, Heartbeat, Outcome, Start, State
-from perdure.worker.command import ProgramWork
-from perdure.worker.heartbeat import Pulse
+from perdure.worker.command import CommandWork
+from perdure.worker.heartbeat import HeartbeatThread
 from perdure.worker.jobs import AttemptJob, EvaluateJob, Reply, TrainJob
 from perdure.worker.output import flush_open_files, note, output_to
-from perdure.worker.signals import LeaveSignals
+from perdure.worker.signals import ShutdownSignals
 from perdure.worker.usercode import user_traceback
 from perdure.worker.work import Failure, Work, describe_error
 
 
 def run_attempt(job: TrainJob | EvaluateJob, *, inline: bool) -> Reply:
-    with LeaveSignals() as leave, processes.variables_set(_cards(job, inline)):
+    with ShutdownSignals() as shutdown, processes.variables_set(_visible_devices(job, inline)):
         try:
             with contextlib.ExitStack() as afterwards:
-                _claim_and_work(job, _work_for(job, leave, afterwards, inline), leave, inline)
+                _claim_and_work(job, _work_for(job, shutdown, afterwards, inline), shutdown, inline)
         except (OSError, BadInput, Damaged) as error:
-            return Reply(error=str(error), out_of_room=out_of_room(error), signal=leave.number)
-        leave.poll()
-        return Reply(signal=None if leave.pausing else leave.number)
+            return Reply(error=str(error), out_of_room=out_of_room(error), signal=shutdown.number)
+        shutdown.poll()
+        return Reply(signal=None if shutdown.pausing else shutdown.number)
 
 
-def _cards(job: AttemptJob, inline: bool) -> dict[str, str]:
-    """A run sees its own cards and no others. Hiding them all from the user's own process could not be undone."""
-    finds_its_own = isinstance(job, EvaluateJob) and job.cuda  # NVML may show no card where its library does.
+def _visible_devices(job: AttemptJob, inline: bool) -> dict[str, str]:
+    """A run sees its own GPUs and no others. Hiding them all from the user's own process could not be undone."""
+    finds_its_own = isinstance(job, EvaluateJob) and job.cuda  # NVML may show no GPU where its library does.
     return {"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if job.gpus or not (inline or finds_its_own) else {}
 
 
-def _work_for(job: TrainJob | EvaluateJob, leave: LeaveSignals, afterwards: contextlib.ExitStack, inline: bool) -> Work:
+def _work_for(
+    job: TrainJob | EvaluateJob, shutdown: ShutdownSignals, afterwards: contextlib.ExitStack, inline: bool
+) -> Work:
     """Each is imported when it is needed, since a command's worker has no need of torch."""
     if isinstance(job, EvaluateJob):
         if job.evaluation.command is not None:
-            from perdure.worker.evaluate_command import EvaluatorCommandWork
+            from perdure.worker.evaluate_command import EvaluateCommandWork
 
-            return EvaluatorCommandWork(job, leave)
-        from perdure.worker.evaluate import EvaluatorWork
+            return EvaluateCommandWork(job, shutdown)
+        from perdure.worker.evaluate import EvaluateWork
 
-        return EvaluatorWork(job, leave)
+        return EvaluateWork(job, shutdown)
     run = RunFolder(Path(job.run))
     spec = run.spec()
     if spec.identity.command is not None:
-        return ProgramWork(job, run, spec, leave, inline=inline)
-    from perdure.worker.train import FunctionWork
+        return CommandWork(job, run, spec, shutdown, inline=inline)
+    from perdure.worker.train import TrainWork
 
-    return FunctionWork(job, run, spec, leave, afterwards, inline=inline)
+    return TrainWork(job, run, spec, shutdown, afterwards, inline=inline)
 
 
-def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals, inline: bool) -> None:
+def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, shutdown: ShutdownSignals, inline: bool) -> None:
     run = RunFolder(Path(job.run))
 
     # The claim fixes the step at which older attempts stop counting, so the checkpoint is opened before it. The journal
@@ -73,7 +75,7 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals
         resumed, warnings, damage = None, [], error
     journal, inbox = read_journal(history), Inbox(run)
     environment = work.environment()
-    if leave.poll() or _has_moved_on(history, job) or is_held(inbox.commands(), history):
+    if shutdown.poll() or _has_moved_on(history, job) or is_held(inbox.commands(), history):
         return
     owner = processes.Process.current()
     start = Start(
@@ -84,7 +86,7 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals
         return
 
     def on_superseded() -> None:
-        leave.asked = True
+        shutdown.asked = True
         if not inline:
             note("perdure: another attempt has taken this run over")
             os._exit(1)
@@ -92,10 +94,13 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals
     def report() -> Heartbeat:
         beat = work.report()
         if beat.steps is None and hold_step(inbox.commands()) == 0:
-            leave.pause()
+            shutdown.pause()
         return beat
 
-    with output_to(attempt / layout.LOG, inline=inline), Pulse(run, attempt, report, on_superseded) as pulse:
+    with (
+        output_to(attempt / layout.LOG, inline=inline),
+        HeartbeatThread(run, attempt, report, on_superseded) as heartbeat,
+    ):
         for warning in warnings:
             note(f"perdure: warning: {warning}")
         try:
@@ -103,8 +108,8 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, leave: LeaveSignals
                 raise Failure(str(damage), Cause.DAMAGE)
             outcome = _vouched_for(work.do(attempt, journal), job, run, inline)
         except BaseException as error:
-            outcome = _unfinished(error, job, run, work, leave)
-        files.write_json(attempt / layout.OUTCOME, dataclasses.replace(outcome, seconds=pulse.seconds))
+            outcome = _unfinished(error, job, run, work, shutdown)
+        files.write_json(attempt / layout.OUTCOME, dataclasses.replace(outcome, seconds=heartbeat.seconds))
     work.close(outcome)
 
 
@@ -126,10 +131,15 @@ def _vouched_for(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool
     return outcome
 
 
-def _unfinished(error: BaseException, job: AttemptJob, run: RunFolder, work: Work, leave: LeaveSignals) -> Outcome:
+def _unfinished(
+    error: BaseException, job: AttemptJob, run: RunFolder, work: Work, shutdown: ShutdownSignals
+) -> Outcome:
     report = work.report()
     if type(error).__name__ == "BdbQuit" and sys.stdin and sys.stdin.isatty():
-        leave.asked, leave.number = True, signal.SIGINT  # Quitting the debugger is like Ctrl-C, and is not retried.
+        shutdown.asked, shutdown.number = (
+            True,
+            signal.SIGINT,
+        )  # Quitting the debugger is like Ctrl-C, and is not retried.
     hung = isinstance(error, Failure) and error.cause is Cause.HUNG
     state, (cause, message) = State.FAILED, describe_error(error)
     if not isinstance(error, Failure | Interrupted | KeyboardInterrupt):
@@ -138,8 +148,8 @@ def _unfinished(error: BaseException, job: AttemptJob, run: RunFolder, work: Wor
     # A signal to a whole job also ends the function's own subprocesses, so an error that follows one is not its fault.
     if out_of_room(error) or not (isinstance(error, Interrupted) or files.has_room(run.path)):
         state, cause, message = State.INTERRUPTED, Cause.DISK, NO_ROOM
-    elif isinstance(error, Interrupted) or (leave.poll() and not hung):
-        asked = Cause.PAUSE if leave.pausing else Cause.SIGNAL
+    elif isinstance(error, Interrupted) or (shutdown.poll() and not hung):
+        asked = Cause.PAUSE if shutdown.pausing else Cause.SIGNAL
         state, cause, message = State.INTERRUPTED, error.cause if isinstance(error, Handover) else asked, ""
     what = {Cause.PAUSE: "paused", Cause.FORK: "replayed its parent"}.get(cause, state)
     unit = "step" if isinstance(job, TrainJob) else "episode"

@@ -19,7 +19,7 @@ from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.metrics import last_reported_step
 from perdure.store.records import Cause, Heartbeat, Outcome, Spec, State
 from perdure.worker.jobs import AttemptJob, TrainJob
-from perdure.worker.signals import LeaveSignals
+from perdure.worker.signals import ShutdownSignals
 from perdure.worker.work import MAX_RESULTS_BYTES, Failure, last_reported, plain_results
 
 RESULTS = "results.json"
@@ -30,12 +30,12 @@ STRAGGLER_SECONDS = 30
 LOOK_SECONDS = 0.2
 
 
-class ProgramWork:
-    def __init__(self, job: TrainJob, run: RunFolder, spec: Spec, leave: LeaveSignals, *, inline: bool) -> None:
+class CommandWork:
+    def __init__(self, job: TrainJob, run: RunFolder, spec: Spec, shutdown: ShutdownSignals, *, inline: bool) -> None:
         self._job = job
         self._run = run
         self._identity = spec.identity
-        self._leave = leave
+        self._shutdown = shutdown
         self._inline = inline
         self._attempt: AttemptFolder | None = None
 
@@ -60,7 +60,7 @@ class ProgramWork:
             command.substitute(identity.command, values),
             command.environment(identity, output, config_file),
         )
-        run_child(arguments, self._job, variables, self._leave, dumps=not self._inline)
+        run_child(arguments, self._job, variables, self._shutdown, dumps=not self._inline)
         step, last, skipped = last_reported(History(self._run))
         results = plain_results(_read_results(output / RESULTS))
         return Outcome(state=State.DONE, step=step, last=last, results=results, warnings=skipped)
@@ -92,7 +92,7 @@ def run_child(
     arguments: list[str],
     job: AttemptJob,
     variables: dict[str, str],
-    leave: LeaveSignals,
+    shutdown: ShutdownSignals,
     *,
     meanwhile: Callable[[], None] | None = None,
     dumps: bool = True,
@@ -101,26 +101,26 @@ def run_child(
     usual = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     usual |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}
     memory_kills = processes.memory_kills()
-    if leave.poll():
+    if shutdown.poll():
         raise Interrupted
     try:
         child = subprocess.Popen(arguments, cwd=job.root, env=usual | os.environ | variables)
     except OSError as error:
         raise Failure(f"{arguments[0]} cannot be started: {error.strerror}", Cause.CONFIG) from None
-    status = _wait_for(child, leave, meanwhile, dumps)
+    status = _wait_for(child, shutdown, meanwhile, dumps)
     # A shell gives 128 plus the signal that ended its last command.
     killed = status in (-processes.KILL_SIGNAL, 128 + processes.KILL_SIGNAL)
     if killed and processes.memory_kills() > memory_kills:
         raise Failure("killed for memory", Cause.MEMORY)
-    # Many programs save and exit 0 when they are told to leave, and that does not make them done.
-    if leave.poll() or -status in (processes.KILL_SIGNAL, *processes.LEAVE_SIGNALS):
+    # Many programs save and exit 0 when they are told to stop, and that does not make them done.
+    if shutdown.poll() or -status in (processes.KILL_SIGNAL, *processes.SHUTDOWN_SIGNALS):
         raise Interrupted
     if status:
         raise Failure(f"the command {processes.describe_exit(status)}")
 
 
 def _wait_for(
-    child: "subprocess.Popen[bytes]", leave: LeaveSignals, meanwhile: Callable[[], None] | None, dumps: bool
+    child: "subprocess.Popen[bytes]", shutdown: ShutdownSignals, meanwhile: Callable[[], None] | None, dumps: bool
 ) -> int:
     family: list[int] = []
     hung = False
@@ -139,8 +139,8 @@ def _wait_for(
         for pid in [*reversed(processes.descendants(child.pid)), child.pid]:
             processes.send(pid, signal.SIGABRT)
 
-    leave.on_signal = pass_on
-    if leave.asked:
+    shutdown.on_signal = pass_on
+    if shutdown.asked:
         child.terminate()
     if processes.DUMP_SIGNAL is not None and dumps:
         signal.signal(processes.DUMP_SIGNAL, dump)

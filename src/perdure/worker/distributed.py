@@ -27,7 +27,7 @@ from perdure.worker.work import Failure
 
 #: How long the ranks get to start and to meet.
 FORM_SECONDS = 300.0
-#: How long rank 0 gets to notice by itself that another has ended, and the others to leave when it has.
+#: How long rank 0 gets to notice by itself that another has ended, and the others to stop when it has.
 GRACE_SECONDS = 5.0
 
 
@@ -36,8 +36,8 @@ def join_group(scratch: Path, rank: int, size: int, device: torch.device) -> Non
     if not dist.is_initialized():
         # Ranks meet under this count, which torch leaves raised in a process where a group has failed to form.
         dist.distributed_c10d._world.group_count = 0
-    card = device if device.type == "cuda" else None
-    dist.init_process_group("nccl" if card else "gloo", store=store, rank=rank, world_size=size, device_id=card)
+    gpu = device if device.type == "cuda" else None
+    dist.init_process_group("nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=gpu)
     dist.all_reduce(torch.zeros(1, device=device))
 
 
@@ -61,7 +61,7 @@ class Rank:
     link: Link
 
 
-class Group:
+class RankGroup:
     def __init__(self, job: TrainJob, device: torch.device) -> None:
         self._job = job
         self._device = device
@@ -101,7 +101,7 @@ class Group:
 
     def _start(self, number: int) -> Rank:
         ours, theirs = socket.socketpair()
-        with processes.leave_signals_blocked(), theirs:  # Until it can take them.
+        with processes.shutdown_signals_blocked(), theirs:  # Until it can take them.
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "perdure.worker.rank", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
@@ -120,7 +120,7 @@ class Group:
             what = f"rank {rank.number} {processes.describe_exit(status)}"
             if status == -processes.KILL_SIGNAL and processes.memory_kills() > self._memory_kills:
                 return Failure(f"rank {rank.number} was killed for memory", Cause.MEMORY)
-            if -status in (processes.KILL_SIGNAL, *processes.LEAVE_SIGNALS):
+            if -status in (processes.KILL_SIGNAL, *processes.SHUTDOWN_SIGNALS):
                 return Interrupted(what)
             if not report.exists():
                 return Failure(what)
@@ -169,7 +169,7 @@ class Group:
         deadline = time.monotonic() + patience
         for rank in self._ranks:
             with contextlib.suppress(RankLost):
-                rank.link.send("leave")
+                rank.link.send("stop")
         for rank in self._ranks:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 rank.process.wait(max(0, deadline - time.monotonic()))

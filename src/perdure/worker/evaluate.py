@@ -21,8 +21,8 @@ from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.worker.jobs import EvaluateJob
 from perdure.worker.output import note
 from perdure.worker.scoring import Scoring, numbers_of
-from perdure.worker.signals import LeaveSignals
-from perdure.worker.torch_setup import Computing, load_function
+from perdure.worker.signals import ShutdownSignals
+from perdure.worker.torch_setup import TorchSetup, load_function
 from perdure.worker.usercode import UserCode, config_class
 from perdure.worker.work import Failure
 
@@ -30,13 +30,13 @@ from perdure.worker.work import Failure
 Describe = Callable[[WindowFile], dict[str, Any]]
 
 
-class EvaluatorWork(Scoring):
-    def __init__(self, job: EvaluateJob, leave: LeaveSignals) -> None:
-        super().__init__(job, leave)
-        self._computing = Computing(job)
+class EvaluateWork(Scoring):
+    def __init__(self, job: EvaluateJob, shutdown: ShutdownSignals) -> None:
+        super().__init__(job, shutdown)
+        self._torch = TorchSetup(job)
 
     def environment(self) -> dict[str, str]:
-        return self._computing.environment()
+        return self._torch.environment()
 
     def do(self, attempt: AttemptFolder, journal: list[Command]) -> Outcome:
         job = self._job
@@ -44,9 +44,9 @@ class EvaluatorWork(Scoring):
         self.begin(attempt)
         trained = RunFolder(Path(job.trained)) if job.trained else None
         main = (trained and trained.spec().identity.function) or job.evaluation.function
-        # Every score is durable, so there is nothing to wait for when it is told to leave.
-        with UserCode.of(Path(job.root), main) as code, self._computing.settings(), self._leave.raising(lambda: True):
-            describe = self._of_foreign() if trained is None else self._of_run(trained, code)
+        # Every score is durable, so there is nothing to wait for when it is told to stop.
+        with UserCode.of(Path(job.root), main) as code, self._torch.settings(), self._shutdown.raising(lambda: True):
+            describe = self._of_external() if trained is None else self._of_run(trained, code)
             evaluate, recorded = load_function(code, job.preload, job.evaluation.function, evaluator=True), None
             for file in self.todo:
                 try:
@@ -63,7 +63,7 @@ class EvaluatorWork(Scoring):
 
     def _evaluate(self, evaluate: Callable[..., Any], file: WindowFile, about: dict[str, Any]) -> Any:
         evaluation = self._job.evaluation
-        about |= {"episodes": evaluation.episodes, "seed": evaluation.seed, "device": self._computing.device}
+        about |= {"episodes": evaluation.episodes, "seed": evaluation.seed, "device": self._torch.device}
         snapshot: WindowSnapshot[Any] = WindowSnapshot(step=file.step, path=file.path, **about)
         seed_globals(evaluation.seed)  # For each, so that no score depends on which came before it.
         try:
@@ -74,7 +74,7 @@ class EvaluatorWork(Scoring):
         except Exception:
             note(f"perdure: the evaluator raised at step {file.step}")
             raise
-        if self._leave.poll():
+        if self._shutdown.poll():
             raise Interrupted  # It may have caught the signal, and returned early.
         return values
 
@@ -94,7 +94,7 @@ class EvaluatorWork(Scoring):
 
         return describe
 
-    def _of_foreign(self) -> Describe:
+    def _of_external(self) -> Describe:
         values = yamlfile.plain(yamlfile.load(Path(self._job.config_file))) if self._job.config_file else {}
         return lambda file: {
             "config": UntypedConfig(values),

@@ -17,7 +17,7 @@ from perdure.store.records import Cause, Outcome
 from perdure.worker.command import run_child
 from perdure.worker.jobs import EvaluateJob
 from perdure.worker.scoring import Scoring, numbers_in
-from perdure.worker.signals import LeaveSignals
+from perdure.worker.signals import ShutdownSignals
 from perdure.worker.work import Failure
 
 MAX_SUMMARY_BYTES = 100_000_000
@@ -100,9 +100,9 @@ def _models_in(path: Path) -> list[dict[str, Any]]:
     return models
 
 
-class EvaluatorCommandWork(Scoring):
-    def __init__(self, job: EvaluateJob, leave: LeaveSignals) -> None:
-        super().__init__(job, leave)
+class EvaluateCommandWork(Scoring):
+    def __init__(self, job: EvaluateJob, shutdown: ShutdownSignals) -> None:
+        super().__init__(job, shutdown)
         self._summaries: list[tuple[Path, int]] = []
         #: By its progress file: the checkpoints that it has passed, and the episodes into the next.
         self._passed = self._into = 0
@@ -116,14 +116,16 @@ class EvaluatorCommandWork(Scoring):
         self.begin(attempt)
         files.write_json(attempt / layout.SOURCES, command.scripts(evaluation.command, Path(job.root)))
         for file in self.todo:
-            if self._leave.poll():
+            if self._shutdown.poll():
                 raise Interrupted
             self.identify(file)
         exchange = Exchange(attempt, self.todo)
         config = yamlfile.load(Path(job.config_file)) if job.config_file else {}
         arguments = exchange.prepare(job.name, config, evaluation.episodes, evaluation.seed, cuda=job.cuda)
         try:
-            run_child([*evaluation.command, *arguments], job, {}, self._leave, meanwhile=lambda: self._look(exchange))
+            run_child(
+                [*evaluation.command, *arguments], job, {}, self._shutdown, meanwhile=lambda: self._look(exchange)
+            )
         except (Failure, Interrupted) as error:
             self._collect(exchange, ended=False)
             if isinstance(error, Failure) and error.cause is Cause.ERROR and (line := last_line(attempt / layout.LOG)):

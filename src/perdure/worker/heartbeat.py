@@ -17,7 +17,7 @@ INTERVAL = 1.0
 EARLY_INTERVAL = 0.2
 
 
-class Pulse:
+class HeartbeatThread:
     def __init__(
         self, run: RunFolder, attempt: AttemptFolder, report: Callable[[], Heartbeat], on_superseded: Callable[[], None]
     ) -> None:

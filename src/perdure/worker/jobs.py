@@ -32,7 +32,7 @@ class AttemptJob(Record):
     token: str
     preload: list[str]
     threads: int
-    #: The UUIDs of its cards.
+    #: The UUIDs of its GPUs.
     gpus: list[str]
     deterministic: bool
 
@@ -82,7 +82,7 @@ class Reply(Record):
 
     error: str | None = None
     out_of_room: bool = False
-    #: The leave signal that the worker saw.
+    #: The shutdown signal that the worker saw.
     signal: int | None = None
     #: A `ResolveJob`'s answer.
     resolved: dict[str, Any] = field(default_factory=dict)

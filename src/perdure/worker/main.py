@@ -27,7 +27,7 @@ def do_job(job: Job, *, inline: bool = False) -> Reply:
 
 
 def serve_and_exit(job: Job, lifeline: int, reply_to: int) -> NoReturn:
-    """Be a worker, in a new process that leads its own group and has the leave signals blocked."""
+    """Be a worker, in a new process that leads its own group and has the shutdown signals blocked."""
     status = 1
     try:
         processes.die_with(lifeline)
@@ -43,7 +43,7 @@ def serve_and_exit(job: Job, lifeline: int, reply_to: int) -> NoReturn:
 
 def shut_down() -> None:
     """The parts of Python's own exit that users' libraries rely on, without the slow teardown of every module."""
-    processes.block_leave_signals(True)
+    processes.block_shutdown_signals(True)
     watchdog = threading.Timer(EXIT_SECONDS, os._exit, [0])
     watchdog.daemon = True
     watchdog.start()

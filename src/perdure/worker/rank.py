@@ -13,19 +13,19 @@ from perdure.store import layout
 from perdure.store.layout import RunFolder
 from perdure.store.records import Cause
 from perdure.training.distributed import Link
-from perdure.training.follower import Follower
+from perdure.training.follower import FollowerRun
 from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.worker.distributed import is_echo, join_group
 from perdure.worker.jobs import TrainJob
 from perdure.worker.main import shut_down
 from perdure.worker.output import flush_open_files, note, output_to
-from perdure.worker.signals import LeaveSignals
-from perdure.worker.torch_setup import Computing, load_function
+from perdure.worker.signals import ShutdownSignals
+from perdure.worker.torch_setup import TorchSetup, load_function
 from perdure.worker.usercode import UserCode, config_class, user_traceback
 from perdure.worker.work import describe_error
 
 
-def follow(job: TrainJob, computing: Computing, link: Link) -> None:
+def follow(job: TrainJob, torch_setup: TorchSetup, link: Link) -> None:
     if link.receive()["what"] != "claimed":
         return
     run = RunFolder(Path(job.run))
@@ -34,10 +34,10 @@ def follow(job: TrainJob, computing: Computing, link: Link) -> None:
     with (
         output_to(run.attempt(job.number) / layout.LOG, inline=False),
         UserCode.of(Path(job.root), name) as code,
-        computing.settings(),
+        torch_setup.settings(),
     ):
         function = load_function(code, job.preload, name)
-        follower = Follower(run, computing.device, ConfigType(config_class(function)), link)
+        follower = FollowerRun(run, torch_setup.device, ConfigType(config_class(function)), link)
         seed_globals(follower.seed)
         with imports_draw_nothing():
             function(follower)
@@ -49,10 +49,10 @@ def main(link: Link) -> int:
     orders = link.receive()
     job, rank, scratch = TrainJob.parse(orders["job"]), orders["rank"], Path(orders["scratch"])
     try:
-        computing = Computing(job, rank)
-        join_group(scratch, rank, job.processes, computing.device)
+        torch_setup = TorchSetup(job, rank)
+        join_group(scratch, rank, job.processes, torch_setup.device)
         with contextlib.suppress(Interrupted):
-            follow(job, computing, link)
+            follow(job, torch_setup, link)
     except (Exception, SystemExit) as error:  # Rank 0 makes it the attempt's outcome.
         cause, message = describe_error(error)
         kind = "echo" if is_echo(error) else "diverged" if isinstance(error, Diverged) else cause
@@ -73,5 +73,5 @@ def _end_with_rank_0(lifeline: int) -> None:
 if __name__ == "__main__":
     threading.Thread(target=_end_with_rank_0, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with LeaveSignals():  # They are noted and no more: rank 0 says when to leave.
+    with ShutdownSignals():  # They are noted and no more: rank 0 says when to stop.
         os._exit(main(Link(int(sys.argv[1]))))

@@ -16,7 +16,7 @@ from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, WindowFile
 from perdure.store.records import Cause, Heartbeat, Outcome, State
 from perdure.worker.jobs import EvaluateJob
-from perdure.worker.signals import LeaveSignals
+from perdure.worker.signals import ShutdownSignals
 from perdure.worker.work import Failure
 
 MAX_METRICS = 1_000
@@ -29,9 +29,9 @@ MAX_DEPTH = 8
 class Scoring:
     """The snapshots to do, and the count of episodes so far. Each kind of evaluator adds `environment` and `do`."""
 
-    def __init__(self, job: EvaluateJob, leave: LeaveSignals) -> None:
+    def __init__(self, job: EvaluateJob, shutdown: ShutdownSignals) -> None:
         self._job = job
-        self._leave = leave
+        self._shutdown = shutdown
         self.todo = [WindowFile(Path(path), step, digest) for step, path, digest in job.snapshots]
         self.done: set[int] = set()
         self.warnings: list[str] = []

@@ -1,4 +1,4 @@
-"""The signals that ask a worker to save and leave."""
+"""The signals that ask a worker to save and stop."""
 
 import contextlib
 import os
@@ -12,10 +12,10 @@ from perdure import processes
 from perdure.errors import Interrupted
 
 
-class LeaveSignals:
+class ShutdownSignals:
     """A signal sets `asked`, and the loop acts on it at its next boundary."""
 
-    active: "LeaveSignals | None" = None
+    active: "ShutdownSignals | None" = None
 
     def __init__(self) -> None:
         self.asked = False
@@ -32,11 +32,11 @@ class LeaveSignals:
         self._inbox.setblocking(False)
         self._outbox.setblocking(False)
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in processes.heeded_signals()}
+            self._previous = {number: signal.signal(number, self._handle) for number in processes.handled_signals()}
             # Python reports signals here too, even after a library has replaced our handlers with its own.
             self._wakeup = signal.set_wakeup_fd(self._outbox.fileno(), warn_on_full_buffer=False)
-            LeaveSignals.active = self
-        processes.block_leave_signals(False)
+            ShutdownSignals.active = self
+        processes.block_shutdown_signals(False)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -46,8 +46,8 @@ class LeaveSignals:
         self._outbox.close()
 
     def _uninstall(self, handlers: dict[int, Any]) -> None:
-        if LeaveSignals.active is self:
-            LeaveSignals.active = None
+        if ShutdownSignals.active is self:
+            ShutdownSignals.active = None
             signal.set_wakeup_fd(self._wakeup)
             for number, handler in handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -75,7 +75,7 @@ class LeaveSignals:
 
     def pause(self) -> None:
         """From any thread: interrupt work that has no boundary at which to see that it is held."""
-        if LeaveSignals.active is self and not self.asked and not self.pausing:
+        if ShutdownSignals.active is self and not self.asked and not self.pausing:
             self.pausing = True
             processes.signal_main_thread(signal.SIGTERM)
 
@@ -92,7 +92,7 @@ _forking = threading.local()
 
 def _hold_signals() -> None:
     # A child that is terminated before it has dropped our handlers would swallow the signal.
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, processes.LEAVE_SIGNALS)
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, processes.SHUTDOWN_SIGNALS)
 
 
 def _release_signals() -> None:
@@ -101,8 +101,8 @@ def _release_signals() -> None:
 
 def _forget_in_child() -> None:
     # Otherwise a pool of the user's could never terminate its processes, and their signals would count as ours.
-    if (leave := LeaveSignals.active) is not None:
-        leave._uninstall(dict.fromkeys(leave._previous))
+    if (shutdown := ShutdownSignals.active) is not None:
+        shutdown._uninstall(dict.fromkeys(shutdown._previous))
     _release_signals()
 
 

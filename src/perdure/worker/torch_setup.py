@@ -27,9 +27,9 @@ def load_function(code: UserCode, preload: list[str], name: str, *, evaluator: b
     return code.function(name, "function", "snapshot") if evaluator else code.function(name, "train", "run")
 
 
-class Computing:
+class TorchSetup:
     def __init__(self, job: AttemptJob, rank: int | None = None) -> None:
-        """Each rank of a run with several has the card of its own number."""
+        """Each rank of a run with several has the GPU of its own number."""
         self._job = job
         self.device = torch.device("cpu" if not job.gpus else "cuda" if rank is None else f"cuda:{rank}")
         self.cuda = bool(job.gpus) and torch.cuda.is_available()

@@ -28,22 +28,22 @@ from perdure.training.loop import Loop, LoopRules, Phase
 from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.training.run import Run
 from perdure.training.steering import Steering
-from perdure.worker.distributed import GRACE_SECONDS, Group
+from perdure.worker.distributed import GRACE_SECONDS, RankGroup
 from perdure.worker.jobs import TrainJob
-from perdure.worker.signals import LeaveSignals
-from perdure.worker.torch_setup import Computing, load_function
+from perdure.worker.signals import ShutdownSignals
+from perdure.worker.torch_setup import TorchSetup, load_function
 from perdure.worker.usercode import UserCode, config_class
 from perdure.worker.verify import Probe
 from perdure.worker.work import Failure, last_reported, plain_results
 
 
-class FunctionWork:
+class TrainWork:
     def __init__(
         self,
         job: TrainJob,
         run: RunFolder,
         spec: Spec,
-        leave: LeaveSignals,
+        shutdown: ShutdownSignals,
         afterwards: contextlib.ExitStack,
         *,
         inline: bool,
@@ -51,11 +51,11 @@ class FunctionWork:
         self._job = job
         self._run = run
         self._spec = spec
-        self._leave = leave
+        self._shutdown = shutdown
         self._afterwards = afterwards
         self._inline = inline
-        self._computing = Computing(job, 0 if job.processes > 1 else None)
-        self._group: Group | None = None
+        self._torch = TorchSetup(job, 0 if job.processes > 1 else None)
+        self._group: RankGroup | None = None
         self._followers = Followers()
         #: Found before the claim, and recorded after it.
         self._refusal: Failure | None = None
@@ -65,7 +65,7 @@ class FunctionWork:
         self._recorded: Sources | None = None
 
     def environment(self) -> dict[str, str]:
-        return self._computing.environment() | {"processes": str(1 + len(self._followers.links))}
+        return self._torch.environment() | {"processes": str(1 + len(self._followers.links))}
 
     def open(self, history: History) -> tuple[int, list[str]]:
         self._resume, warnings = open_newest(history, skip=self._step_to_redo(history))
@@ -94,10 +94,10 @@ class FunctionWork:
             )
         if 1 in (saved_by, wanted):
             return [f"it runs in one process, not in {wanted}, as it did before"] if wanted > 1 else []
-        group = Group(self._job, self._computing.device)
+        group = RankGroup(self._job, self._torch.device)
         self._afterwards.callback(group.close)
         try:
-            self._group, self._followers = group, group.form(self._leave.poll)
+            self._group, self._followers = group, group.form(self._shutdown.poll)
         except Failure as error:
             group.close()
             if not fallback:
@@ -144,7 +144,7 @@ class FunctionWork:
         self._attempt = attempt
         if self._refusal is not None:
             raise self._refusal
-        with UserCode.of(Path(job.root), identity.function) as self._code, self._computing.settings():
+        with UserCode.of(Path(job.root), identity.function) as self._code, self._torch.settings():
             with self._interruptible(), self._together():
                 self._followers.tell("claimed")
                 function = load_function(self._code, job.preload, identity.function)
@@ -152,7 +152,7 @@ class FunctionWork:
             try:
                 with self._interruptible():
                     results, divergence = self._call(function, loop)
-                if loop.total is None and self._leave.poll():
+                if loop.total is None and self._shutdown.poll():
                     raise Interrupted  # It saw the signal and returned, which is not the same as being done.
                 digest, divergence = self._finish(loop, divergence)
             finally:
@@ -190,8 +190,8 @@ class FunctionWork:
             identity = dataclasses.replace(identity, config=complete(identity.config, assumed, kind.fields()[0], {})[0])
         steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
         goal = Goal.parse(self._spec.goal) if self._spec.goal else None
-        rules = LoopRules(job.every, job.keep, goal, identity.patience, self._computing.cuda, self._window)
-        loop = Loop(self._run, attempt, rules, resume, steering, self._leave, self._followers, self._record_sources)
+        rules = LoopRules(job.every, job.keep, goal, identity.patience, self._torch.cuda, self._window)
+        loop = Loop(self._run, attempt, rules, resume, steering, self._shutdown, self._followers, self._record_sources)
         loop.observer = None if job.probe is None else Probe(attempt, **job.probe)
         self._resume = None  # So that its mapped file is let go once it has been restored.
         return loop
@@ -199,7 +199,7 @@ class FunctionWork:
     def _call(self, function: Callable[..., Any], loop: Loop) -> tuple[dict[str, Any] | None, str | None]:
         """The results, and why it diverged if it did."""
         self._run.output.mkdir(exist_ok=True)
-        run: Run[Any] = Run(self._spec.identity, self._computing.device, self._run.output, loop)
+        run: Run[Any] = Run(self._spec.identity, self._torch.device, self._run.output, loop)
         seed_globals(run.seed)
         try:
             with imports_draw_nothing(), self._together():
@@ -220,7 +220,7 @@ class FunctionWork:
 
     def _interruptible(self) -> contextlib.AbstractContextManager[None]:
         # Before the loop there is nothing to save, and a function without one has no boundary to wait for.
-        return self._leave.raising(lambda: self._loop is None or self._loop.phase is Phase.SETUP)
+        return self._shutdown.raising(lambda: self._loop is None or self._loop.phase is Phase.SETUP)
 
     def _window(self, total: int) -> Collection[int]:
         if self._replay is not None:
@@ -263,7 +263,7 @@ class FunctionWork:
 
 
 def _differences(history: History, resumed: int, now: dict[str, str]) -> list[str]:
-    before = next(stretch for stretch in history.stretches if resumed <= stretch.last).start.environment
+    before = next(segment for segment in history.segments if resumed <= segment.last).start.environment
     changes = [f"{name} {before[name]} -> {value}" for name, value in now.items() if before.get(name, value) != value]
     flag = f"resumed at step {resumed} across a change ({listing(changes)}), so it may differ from an uninterrupted run"
     return [flag] if changes else []

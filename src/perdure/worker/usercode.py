@@ -133,8 +133,8 @@ class UserCode(importlib.abc.MetaPathFinder):
         file = self._root / place
         if not file.is_file():
             others = [os.path.relpath(other, self._root) for other in sorted(file.parent.glob("*.py"))]
-            mend = suggest(place, others) if others else f"Its path is relative to {self._root}."
-            raise BadInput(f'"{key}" names {place}, which is not there. {mend}')
+            hint = suggest(place, others) if others else f"Its path is relative to {self._root}."
+            raise BadInput(f'"{key}" names {place}, which is not there. {hint}')
         file = Path(os.path.normpath(file))
         top, parts = file.parent, [file.stem]
         while (top / "__init__.py").is_file() and top.name.isidentifier():
@@ -166,8 +166,8 @@ class UserCode(importlib.abc.MetaPathFinder):
             yield
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-                mend = "Install it." if key == "preload" else 'Install it, or name a file, as in "train.py:train".'
-                raise BadInput(f'"{key}" names the module {name}, which cannot be found. {mend}') from None
+                hint = "Install it." if key == "preload" else 'Install it, or name a file, as in "train.py:train".'
+                raise BadInput(f'"{key}" names the module {name}, which cannot be found. {hint}') from None
             if isinstance(error, BadInput) and name.startswith(_RECIPES):
                 raise  # A missing extra.
             raise BadInput(f'importing {name}, named by "{key}", failed:\n\n{user_traceback(error)}') from error

@@ -8,7 +8,7 @@ import socket
 from pathlib import Path
 
 import perdure
-from perdure.engines.devices import visible_cards
+from perdure.engines.devices import visible_gpus
 from perdure.engines.engine import Ended, Engine, Stop
 from perdure.engines.forkserver import ServerSetup
 from perdure.engines.local import local_engine
@@ -44,7 +44,7 @@ def run_on_node(
 ) -> Ended:
     os.environ.update(variables)
     try:
-        job = dataclasses.replace(job, gpus=visible_cards() if gpus else [])
+        job = dataclasses.replace(job, gpus=visible_gpus() if gpus else [])
         if gpus and not job.gpus:
             raise BadInput(f"Ray gave it a GPU on {socket.gethostname()}, but NVML finds none there")
     except BadInput as error:

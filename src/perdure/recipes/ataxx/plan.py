@@ -25,7 +25,7 @@ class Span(NamedTuple):
     last: int
 
 
-class Plan:
+class StepPlan:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._spans: list[Span] = []

@@ -8,7 +8,7 @@ import numpy as np
 
 from perdure.recipes.ataxx.config import Config
 from perdure.recipes.ataxx.matches import Players, moves_by_player, numbered_keys, openings
-from perdure.recipes.ataxx.replay import KEPT_MOVES, POSITION, Positions, Replay
+from perdure.recipes.ataxx.replay import KEPT_MOVES, POSITION, Positions, ReplayBuffer
 from perdure.recipes.ataxx.rules import finished
 from perdure.recipes.ataxx.states import GAPS, PLY, SEEN, THEM, US
 from perdure.recipes.kernels import Integers, kernel, key_of
@@ -23,7 +23,7 @@ class Practice:
 
     def __init__(self, config: Config, seed: int) -> None:
         self._config, self._game, self._key = config, config.game(), key_of(seed, 1)
-        self.training, self.validation = Replay(config.buffer), Replay(config.validation_positions)
+        self.training, self.validation = ReplayBuffer(config.buffer), ReplayBuffer(config.validation_positions)
         self.begun = 0
         self._counts: Counter[str] = Counter()
         self._keys = np.zeros(config.games, np.int64)

@@ -48,7 +48,7 @@ class Batch(NamedTuple):
         return (self.policy * surprise).sum(1).mean(), F.mse_loss(values.float(), self.values)
 
 
-class Replay:
+class ReplayBuffer:
     def __init__(self, size: int) -> None:
         self._ring = np.zeros(size, POSITION)
         #: How many it has been given in all.

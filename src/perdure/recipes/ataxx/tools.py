@@ -14,7 +14,7 @@ from perdure.recipes.ataxx.ladder import LEVELS, Opponent
 from perdure.recipes.ataxx.matches import Match, Player, varied_openings
 from perdure.recipes.ataxx.notation import fen_of, legal_moves, parse_fen
 from perdure.recipes.ataxx.states import Ataxx, ways_from
-from perdure.recipes.ataxx.uai import MAX_SIMULATIONS, Engine
+from perdure.recipes.ataxx.uai import MAX_SIMULATIONS, UaiEngine
 from perdure.recipes.kernels import key_of
 from perdure.recipes.selfplay.search import Search
 
@@ -123,7 +123,7 @@ def uai(
     campaign: tools.Campaign, run: Run, simulations: Simulations = 400, seed: tools.Seed = 0, dir: tools.Dir = None
 ) -> None:
     """Be an engine that speaks the Universal Ataxx Interface. --simulations is for a go with no limit."""
-    engine = Engine(_network(campaign, run, dir).judge, " ".join(["Perdure", *run.split()]), simulations, seed)
+    engine = UaiEngine(_network(campaign, run, dir).judge, " ".join(["Perdure", *run.split()]), simulations, seed)
     engine.serve(line.decode(errors="replace") for line in sys.stdin.buffer)
 
 

@@ -13,7 +13,7 @@ import perdure
 from perdure.recipes.ataxx.config import Config
 from perdure.recipes.ataxx.export import export
 from perdure.recipes.ataxx.network import Network
-from perdure.recipes.ataxx.plan import Plan
+from perdure.recipes.ataxx.plan import StepPlan
 from perdure.recipes.ataxx.practice import Practice
 from perdure.recipes.ataxx.replay import Batch, Positions
 from perdure.recipes.ataxx.roster import LEARNER, Roster, seat_learner, seat_teachers
@@ -37,7 +37,7 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
     )
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     update = perdure.Updater(optimizer, precision=config.precision)
-    plan, practice, players = Plan(config), Practice(config, run.seed), Roster(run, model)
+    plan, practice, players = StepPlan(config), Practice(config, run.seed), Roster(run, model)
     trials = Trials(run, plan, players, model, optimizer)
     run.log(parameters=sum(parameter.numel() for parameter in model.parameters()))
 

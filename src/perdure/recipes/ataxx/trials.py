@@ -10,7 +10,7 @@ import torch
 import perdure
 from perdure.recipes.ataxx.config import Config
 from perdure.recipes.ataxx.matches import Match, Players, varied_openings
-from perdure.recipes.ataxx.plan import Plan, Span
+from perdure.recipes.ataxx.plan import Span, StepPlan
 from perdure.recipes.kernels import key_of
 from perdure.recipes.selfplay import Gate, League
 
@@ -43,7 +43,7 @@ class Trials:
     def __init__(
         self,
         run: perdure.Run[Config],
-        plan: Plan,
+        plan: StepPlan,
         players: Players,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,

@@ -24,7 +24,7 @@ _LIMITS = ("movetime", "btime", "wtime", "binc", "winc", "movestogo", "nodes", "
 _LAG = 10
 
 
-class Engine:
+class UaiEngine:
     def __init__(self, network: Network, name: str, simulations: int, seed: int) -> None:
         self._network, self._name, self._simulations, self._seed = network, name, simulations, seed
         self._state, self._searches = parse_fen(START), 0

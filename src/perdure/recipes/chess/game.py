@@ -20,7 +20,7 @@ def perft(position: Position, depth: int) -> int:
     return rules.count_leaves(position, depth) if depth else 1
 
 
-class Game:
+class ChessGame:
     def __init__(self, max_ply: int = tokens.MAX_PLY, fen: str = START) -> None:
         self.moves: list[int] = []
         self._max_ply = min(max_ply, tokens.MAX_PLY)

@@ -9,7 +9,7 @@ import torch
 import perdure
 from perdure.recipes.chess import tokens
 from perdure.recipes.chess.config import Config
-from perdure.recipes.chess.game import Game
+from perdure.recipes.chess.game import ChessGame
 from perdure.recipes.chess.model import Decoder, Memory
 
 #: Games that are sampled at a time.
@@ -22,7 +22,7 @@ class Prediction(NamedTuple):
     legal: bool
 
 
-class Sample(NamedTuple):
+class SampledGame(NamedTuple):
     #: Up to the first illegal token, which is not among them.
     moves: list[str]
     #: The outcome's name, or "illegal".
@@ -40,7 +40,7 @@ class Player:
         self._model.load_state_dict(record.weights(which))
 
     def predict(self, moves: Sequence[str], top: int) -> list[Prediction]:
-        game = Game(self._max_ply)
+        game = ChessGame(self._max_ply)
         for move in moves:
             game.play(move)
         if game.outcome:
@@ -52,14 +52,14 @@ class Player:
             for token, chance in zip(likeliest, chances, strict=True)
         ]
 
-    def sample(self, games: int, temperature: float, seed: int) -> Iterator[Sample]:
+    def sample(self, games: int, temperature: float, seed: int) -> Iterator[SampledGame]:
         generator = torch.Generator().manual_seed(seed % (1 << 63))
         for first in range(0, games, SIDE_BY_SIDE):
             yield from self._sample(min(SIDE_BY_SIDE, games - first), temperature, generator)
 
-    def _sample(self, count: int, temperature: float, generator: torch.Generator) -> list[Sample]:
-        games = [Game(self._max_ply) for _ in range(count)]
-        illegal: dict[Game, str] = {}
+    def _sample(self, count: int, temperature: float, generator: torch.Generator) -> list[SampledGame]:
+        games = [ChessGame(self._max_ply) for _ in range(count)]
+        illegal: dict[ChessGame, str] = {}
         memory: Memory = []
         last = torch.full((count, 1), self._first)
         while any(not game.outcome and game not in illegal for game in games):
@@ -74,7 +74,7 @@ class Player:
                 else:
                     illegal[game] = tokens.NAMES[token]
         return [
-            Sample(
+            SampledGame(
                 [tokens.NAMES[move] for move in game.moves],
                 "illegal" if game in illegal else tokens.NAMES[game.outcome].strip("()"),
                 illegal.get(game),

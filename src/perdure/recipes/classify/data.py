@@ -10,7 +10,7 @@ import perdure
 from perdure.recipes.caches import cache_folder, stamp_of
 from perdure.recipes.classify import readers, splits
 from perdure.recipes.classify.config import Config
-from perdure.recipes.classify.sources import Source, find_source
+from perdure.recipes.classify.sources import DataSource, find_source
 from perdure.recipes.files import made_once
 
 #: Part of each cached folder's name. Raise it when a reader's output changes.
@@ -59,7 +59,7 @@ def load_data(config: Config, fold: int | None, folds: int | None) -> Data:
     )
 
 
-def cached(source: Source) -> readers.Arrays:
+def cached(source: DataSource) -> readers.Arrays:
     def store(folder: Path) -> None:
         for name, array in source.read().items():
             np.save(folder / f"{name}.npy", np.ascontiguousarray(array))

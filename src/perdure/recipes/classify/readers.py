@@ -153,7 +153,7 @@ def read_class_folders(folder: Path, size: int | None) -> Arrays:
             found = image_files(inner)
             if inner.name not in classes or not found:
                 problem = f"is not a class in {train[0]}" if found else "holds no images"
-                raise perdure.BadInput(f"{inner} {problem}. Mend it, or move it away.")
+                raise perdure.BadInput(f"{inner} {problem}. Fix it, or move it away.")
             paths += found
             labels += [classes.index(inner.name)] * len(found)
     x, y = _read_images(paths, size), np.array(labels)
@@ -173,7 +173,7 @@ def _read_images(paths: list[Path], size: int | None) -> np.ndarray:
                     image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
                 image = image.convert("RGB")
         except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise perdure.BadInput(f"{path} cannot be read as an image ({error}). Mend it, or move it away.") from None
+            raise perdure.BadInput(f"{path} cannot be read as an image ({error}). Fix it, or move it away.") from None
         pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR) if size else image).transpose(2, 0, 1)
         if index == 0:
             _within_limit(len(paths) * pixels.size, path.parent.parent)

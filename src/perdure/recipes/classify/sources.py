@@ -52,53 +52,53 @@ INSTALLED = {"fashion": Path("/usr/share/datasets/fashion-mnist")}
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     read: Callable[[], Arrays]
     #: The local files or folders whose change makes a cached copy out of date.
     paths: tuple[Path, ...] = ()
 
 
-def find_source(data: str, data_dir: str | None, image_size: int | None) -> Source:
+def find_source(data: str, data_dir: str | None, image_size: int | None) -> DataSource:
     """Looks at names only, so it is quick. Raises `BadInput`."""
     if data_dir is not None and data not in PUBLISHED:
         raise perdure.BadInput(f'"data_dir" is for {", ".join(PUBLISHED)}. For your own images, put the path in "data"')
     if data in PUBLISHED:
         folder = Path(data_dir).expanduser() if data_dir is not None else INSTALLED.get(data)
         if folder is None or (data_dir is None and not folder.is_dir()):
-            source = Source(data, lambda: PUBLISHED[data].read(_download(data)))
+            source = DataSource(data, lambda: PUBLISHED[data].read(_download(data)))
         elif not folder.is_dir():
             raise perdure.BadInput(
                 f'"data_dir" is "{data_dir}", which is not a folder. Correct it, or leave it out to download'
             )
         elif (paths := _published_files(data, folder)) is not None:
-            source = Source(data, partial(PUBLISHED[data].read, paths), tuple(paths))
+            source = DataSource(data, partial(PUBLISHED[data].read, paths), tuple(paths))
         elif (folder / "train").is_dir():
             return _class_folders(folder, image_size)
         else:
             wanted = ", ".join(PUBLISHED[data].files)
             raise perdure.BadInput(f'"data_dir" is "{folder}", which should hold {wanted}, packed or unpacked')
     elif data == "digits":
-        source = Source(data, readers.read_digits)
+        source = DataSource(data, readers.read_digits)
     elif (path := Path(data).expanduser()).is_dir() and data:
         return _class_folders(path, image_size)
     elif path.is_file():
         readers.npz_keys(path)
-        source = Source("npz", partial(readers.read_npz, path), (path,))
+        source = DataSource("npz", partial(readers.read_npz, path), (path,))
     else:
         near = difflib.get_close_matches(data, ["digits", *PUBLISHED], n=1)
-        mend = f'Did you mean "{near[0]}"?' if near else "A path is relative to the campaign file"
+        hint = f'Did you mean "{near[0]}"?' if near else "A path is relative to the campaign file"
         raise perdure.BadInput(
-            f'"data" is "{data}", which is not digits, mnist, fashion, cifar10, a folder or a file. {mend}'
+            f'"data" is "{data}", which is not digits, mnist, fashion, cifar10, a folder or a file. {hint}'
         )
     if image_size is not None:
         raise perdure.BadInput('"image_size" resizes images from class folders only. Leave it out')
     return source
 
 
-def _class_folders(folder: Path, image_size: int | None) -> Source:
+def _class_folders(folder: Path, image_size: int | None) -> DataSource:
     readers.split_folders(folder)
-    return Source(f"folders-{image_size}", partial(readers.read_class_folders, folder, image_size), (folder,))
+    return DataSource(f"folders-{image_size}", partial(readers.read_class_folders, folder, image_size), (folder,))
 
 
 def _published_files(data: str, folder: Path) -> list[Path] | None:

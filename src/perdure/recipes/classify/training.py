@@ -61,7 +61,7 @@ def fit(run: perdure.Run[Config], model: nn.Module, data: Data, best: dict[str, 
         strength = config.augmentation_strength if config.augmentation else 0.0
 
         model.train()
-        tally = Tally(model)
+        tally = MeanLoss(model)
         for rows in batches.rest_of_epoch():
             x, y = data.train.take(rows.numpy(), run.device)
             update(tally, (augment(x, style_for(config.data, x.shape[1]) if style == "auto" else style, strength), y))
@@ -80,7 +80,7 @@ def fit(run: perdure.Run[Config], model: nn.Module, data: Data, best: dict[str, 
     return val.accuracy
 
 
-class Tally:
+class MeanLoss:
     """A loss function that also keeps the means over all the images that it has seen."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -111,9 +111,9 @@ class Tally:
         return torch.bincount(true * classes + predicted, minlength=classes**2).view(classes, classes)
 
 
-def evaluate(model: nn.Module, split: Split, device: torch.device) -> Tally:
+def evaluate(model: nn.Module, split: Split, device: torch.device) -> MeanLoss:
     model.eval()
-    tally = Tally(model)
+    tally = MeanLoss(model)
     with torch.no_grad():
         for rows in np.array_split(split.rows, 1 + len(split.rows) // 256):
             tally(split.take(rows, device))

@@ -24,7 +24,7 @@ MASK = "action_mask"
 
 
 @dataclass(frozen=True)
-class Shape:
+class Spaces:
     """Agents that see or do less than the others are padded."""
 
     agents: int
@@ -101,7 +101,7 @@ class Team:
             found = " and ".join(sorted(kind.__name__ for kind in kinds))
             raise TypeError(f"its actions are {found}, and this recipe needs all Discrete or all Box")
         widths = [spaces.flatdim(space) for space in self._actions]
-        self.shape = Shape(
+        self.shape = Spaces(
             len(self._agents), max(map(spaces.flatdim, self._sights)), max(widths), kinds == {spaces.Discrete}
         )
         self._usable = np.arange(self.shape.action) < np.array(widths)[:, None]

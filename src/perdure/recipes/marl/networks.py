@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical, Distribution, Normal
 
-from perdure.recipes.marl.environments import Shape
+from perdure.recipes.marl.environments import Spaces
 
 
 class Moments(nn.Module):
@@ -57,7 +57,7 @@ def _with_identity(rows: Tensor) -> Tensor:
 class Actor(nn.Module):
     """It holds its own normaliser, so that its weights alone can play."""
 
-    def __init__(self, shape: Shape, hidden: int) -> None:
+    def __init__(self, shape: Spaces, hidden: int) -> None:
         super().__init__()
         self.discrete = shape.discrete
         self.moments = Moments(shape.observation)
@@ -95,7 +95,7 @@ class Actor(nn.Module):
 class Critic(nn.Module):
     """Each agent's value, in units of the returns' own spread, from what all agents see."""
 
-    def __init__(self, shape: Shape, hidden: int) -> None:
+    def __init__(self, shape: Spaces, hidden: int) -> None:
         super().__init__()
         self.returns = Moments()
         self.net = _perceptron(shape.agents * (shape.observation + 1), hidden, 1, 1.0)

@@ -17,7 +17,7 @@ SYNTHETIC = "SYNTHETIC.txt"
 _NAMED = 10
 
 
-class Split(NamedTuple):
+class ScanSplit(NamedTuple):
     training: list[str]
     validation: list[str]
     test: list[str]
@@ -31,9 +31,9 @@ class Collection(NamedTuple):
     fingerprint: str
     synthetic: bool
 
-    def split(self, fold: int) -> Split:
+    def split(self, fold: int) -> ScanSplit:
         """Fold k tests on subset k, and chooses its checkpoint on the next."""
-        split = Split([], [], [])
+        split = ScanSplit([], [], [])
         for scan, subset in self.subsets.items():
             {fold: split.test, (fold + 1) % FOLDS: split.validation}.get(subset, split.training).append(scan)
         return split

@@ -60,8 +60,8 @@ class Slot:
     extra: Any = None
 
 
-def unsaveable(path: str, what: str, mend: str) -> BadInput:
-    return BadInput(f'The state at "{path}" is {what}, which cannot be saved. {mend}')
+def unsaveable(path: str, what: str, hint: str) -> BadInput:
+    return BadInput(f'The state at "{path}" is {what}, which cannot be saved. {hint}')
 
 
 def join(path: str, key: object) -> str:
@@ -176,8 +176,8 @@ class _Encoder:
         for tag, kind in (("dtype", torch.dtype), ("device", torch.device), ("path", Path)):
             if isinstance(value, kind):
                 return {"t": tag, "text": str(value)}
-        mend = "Give its class state_dict and load_state_dict, or keep its values in a dict."
-        raise unsaveable(path, f"a {type(value).__qualname__}", mend)
+        hint = "Give its class state_dict and load_state_dict, or keep its values in a dict."
+        raise unsaveable(path, f"a {type(value).__qualname__}", hint)
 
     def keep(self, value: torch.Tensor, path: str) -> str:
         name = path.encode(errors="backslashreplace").decode()
@@ -252,7 +252,7 @@ _SIMPLE: dict[str, Callable[[dict[str, Any], Any], Any]] = {
 def _tensor(node: dict[str, Any], stored: torch.Tensor, to_cpu: bool) -> torch.Tensor:
     if node.get("complex"):
         stored = torch.view_as_complex(stored.clone())
-    # Saved on a card and resumed without one, it comes to the CPU; the change of device is flagged elsewhere.
+    # Saved on a GPU and resumed without one, it comes to the CPU; the change of device is flagged elsewhere.
     device = node.get("device", "cpu")
     if to_cpu or (device == "cuda" and not torch.cuda.is_available()):
         device = "cpu"

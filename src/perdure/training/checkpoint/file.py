@@ -111,7 +111,7 @@ def open_newest(history: History, skip: int | None = None) -> tuple[Checkpoint |
         else:
             warnings = [f"{problem}; resuming from step {file.step}" for problem in problems]
             return Checkpoint(file.step, state, about, file.path), warnings
-    if [stretch.start.token for stretch in history.stretches] == [forks.INHERITED]:
+    if [segment.start.token for segment in history.segments] == [forks.INHERITED]:
         return None, [f"{problem}; replaying the parent from its beginning" for problem in problems]
     if problems or (history.has_saved() and not found):
         raise Damaged(

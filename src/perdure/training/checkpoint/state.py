@@ -145,8 +145,8 @@ def _check_restorable(path: str, value: Any) -> None:
 
 def _refuse_loader(path: str, value: object) -> None:
     if isinstance(value, DataLoader) and not has_state_dict(value):
-        mend = "Use perdure.Batches(dataset, size=..., seed=run.seed), which resumes in mid-epoch."
-        raise unsaveable(path, "a DataLoader", mend)
+        hint = "Use perdure.Batches(dataset, size=..., seed=run.seed), which resumes in mid-epoch."
+        raise unsaveable(path, "a DataLoader", hint)
 
 
 def _beyond_state_dict(value: Any) -> dict[str, Any] | None:
