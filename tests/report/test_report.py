@@ -12,14 +12,16 @@ from markdown_it import MarkdownIt
 
 import perdure
 from harness import Project
+from perdure.campaign.api import index_of
 from perdure.report import formats, prose
-from perdure.report.groups import Choices, goal_for, members_of
+from perdure.report.groups import Choices
 from perdure.report.ranking import rank
+from perdure.results.groups import goal_for, members_of
 
 
 def ranked(project, *, all=False, **choices):
     campaign = perdure.load(project.file, all=all)
-    return rank(members_of(campaign), goal_for(campaign, choices.get("metric")), Choices(**choices))
+    return rank(members_of(index_of(campaign)), goal_for(index_of(campaign), choices.get("metric")), Choices(**choices))
 
 
 def groups(ranking):

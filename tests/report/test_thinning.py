@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from perdure.report.curves import Curves
 from perdure.report.thinning import Curve, band
+from perdure.results.record import stored
 from perdure.store.history import History
 
 
@@ -47,7 +48,7 @@ def test_following_a_run_through_a_kill_gives_each_step_once(project):
     driver = project.f(every=20).start(faults={26: "nap", 28: "gate"})
     project.at(28)
     project.saved(20)
-    curves, run = Curves(10_000, None), project.only()._run
+    curves, run = Curves(10_000, None), stored(project.only()).folder
     curves.follow(History(run))
     assert curves.by_name["loss"].line()["x"][:26] == list(range(1, 27))
     driver.kill()

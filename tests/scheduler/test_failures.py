@@ -9,7 +9,7 @@ import pytest
 
 from harness import bits
 from perdure import processes
-from perdure.scheduler.policy import Failed, retry_delay
+from perdure.scheduler.policy import Failed, RetryPolicy
 from perdure.store.records import Cause
 
 
@@ -34,7 +34,7 @@ def test_retries_run_out_without_progress(project, monkeypatch):
 
 
 def test_the_back_off_doubles_up_to_a_cap():
-    delays = [retry_delay([Failed(Cause.ERROR, 5)] * count, retries=11) for count in (1, 2, 3, 11, 12)]
+    delays = [RetryPolicy(11).retry_delay([Failed(Cause.ERROR, 5)] * count) for count in (1, 2, 3, 11, 12)]
     assert delays == [1, 2, 4, 300, None]
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agent.toolbox import CALL_SECONDS, Tool, tool_named
-from perdure.campaign.api import Campaign, load
-from perdure.config.goal import Goal
+from perdure.campaign.api import Campaign, index_of, load
 from perdure.errors import BadInput
+from perdure.results.index import RunIndex
+from perdure.results.record import as_json, stored
 from perdure.store import files, layout
 from perdure.store.records import State
 
@@ -79,19 +80,19 @@ class CampaignTools:
     def _answer(self, name: str, given: dict[str, Any], wait: float) -> dict[str, Any]:
         campaign = self._load()
         if name == "list_runs":
-            return _list_runs(campaign, **given)
+            return _list_runs(index_of(campaign), **given)
         run = campaign[given.pop("run")]
         if name == "get_run":
-            return run._json()
+            return as_json(run)
         if name == "get_metrics":
             rows = (row for row in run.rows() if row["step"] <= given.get("until_step", row["step"]))
             taken = (row for index, row in enumerate(rows) if index % given.get("every", 1) == 0)
             return {"rows": list(collections.deque(taken, given.get("rows", 50)))}
         if name == "get_logs":
-            attempts = run._run.attempts() if run._run else []
+            attempts = folder.attempts() if (folder := stored(run).folder) else []
             return {"text": files.tail(attempts[-1] / layout.LOG, 8000).decode(errors="replace") if attempts else ""}
         if name == "fork_run":
-            return campaign.fork(run.id, given.get("values"), at=given.get("at"), train=False)._json()
+            return as_json(campaign.fork(run.id, given.get("values"), at=given.get("at"), train=False))
         if name == "resume_run":
             return {"step": campaign.resume(run.id, by="mcp")}
         control = getattr(campaign, name.removesuffix("_run"))
@@ -103,10 +104,10 @@ class CampaignTools:
         self._threads.shutdown()
 
 
-def _list_runs(campaign: Campaign, state: str | None = None, offset: int = 0) -> dict[str, Any]:
-    if campaign._plan is None:
+def _list_runs(campaign: RunIndex, state: str | None = None, offset: int = 0) -> dict[str, Any]:
+    if campaign.plan is None:
         raise BadInput("This campaign has not been run yet. The user starts it with `perdure run`.")
     runs = [run for run in campaign if state in (None, run.state)]
-    metric = Goal.parse(campaign.goal).metric if campaign.goal else ""
+    metric = campaign.goal.metric if campaign.goal else ""
     page = [{key: getattr(run, key) for key in _BRIEF} | {"value": run.value(metric)} for run in runs[offset:][:_PAGE]]
-    return {"total": len(runs), "goal": campaign.goal, "steerable": campaign._plan.steerable, "runs": page}
+    return {"total": len(runs), "goal": campaign.plan.goal, "steerable": campaign.steerable, "runs": page}

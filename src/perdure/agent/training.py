@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from perdure.agent.tasks import TASKS, TuningTask, task_named
-from perdure.campaign.backends import Here, drive
-from perdure.campaign.session import Planned, planned, prepare
+from perdure.campaign.backends import LocalBackend
+from perdure.campaign.control import Control
+from perdure.campaign.session import Session
 from perdure.config.file import read_campaign
-from perdure.config.grid import Selection
 from perdure.config.values import Values
 from perdure.errors import BadInput, Damaged
 from perdure.formatting import suggest
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, is_finished
 from perdure.scheduler.progress import Progress
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
@@ -72,52 +72,53 @@ class EpisodeTraining:
         lines += [f"resources.gpus = {setup.gpus:g}", "", "[config]"]
         lines += [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in config.items() if value]
         self._text = "\n".join(lines) + "\n"
-        self._folder = CampaignFolder.of_file(self.file)
-        self._progress = Progress(bars=False, quiet=True)
         self._stack = contextlib.ExitStack()
-        self._plans: Planned | None = None
+        self._session: Session | None = None
         self._interrupted = False
 
-    def _started(self) -> Planned:
-        if self._plans is None:
+    def _started(self) -> Session:
+        if self._session is None:
             files.make_folder(self.file.parent)
             files.write_file(self.file, [self._text.encode()])
-            self._campaign_file = read_campaign(self.file)
-            planning = planned(self._campaign_file, self._folder, Selection(), {}, self._progress, inline=False)
-            self._plans = plans = self._stack.enter_context(planning)
-            prepare(self._folder, plans, plans.campaign(self._folder), [], "keep", self._progress)
+            file, folder = read_campaign(self.file), CampaignFolder.of_file(self.file)
+            self._session = self._stack.enter_context(Session.open(file, folder, Progress(bars=False, quiet=True)))
+            self._session.save_plan()
         if self._interrupted:
             raise Damaged("The episode was closed.")
-        return self._plans
+        return self._session
 
     def record(self) -> RunRecord:
-        return self._started().campaign(self._folder).runs[0]
+        return self._started().runs().runs[0]
+
+    def _control(self) -> Control:
+        index = self._started().runs()
+        return Control(index, index.runs[0].id, "agent", None)
 
     def steer(self, values: Values) -> None:
-        self._started().campaign(self._folder).steer(self.record().id, values, by="agent")
+        self._control().steer(values)
 
     def train_to(self, epoch: int) -> RunRecord:
-        self._started().campaign(self._folder).resume(self.record().id, by="agent")
+        self._control().resume()
         return self._drive(epoch)
 
     def finish(self) -> RunRecord:
         """End the loop where it is, so that the recipe scores its best weights."""
-        if State((run := self.record()).state).finished:
+        if is_finished(run := self.record()):
             return run
-        self._started().campaign(self._folder).stop(run.id, by="agent")
+        self._control().stop()
         return self._drive(None)
 
     def _drive(self, pause_after: int | None) -> RunRecord:
-        plans, file = self._started(), self._campaign_file
-        drive(file, self._folder, plans, Here(file, 1), self._progress, pause_after=pause_after)
+        session = self._started()
+        session.drive(LocalBackend(session.file, 1), session.runs(), pause_after=pause_after)
         if (run := self.record()).state not in (State.PAUSED, State.DONE, State.DIVERGED):
             raise Damaged(f"The training {run.state}: {run.error}")
         return run
 
     def interrupt(self) -> None:
         self._interrupted = True
-        if self._plans is not None:
-            self._plans.signals.number, self._plans.signals.at_once = signal.SIGTERM, True
+        if self._session is not None:
+            self._session.signals.number, self._session.signals.at_once = signal.SIGTERM, True
 
     def close(self) -> None:
         self._stack.close()

@@ -1,17 +1,18 @@
-"""A client's side of steering: it drops a command into a run's inbox, and waits for what becomes of it."""
+"""Steering, pausing and stopping a run: a command goes into its inbox, and its journal gives the answer."""
 
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from perdure.config.steering import Steerable, check_changes
+from perdure.config.steering import check_changes
 from perdure.config.values import as_data, flatten, too_deep
 from perdure.errors import BadInput
+from perdure.results.index import RunIndex
+from perdure.results.record import stored
 from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.inbox import Command, Inbox, Kind, earliest_change, hold_step, read_journal, send_command, whoever
-from perdure.store.layout import RunFolder
-from perdure.store.records import Spec, State
+from perdure.store.records import State
 from perdure.store.status import Status, read_status
 
 POLL_SECONDS = 0.05
@@ -23,19 +24,19 @@ class Control:
     The command is durable either way. One for a run that is not running waits in the inbox for its next attempt.
     """
 
-    def __init__(
-        self, spec: Spec, run: RunFolder, create: Callable[[], object], by: str | None, wait: float | None
-    ) -> None:
-        self._spec = spec
-        self._run = run
-        #: Makes the folder of a run that has not begun.
-        self._create = create
+    def __init__(self, index: RunIndex, wanted: str, by: str | None, wait: float | None) -> None:
+        record = index[wanted]
+        begun = stored(record).folder
+        self._index = index
+        self._spec = begun.spec() if begun else index.specs[record.id]
+        self._run = begun or index.folder.place(self._spec)
         self._by = by or whoever()
         self._wait = wait
 
-    def steer(self, values: Mapping[str, Any], steerable: Steerable) -> int | None:
+    def steer(self, values: Mapping[str, Any]) -> int | None:
         """The first step that uses the values."""
         history, status = self._unfinished("steered", needs_loop=True)
+        steerable = self._index.steerable
         plain = dict(values) if too_deep(dict(values)) else as_data(values)
         tables = {name: value for name, value in plain.items() if name not in steerable and not too_deep(value)}
         plain = {name: plain[name] for name in plain if name not in tables}
@@ -85,7 +86,7 @@ class Control:
 
     def _send(self, kind: Kind, **details: Any) -> Command:
         if not self._run.path.is_dir():
-            self._create()
+            self._index.folder.create(self._spec)  # The run has not begun.
         return send_command(self._run, kind, self._by, **details)
 
     def _next_change(self, history: History) -> int:

@@ -1,18 +1,17 @@
 """`perdure eval` on a campaign."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
-from perdure.campaign.api import Campaign
-from perdure.campaign.backends import Here, check_slots, drive
-from perdure.campaign.session import located, planned, prepare, unfinished_forks
+from perdure.campaign.backends import LocalBackend, check_slots
+from perdure.campaign.session import Session, locate_file
 from perdure.campaign.summary import window_advice
 from perdure.config.file import from_flags
 from perdure.config.grid import Selection
 from perdure.config.settings import Evaluate
 from perdure.formatting import counted, listing
-from perdure.results.record import RunRecord
+from perdure.results.index import RunIndex
+from perdure.results.record import RunRecord, is_finished, stored
 from perdure.results.stale import OnStale
 from perdure.results.windows import episodes_line, window_table
 from perdure.scheduler.progress import Progress
@@ -32,10 +31,10 @@ def evaluate_campaign(
     force: bool,
     stale: OnStale,
     inline: bool,
-) -> Campaign:
+) -> RunIndex:
     """`overrides` are keys of [evaluate], for this command alone."""
     check_slots(slots)
-    file, folder = located(path, dir)
+    file, folder = locate_file(path, dir)
     table = file.settings.evaluate
     if table is None and overrides.get("function") is None:
         raise file.error('it has no [evaluate] table. Add one, with function = "train.py:evaluate".')
@@ -43,23 +42,23 @@ def evaluate_campaign(
         raise file.error("a command has no snapshots. Give perdure eval a pattern of its checkpoints.")
     given = {key: value for key, value in overrides.items() if value is not None}
     evaluation = from_flags(Evaluate, (vars(table) if table else {}) | given, FLAGS).evaluation()
-    places = Here(file, 1 if inline else slots)
+    backend = LocalBackend(file, 1 if inline else slots)
     with (
         Progress(bars=not inline) as progress,
-        planned(file, folder, selection, {}, progress, inline=inline, evaluation=evaluation) as plans,
+        Session.open(file, folder, progress, selection, inline=inline, evaluation=evaluation) as session,
     ):
-        plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection, to_judge=True))
-        before = plans.campaign(folder)
-        if not any(run._run for run in before):
+        session.add_forks(selection, done=True)
+        before = session.runs()
+        if not any(stored(run).folder for run in before):
             raise file.error(f"none of these runs has begun in {folder.path}. Use perdure run first.")
-        prepare(folder, plans, before, [], stale, progress, windows_only=True, force=force, fill_missing=fill_missing)
-        now = plans.campaign(folder)
-        progress.say(f"{file.shown}: {counted(len(now), 'run')}. {episodes_line(now._windows.values())}")
-        drive(file, folder, plans, places, progress, now=now, train=False, fill_missing=fill_missing)
-    after = plans.campaign(folder)
+        session.prepare(before, [], stale, windows_only=True, force=force, fill_missing=fill_missing)
+        now = session.runs()
+        progress.say(f"{file.shown}: {counted(len(now), 'run')}. {episodes_line(now.windows.values())}")
+        session.drive(backend, now, train=False, fill_missing=fill_missing)
+    after = session.runs()
     outdated = {run.name for run in after if run.evaluation and run.evaluation["stale"]}
-    print(f"\n{window_table(after._windows, outdated)}", flush=True)
-    print(episodes_line(after._windows.values()), flush=True)
+    print(f"\n{window_table(after.windows, outdated)}", flush=True)
+    print(episodes_line(after.windows.values()), flush=True)
     _name_others(after.runs, progress)
     window_advice(after, str(path if dir is None else dir), progress)
     return after
@@ -68,5 +67,5 @@ def evaluate_campaign(
 def _name_others(runs: list[RunRecord], progress: Progress) -> None:
     if diverged := [run.name for run in runs if run.state == State.DIVERGED]:
         progress.say(f"\nDiverged, and so without a window: {listing(diverged, 10)}")
-    if unfinished := [f"{run.name} ({run.state})" for run in runs if not run._finished]:
+    if unfinished := [f"{run.name} ({run.state})" for run in runs if not is_finished(run)]:
         progress.say(f"\nNot finished, and so not evaluated: {listing(unfinished, 10)}")

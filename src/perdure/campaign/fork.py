@@ -5,68 +5,68 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.campaign.api import Campaign
-from perdure.campaign.backends import Here, drive
+from perdure.campaign.backends import LocalBackend
 from perdure.campaign.plan import resolve_configs
-from perdure.campaign.session import Planned, planned, prepare
-from perdure.campaign.summary import report
-from perdure.config.file import CampaignFile, read_campaign
-from perdure.config.grid import Selection, Variant, label
+from perdure.campaign.session import Session
+from perdure.campaign.summary import print_summary
+from perdure.config.file import read_campaign
+from perdure.config.grid import Variant, label
 from perdure.config.identity import Era, complete
 from perdure.config.steering import steered
 from perdure.config.values import Values, flatten, from_dotted
 from perdure.errors import BadInput
-from perdure.results.record import RunRecord
+from perdure.results.index import RunIndex
+from perdure.results.record import RunRecord, is_finished, stored
 from perdure.scheduler.progress import Progress
 from perdure.store import forks
 from perdure.store.history import History
 from perdure.store.inbox import read_journal, steered_values
-from perdure.store.layout import CampaignFolder
 from perdure.store.records import Spec, State
 
 
 def fork(
-    campaign: Campaign, parent: RunRecord, at: int | None, values: Mapping[str, Any], *, train: bool, force: bool
+    index: RunIndex, parent: RunRecord, at: int | None, values: Mapping[str, Any], *, train: bool, force: bool
 ) -> RunRecord:
     """The same arguments give the same fork, so after an interruption the same command goes on with it."""
-    if campaign._file is None:
-        raise BadInput(f"A fork needs the campaign file and its code, and {campaign.folder} has been moved from them.")
-    file, folder = read_campaign(campaign._file), CampaignFolder(campaign.folder)
-    if parent._run is None:
+    if index.file is None:
+        raise BadInput(
+            f"A fork needs the campaign file and its code, and {index.folder.path} has been moved from them."
+        )
+    file, folder = read_campaign(index.file), index.folder
+    if stored(parent).folder is None:
         raise BadInput(f"{parent.name} has not begun, so there is nothing to fork. Try other values with run --set.")
-    history, function = History(parent._run), parent._run.spec().identity.function
+    history = stored(parent).history()
+    function = history.run.spec().identity.function
     if function is None or function != file.settings.train:
         raise BadInput(f"{parent.name} does not use the campaign's training function, so it cannot be forked.")
     step, overrides = _checked_step(parent, history, at, values), from_dotted(values)
-    here = Here(file, 1) if train else None
-    with (
-        Progress(bars=True) as progress,
-        planned(file, folder, Selection(), {}, progress, inline=False, trains=train) as plans,
-    ):
-        spec = _fork_spec(file, plans, parent, history, step, overrides)
-        plans = dataclasses.replace(plans, chosen=dataclasses.replace(plans.chosen, variants=[]), forks=[spec])
-        view = functools.partial(plans.campaign, folder)
-        prepare(folder, plans, view(), view().runs if force else [], "keep", progress)
+    backend = LocalBackend(file, 1) if train else None
+    with Progress(bars=True) as progress, Session.open(file, folder, progress, trains=train) as session:
+        spec = _fork_spec(session, parent, history, step, overrides)
+        session.chosen, session.forks = dataclasses.replace(session.chosen, variants=[]), [spec]
+        before = session.runs()
+        session.prepare(before, before.runs if force else [])
         if spec.id not in folder.runs():
             folder.create(spec, functools.partial(forks.inherit, history, step))
-        if here is not None:
-            drive(file, folder, plans, here, progress)
+        if backend is not None:
+            session.drive(backend, session.runs())
+    after = session.runs()
     if train:
-        report(plans, view(), str(campaign._file), progress)
-    return view().runs[0]
+        print_summary(after, str(index.file), progress)
+    return after.runs[0]
 
 
 def _checked_step(parent: RunRecord, history: History, at: int | None, values: Mapping[str, Any]) -> int:
     if parent.steps is None and not parent.checkpoints:
         raise BadInput(f"{parent.name} has not looped over run.steps, so it has no state to fork.")
-    if parent._finished:
+    if is_finished(parent):
         last = parent.step - (parent.state == State.DIVERGED)
     else:
         logged = max((row["step"] for row in parent.rows()), default=0)
         last = max(logged, history.resume_step(), parent.step if parent.state == State.RUNNING else 0)
         last = last if parent.steps is None else min(last, parent.steps - 1)
     if at is None:
-        at = last if parent._finished else history.resume_step()
+        at = last if is_finished(parent) else history.resume_step()
     if not 1 <= at <= last:
         have = f"its steps 1 to {last}" if last else "no step yet"
         raise BadInput(f"{parent.name} cannot be forked at step {at}: it can be forked at {have}. Pass --at STEP.")
@@ -75,11 +75,9 @@ def _checked_step(parent: RunRecord, history: History, at: int | None, values: M
     return at
 
 
-def _fork_spec(
-    file: CampaignFile, plans: Planned, parent: RunRecord, history: History, step: int, overrides: Values
-) -> Spec:
+def _fork_spec(session: Session, parent: RunRecord, history: History, step: int, overrides: Values) -> Spec:
     spec = history.run.spec()
-    own = complete(spec.identity.config, history.run.assumed(), plans.fields, {})[0]
+    own = complete(spec.identity.config, history.run.assumed(), session.fields, {})[0]
     journal = steered_values(read_journal(history))
     eras = [*(spec.identity.lineage or []), Era(until=step, config=own, changes=list(map(list, journal)))]
     last = next(era for era in eras if era["until"] >= step)
@@ -90,7 +88,7 @@ def _fork_spec(
     layers = {"the parent's config": steered(last["config"], [values for _, values in changes]), "fork": overrides}
     name = ",".join([f"{parent.name}@{step}", *(label(path, value) for path, value in flatten(overrides))])
     variant = Variant(name, spec.experiment, [], layers, [], [], None)
-    (config,) = resolve_configs(file, [variant], plans.engine, plans.signals.check).configs
+    (config,) = resolve_configs(session.file, [variant], session.engine, session.signals.check).configs
     identity = dataclasses.replace(spec.identity, config=config, lineage=lineage)
     rows_until, rows = forks.rows_digest(history, step)
     origin = {"id": spec.id, "step": step, "rows_until": rows_until, "rows": rows}

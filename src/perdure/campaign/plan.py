@@ -13,7 +13,7 @@ from perdure import processes
 from perdure.config import command
 from perdure.config.file import CampaignFile
 from perdure.config.fingerprints import Sources
-from perdure.config.grid import Variant
+from perdure.config.grid import Selection, Variant
 from perdure.config.identity import complete, content_digest
 from perdure.config.settings import Settings
 from perdure.config.steering import Steerable
@@ -170,7 +170,7 @@ def make_plan(
         plan.variants.append(planned)
 
     existing = folder.runs()
-    planned_ids = {run.id for variant in plan.variants for run in variant.runs}
+    planned_ids = plan.ids()
     older, assumptions = _older_runs([run for id, run in existing.items() if id not in planned_ids], plan, resolved)
     for planned in plan.variants:
         for index, run in enumerate(planned.runs):
@@ -193,6 +193,16 @@ def _older_runs(runs: list[RunFolder], plan: Plan, resolved: Resolved) -> tuple[
             if now_assumed != assumed:
                 assumptions[run.assumed_file] = now_assumed
     return older, assumptions
+
+
+def selected(plan: Plan, variants: list[Variant], selection: Selection) -> Plan:
+    kept = [
+        dataclasses.replace(
+            planned, runs=[run for run in planned.runs if selection.admits(variant, run.fold, run.seed)]
+        )
+        for variant, planned in zip(variants, plan.variants, strict=True)
+    ]
+    return dataclasses.replace(plan, variants=[variant for variant in kept if variant.runs])
 
 
 def save_plan(folder: CampaignFolder, plan: Plan, assumptions: dict[Path, Any]) -> None:

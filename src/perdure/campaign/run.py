@@ -1,7 +1,6 @@
 """`perdure run`."""
 
 import contextlib
-import dataclasses
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,17 +8,18 @@ from pathlib import Path
 from typing import Any, get_args
 
 from perdure.campaign.api import Campaign
-from perdure.campaign.backends import Here, OnSlurm, Placement, Where, drive
+from perdure.campaign.backends import Backend, EngineFlags, LocalBackend, SlurmBackend
 from perdure.campaign.mirrors import Mirrors
-from perdure.campaign.session import folder_for, planned, prepare, unfinished_forks
-from perdure.campaign.summary import report
+from perdure.campaign.session import Session, folder_for
+from perdure.campaign.summary import print_summary
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import Selection
 from perdure.config.values import from_dotted
 from perdure.engines.devices import visible_gpus
 from perdure.errors import BadInput
 from perdure.formatting import counted, suggest, table
-from perdure.results.record import RunRecord
+from perdure.results.index import RunIndex
+from perdure.results.record import RunRecord, is_complete, is_finished, stored
 from perdure.results.stale import OnStale
 from perdure.scheduler.progress import Progress
 from perdure.slurm.submit import show_draft
@@ -59,62 +59,66 @@ def run_campaign(
         )
     if stale not in (options := get_args(OnStale)):
         raise BadInput(f'--stale cannot be "{stale}". {suggest(stale, options)}')
-    where = Where(engine, slots, inline, detach)
+    flags = EngineFlags(engine, slots, inline, detach)
     campaign_file = read_campaign(Path(file))
     if pause_after is not None and (pause_after < 1 or campaign_file.settings.train is None):
         raise BadInput("--pause-after takes a step from 1, and needs a function that loops over run.steps.")
     folder = folder_for(campaign_file, dir)
-    selection = Selection(_several(groups), _several(exp), _several(folds), _several(seeds))
-    placement = None if dry_run else where.placement(campaign_file, folder)
+    selection = Selection(_as_list(groups), _as_list(exp), _as_list(folds), _as_list(seeds))
+    backend = None if dry_run else flags.backend(campaign_file, folder)
     shown = campaign_file.shown if dir is None else str(dir)
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Progress(bars=not inline))
         mirrors = stack.enter_context(Mirrors(campaign_file, folder, progress))
         if not dry_run:
             mirrors.open(pull=pull)  # Before planning, which looks for older runs that still count.
-        overrides, here = from_dotted(set or {}), isinstance(placement, Here)
-        plans = stack.enter_context(
-            planned(campaign_file, folder, selection, overrides, progress, inline=inline, trains=here)
+        overrides, local = from_dotted(set or {}), isinstance(backend, LocalBackend)
+        session = stack.enter_context(
+            Session.open(campaign_file, folder, progress, selection, overrides, inline=inline, trains=local)
         )
         if not set:
-            plans = dataclasses.replace(plans, forks=unfinished_forks(folder, plans, selection))
-        before = plans.campaign(folder)
-        redo = [run for run in before if run._run and not run.parent and (force or (stale == "rerun" and run.stale))]
-        if placement is None:
-            print(_intentions(before, redo))
+            session.add_forks(selection)
+        before = session.runs()
+        begun = (run for run in before if stored(run).folder and not run.parent)
+        redo = [run for run in begun if force or (stale == "rerun" and run.stale)]
+        if backend is None:
+            print(_dry_run_table(before, redo))
             if campaign_file.settings.mirror.hub and pull:
                 progress.say("note: a real run would first fetch what the Hub has, which this has not looked at")
             if engine == "slurm":
                 again = {run.id for run in redo}
-                count = sum(run.id in again or not (run._accounted_for or run.job) for run in before)
+                count = sum(run.id in again or not (is_complete(run, allow_missing=True) or run.job) for run in before)
                 show_draft(campaign_file, folder, count, slots, progress)
-            return before
-        prepare(folder, plans, before, redo, stale, progress, fill_missing=fill_missing)
-        now = plans.campaign(folder) if redo or stale != "keep" else before
-        _announce(campaign_file, now, placement, progress)
-        runs = _safe_to_begin(now, progress) if mirrors.in_doubt else now.runs
+            return Campaign(before)
+        session.prepare(before, redo, stale, fill_missing=fill_missing)
+        now = session.runs() if redo or stale != "keep" else before
+        _announce(campaign_file, now, backend, progress)
+        only = _safe_to_begin(now, progress) if mirrors.in_doubt else None
         mirrors.begin()
         try:
-            flags: dict[str, Any] = {"take_over": take_over, "pause_after": pause_after, "fill_missing": fill_missing}
-            drive(campaign_file, folder, plans, placement, progress, now=runs, **flags)
+            session.drive(
+                backend, now, only=only, take_over=take_over, pause_after=pause_after, fill_missing=fill_missing
+            )
         finally:
-            mirrors.finish(plans.signals, shlex.quote(shown))
-    after = plans.campaign(folder)
-    after._unmirrored = mirrors.behind and campaign_file.settings.mirror.strict
+            mirrors.finish(session.signals, shlex.quote(shown))
+    after = session.runs()
+    after.mirrors_behind = mirrors.behind and campaign_file.settings.mirror.strict
     if detach and any(run.job for run in after):
-        progress.say(f"{after._states}. Use perdure status {shlex.quote(shown)}, or run without --detach to watch.")
+        progress.say(
+            f"{after.state_counts}. Use perdure status {shlex.quote(shown)}, or run without --detach to watch."
+        )
     else:
-        report(plans, after, shown, progress)
-    return after
+        print_summary(after, shown, progress)
+    return Campaign(after)
 
 
-def _several(values: Any) -> list[Any]:
+def _as_list(values: Any) -> list[Any]:
     return [values] if isinstance(values, str | int) else list(values)
 
 
-def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
+def _dry_run_table(campaign: RunIndex, redo: list[RunRecord]) -> str:
     again = {run.id for run in redo}
-    todo = [run for run in campaign if run.id in again or not run._finished]
+    todo = [run for run in campaign if run.id in again or not is_finished(run)]
 
     def verb(run: RunRecord) -> str:
         if run.id in again:
@@ -125,27 +129,29 @@ def _intentions(campaign: Campaign, redo: list[RunRecord]) -> str:
 
     listed = table(["would", "run", "id"], [[verb(run), run.name, run.id] for run in todo]) + "\n" if todo else ""
     stale = sum(run.stale for run in campaign if run.id not in again)
-    unjudged = sum(run._finished and not run._accounted_for for run in campaign if run.id not in again)
-    tail = f"; {stale:,} stale" * bool(stale) + f"; {unjudged:,} to evaluate" * bool(unjudged) + "."
-    return f"{listed}{counted(len(todo), 'run')} to train, {len(campaign) - len(todo):,} finished{tail}"
+    unevaluated = sum(
+        is_finished(run) and not is_complete(run, allow_missing=True) for run in campaign if run.id not in again
+    )
+    tail = "".join(f"; {count:,} {what}" for count, what in ((stale, "stale"), (unevaluated, "to evaluate")) if count)
+    return f"{listed}{counted(len(todo), 'run')} to train, {len(campaign) - len(todo):,} finished{tail}."
 
 
-def _safe_to_begin(campaign: Campaign, progress: Progress) -> list[RunRecord]:
+def _safe_to_begin(campaign: RunIndex, progress: Progress) -> list[RunRecord]:
     """While the Hub cannot be read, it may hold the work of any run that has none here."""
-    safe = [run for run in campaign if run._finished or run.checkpoints or (run.step and run.steps is None)]
+    safe = [run for run in campaign if is_finished(run) or run.checkpoints or (run.step and run.steps is None)]
     if held := len(campaign) - len(safe):
         progress.say(f"{counted(held, 'run')} would start from step 0, and will not. Try again, or pass --no-pull.")
     return safe
 
 
-def _announce(file: CampaignFile, campaign: Campaign, placement: Placement, progress: Progress) -> None:
-    settings, todo = file.settings, [run for run in campaign if not run._finished]
-    at_once = f", {min(placement.at_once, len(todo))} at a time" if todo and placement.at_once else ""
+def _announce(file: CampaignFile, campaign: RunIndex, backend: Backend, progress: Progress) -> None:
+    settings, todo = file.settings, [run for run in campaign if not is_finished(run)]
+    at_once = f", {min(backend.at_once, len(todo))} at a time" if todo and backend.at_once else ""
     counts = f"{counted(len(campaign), 'run')}, {len(campaign) - len(todo):,} finished, {len(todo):,} to train"
     progress.say(f"{file.shown}: {counts}{at_once}")
-    if (queued := sum(run.state == State.QUEUED for run in todo)) and not isinstance(placement, OnSlurm):
+    if (queued := sum(run.state == State.QUEUED for run in todo)) and not isinstance(backend, SlurmBackend):
         progress.say(f"note: {queued:,} of them wait for Slurm. To leave them there, stop this and add --engine slurm.")
-    if todo and isinstance(placement, Here) and "gpus" not in settings.resources.model_fields_set:
+    if todo and isinstance(backend, LocalBackend) and "gpus" not in settings.resources.model_fields_set:
         with contextlib.suppress(BadInput):
             if visible_gpus():
                 progress.say('note: training on the CPU. To use this machine\'s GPUs, set "gpus" under [resources].')

@@ -1,29 +1,34 @@
-"""What every command that trains does first: read the file, start an engine, and plan."""
+"""What every command that trains or evaluates works with: the campaign file, its folder, its plan and an engine."""
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from perdure.campaign.api import Campaign, load
-from perdure.campaign.plan import doubtful_keys, input_digests, make_plan, resolve_configs, save_plan
+from perdure.campaign.backends import Backend, Workload
+from perdure.campaign.plan import doubtful_keys, input_digests, make_plan, resolve_configs, save_plan, selected
 from perdure.config.file import CampaignFile, read_campaign
-from perdure.config.grid import Selection, expand
+from perdure.config.grid import EVERYTHING, Selection, expand
 from perdure.config.values import KeyPath, Values
 from perdure.config.window import Evaluation
 from perdure.engines.engine import Engine
 from perdure.engines.inline import InlineEngine
+from perdure.engines.local import start_engine
 from perdure.errors import BadInput, Damaged, out_of_room
 from perdure.formatting import counted, listing
-from perdure.results.record import RunRecord
+from perdure.results.index import RunIndex, locate, read_folder
+from perdure.results.record import RunRecord, is_complete, is_finished, stored
 from perdure.results.stale import OnStale, accept, refresh_evaluation
-from perdure.scheduler.driver import start_engine
+from perdure.scheduler.policy import RetryPolicy
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
+from perdure.scheduler.tasks import RunOptions, Task, TrainTask, window_task
+from perdure.slurm.queue import SlurmQueue
 from perdure.store.evaluations import read_window
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
@@ -33,141 +38,170 @@ from perdure.store.status import read_status
 from perdure.thermal.cooling import limits_of
 
 
-@dataclass(frozen=True)
-class Planned:
-    engine: Engine
+@dataclass
+class Session:
+    file: CampaignFile
+    folder: CampaignFolder
+    progress: Progress
     signals: DriverSignals
-    #: The whole file, which is what gets stored.
+    engine: Engine
+    #: The plan of the whole file, which is what gets stored, and the files to write for older runs with it.
     whole: Plan
-    #: With the overrides, and only what was selected.
-    chosen: Plan
     assumptions: dict[Path, Any]
+    #: The plan with the overrides, and with only what was selected.
+    chosen: Plan
     #: The paths of the config's fields.
     fields: list[KeyPath]
     #: The forks to train beside the chosen runs.
     forks: list[Spec] = dataclasses.field(default_factory=list)
 
+    @classmethod
+    @contextlib.contextmanager
+    def open(
+        cls,
+        file: CampaignFile,
+        folder: CampaignFolder,
+        progress: Progress,
+        selection: Selection = EVERYTHING,
+        overrides: Values | None = None,
+        *,
+        inline: bool = False,
+        trains: bool = True,
+        evaluation: Evaluation | None = None,
+    ) -> Iterator[Self]:
+        """All bad input is refused by the time this yields, and nothing has been written.
+
+        `evaluation` replaces the file's own, for the chosen runs alone. Unless its engine `trains`, it starts sooner.
+        """
+        evaluation = evaluation or file.settings.evaluation
+        limits_of(file)
+        variants = expand(file)
+        overridden = expand(file, overrides) if overrides else variants
+        selection.check(file, overridden)
+        inputs = input_digests(file, folder)
+        with DriverSignals() as signals:
+            engine = InlineEngine() if inline else start_engine(file, progress.say, signals.check, trains=trains)
+            with contextlib.closing(engine):
+                resolved = resolve_configs(
+                    file, variants, engine, signals.check, evaluation.function if evaluation else None
+                )
+                whole, assumptions = make_plan(file, folder, variants, resolved, inputs)
+                for note in [] if resolved.fields else doubtful_keys(file, variants, overrides or {}):
+                    progress.say(f"note: {note}")
+                chosen = whole
+                if overrides:
+                    resolved = resolve_configs(file, overridden, engine, signals.check)
+                    chosen, _ = make_plan(file, folder, overridden, resolved, inputs)
+                chosen = dataclasses.replace(selected(chosen, overridden, selection), evaluation=evaluation)
+                signals.check()
+                yield cls(file, folder, progress, signals, engine, whole, assumptions, chosen, resolved.fields)
+
     def specs(self) -> dict[str, Spec]:
         return self.chosen.specs() | {spec.id: spec for spec in self.forks}
 
-    def campaign(self, folder: CampaignFolder) -> Campaign:
-        return Campaign(folder, self.chosen, also=[spec.id for spec in self.forks])
+    def runs(self) -> RunIndex:
+        """The chosen runs and the forks, read anew."""
+        return RunIndex(
+            self.folder, self.chosen, SlurmQueue(self.folder).with_job, also=[spec.id for spec in self.forks]
+        )
 
+    def add_forks(self, selection: Selection, *, done: bool = False) -> None:
+        """Those with work left, or else all that are `done`. One that has failed is left to `fork` to try again.
 
-@contextlib.contextmanager
-def planned(
-    file: CampaignFile,
-    folder: CampaignFolder,
-    selection: Selection,
-    overrides: Values,
-    progress: Progress,
-    *,
-    inline: bool,
-    trains: bool = True,
-    evaluation: Evaluation | None = None,
-) -> Iterator[Planned]:
-    """All bad input is refused by the time this yields, and nothing has been written.
+        A fork is selected with its parent.
+        """
+        planned, chosen, evaluation = self.whole.ids(), self.chosen.ids(), self.chosen.evaluation
+        everything = not any(vars(selection).values())
+        for id, run in self.folder.runs().items():
+            with contextlib.suppress(Damaged):
+                spec = None if id in planned else run.spec()
+                if spec and spec.parent and spec.identity.function == self.whole.function:
+                    status = read_status(history := History(run))
+                    if status.state is State.DONE:
+                        needed = done or bool(evaluation and read_window(history, status, evaluation).missing)
+                    else:
+                        needed = not done and status.state not in (State.DIVERGED, State.FAILED)
+                    if needed and (everything or spec.parent["id"] in chosen):
+                        self.forks.append(spec)
 
-    `evaluation` replaces the file's own, for the chosen runs alone. Unless its engine `trains`, it starts sooner.
-    """
-    settings = file.settings
-    evaluation = evaluation or settings.evaluation
-    limits_of(file)
-    variants = expand(file)
-    trial = expand(file, overrides) if overrides else variants
-    selection.check(file, trial)
-    inputs = input_digests(file, folder)
-    with DriverSignals() as signals:
-        engine = InlineEngine() if inline else start_engine(file, progress, signals, trains=trains)
-        with contextlib.closing(engine):
-            resolved = resolve_configs(
-                file, variants, engine, signals.check, evaluation.function if evaluation else None
+    def save_plan(self) -> None:
+        """It waits for room on a full disk."""
+        for tries in itertools.count():
+            try:
+                save_plan(self.folder, self.whole, self.assumptions)
+                break
+            except OSError as error:
+                if not out_of_room(error):
+                    raise
+            if not tries:
+                self.progress.disk_is_full(self.folder.path)
+            time.sleep(1)
+            self.signals.check()
+
+    def prepare(
+        self,
+        before: RunIndex,
+        redo: Sequence[RunRecord] = (),
+        stale: OnStale = "keep",
+        *,
+        windows_only: bool = False,
+        force: bool = False,
+        fill_missing: bool = False,
+    ) -> None:
+        """Save the plan, set `redo` aside, and do what `stale` says to the rest. `force` is for the evaluations."""
+        if running := [run.name for run in redo if run.state == State.RUNNING]:
+            raise BadInput(
+                f"A run cannot be set aside while it is running: {listing(running)}. Use perdure pause first."
             )
-            whole, assumptions = make_plan(file, folder, variants, resolved, inputs)
-            for note in [] if resolved.fields else doubtful_keys(file, variants, overrides):
-                progress.say(f"note: {note}")
-            chosen = whole
-            if overrides:
-                resolved = resolve_configs(file, trial, engine, signals.check)
-                chosen, _ = make_plan(file, folder, trial, resolved, inputs)
-            kept = [
-                dataclasses.replace(
-                    planned, runs=[r for r in planned.runs if selection.admits(variant, r.fold, r.seed)]
+        again = {run.id for run in redo}
+        kept = [(run, stored(run)) for run in before if run.id not in again]
+        for run, on_disk in () if fill_missing else kept:
+            anew = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
+            if anew and on_disk.window and set(on_disk.window.means) - set(on_disk.window.saved):
+                raise BadInput(
+                    f"{run.name} cannot be evaluated anew, since its snapshots are gone. Add --fill-missing."
                 )
-                for variant, planned in zip(trial, chosen.variants, strict=True)
-            ]
-            chosen = dataclasses.replace(
-                chosen, variants=[variant for variant in kept if variant.runs], evaluation=evaluation
-            )
-            signals.check()
-            yield Planned(engine, signals, whole, chosen, assumptions, resolved.fields)
+        self.save_plan()
+        if moved := [self.folder.set_aside(folder) for run in redo if (folder := stored(run).folder)]:
+            self.progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
+        for run, on_disk in kept:
+            if stale == "accept" and run.stale and on_disk.folder and not windows_only:
+                accept(on_disk.folder, on_disk.history().sources(), before.code)
+            if on_disk.window is not None:
+                refresh_evaluation(self.folder, on_disk.window, before.code, stale, force=force)
 
-
-def unfinished_forks(
-    folder: CampaignFolder, plans: Planned, selection: Selection, *, to_judge: bool = False
-) -> list[Spec]:
-    """A fork is selected with its parent. One that has failed is left to `fork` to try again.
-
-    With `to_judge`, those that are done instead.
-    """
-    planned_ids = {run.id for variant in plans.whole.variants for run in variant.runs}
-    chosen = {run.id for variant in plans.chosen.variants for run in variant.runs}
-    everything, forks = not any(vars(selection).values()), []
-    for id, run in folder.runs().items():
-        with contextlib.suppress(Damaged):
-            spec = None if id in planned_ids else run.spec()
-            if spec and spec.parent and spec.identity.function == plans.whole.function:
-                wanted = everything or spec.parent["id"] in chosen
-                status, evaluation = read_status(history := History(run)), plans.chosen.evaluation
-                if status.state is State.DONE:
-                    needed = to_judge or bool(evaluation and read_window(history, status, evaluation).missing)
-                else:
-                    needed = not to_judge and status.state not in (State.DIVERGED, State.FAILED)
-                forks += [spec] if wanted and needed else []
-    return forks
-
-
-def prepare(
-    folder: CampaignFolder,
-    plans: Planned,
-    before: Campaign,
-    redo: list[RunRecord],
-    stale: OnStale,
-    progress: Progress,
-    *,
-    windows_only: bool = False,
-    force: bool = False,
-    fill_missing: bool = False,
-) -> None:
-    """Store the plan, and set aside or accept what the flags say. `force` is for the evaluations."""
-    if running := [run.name for run in redo if run.state == State.RUNNING]:
-        raise BadInput(f"A run cannot be set aside while it is running: {listing(running)}. Use perdure pause first.")
-    again = {run.id for run in redo}
-    for run in (run for run in before if run.id not in again and not fill_missing):
-        anew = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
-        if anew and run._window and set(run._window.means) - set(run._window.saved):
-            raise BadInput(f"{run.name} cannot be evaluated anew, since its snapshots are gone. Add --fill-missing.")
-    waiting = False
-    while True:
-        try:
-            save_plan(folder, plans.whole, plans.assumptions)
-            break
-        except OSError as error:
-            if not out_of_room(error):
-                raise
-        if not waiting:
-            progress.say(f"The disk or the quota is full at {folder.path}. Waiting for room; nothing is lost.")
-        waiting = True
-        time.sleep(1)
-        plans.signals.check()
-    moved = [folder.set_aside(run._run) for run in redo if run._run]
-    if moved:
-        progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
-    for run in (run for run in before if run.id not in again):
-        if stale == "accept" and run.stale and run._run and not windows_only:
-            accept(run._run, History(run._run).sources(), before._code)
-        if run._window is not None:
-            refresh_evaluation(folder, run._window, before._code, stale, force=force)
+    def drive(
+        self,
+        backend: Backend,
+        index: RunIndex,
+        *,
+        only: Sequence[RunRecord] | None = None,
+        take_over: bool = False,
+        pause_after: int | None = None,
+        train: bool = True,
+        fill_missing: bool = False,
+    ) -> None:
+        """Train the runs that are not finished, and evaluate those that are done: all of `index`, or `only` some."""
+        runs, specs, progress = index.runs if only is None else only, self.specs(), self.progress
+        options = RunOptions(self.file, self.folder, self.chosen.evaluation, fill_missing, pause_after)
+        tasks: list[Task] = []
+        for run in runs:
+            folder = stored(run).folder
+            if train and not is_finished(run):
+                tasks.append(TrainTask(options, specs[run.id], folder))
+                if run.stale and run.checkpoints:
+                    progress.event(
+                        "warning", run.name, "its code has changed since it began; it goes on with the new code"
+                    )
+            elif folder and is_finished(run) and not is_complete(run):
+                task = window_task(options, run.id, run.name, folder)
+                tasks += [task] if task else []
+        progress.begin(len(runs), len(runs) - len(tasks))
+        policy = RetryPolicy.of(self.file.settings, take_over=take_over)
+        backend.run(Workload(tasks, options, policy, specs, index, self.engine, progress, self.signals))
+        if self.signals.number is not None and not (after := self.runs()).complete:
+            progress.say(f"{after.state_counts}. Run the same command to go on.")
+            self.signals.check()
 
 
 def check_writable(folder: Path, flag: str) -> None:
@@ -186,12 +220,11 @@ def folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> Campai
     return folder
 
 
-def located(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
+def locate_file(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
     """From a campaign file, or from its folder of runs."""
     if path.is_dir():
-        stored = load(path)
-        if stored._file is None:
+        if (found := read_folder(locate(path)).file) is None:
             raise BadInput(f"{path} has no campaign file beside it, and this needs one. Name the file, with --dir.")
-        path, dir = stored._file, path
+        path, dir = found, path
     file = read_campaign(path)
     return file, folder_for(file, dir)

@@ -5,14 +5,13 @@ import shlex
 import statistics
 from collections import Counter
 
-from perdure.campaign.api import Campaign
-from perdure.campaign.session import Planned
 from perdure.config.goal import Goal
 from perdure.formatting import counted, listing, number, table
-from perdure.results.record import RunRecord
+from perdure.results.groups import planned_groups, rank_key
+from perdure.results.index import RunIndex
+from perdure.results.record import RunRecord, is_complete, is_finished, last_logged, stored
 from perdure.results.windows import episodes_line
 from perdure.scheduler.progress import Progress
-from perdure.store.plan import Plan
 from perdure.store.records import Cause, State
 
 #: Failed runs that the closing lines name.
@@ -24,8 +23,8 @@ MAX_ROWS = 50
 MAX_OTHER_METRICS = 2
 
 
-def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -> None:
-    print(f"\n{summary(plans.chosen, campaign)}", flush=True)
+def print_summary(campaign: RunIndex, shown: str, progress: Progress) -> None:
+    print(f"\n{_ranked_table(campaign)}", flush=True)
     failed = [run for run in campaign if run.state == State.FAILED]
     for run in failed[:MAX_NAMED]:
         progress.say(f"\n{run.name} failed: {run.error}\n  perdure logs {shlex.quote(shown)} {run.id[:8]}")
@@ -34,44 +33,43 @@ def report(plans: Planned, campaign: Campaign, shown: str, progress: Progress) -
             f"\n{counted(stale, 'run')} used code that has since changed. "
             "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
         )
-    if campaign._windows:
-        progress.say(f"\n{episodes_line(campaign._windows.values())}")
+    if campaign.windows:
+        progress.say(f"\n{episodes_line(campaign.windows.values())}")
         window_advice(campaign, shown, progress)
-    if not all(run._finished for run in campaign):
+    if not all(is_finished(run) for run in campaign):
         paused = any(run.state == State.PAUSED for run in campaign)
         advice = f"Use perdure resume {shlex.quote(shown)}, then run" if paused else "Run the same command to try"
-        hopeless = all(run.cause in (Cause.CONFIG, Cause.DAMAGE) for run in campaign if not run._finished)
-        progress.say(f"\n{campaign._states}." + ("" if hopeless else f" {advice} again."))
+        hopeless = all(run.cause in (Cause.CONFIG, Cause.DAMAGE) for run in campaign if not is_finished(run))
+        progress.say(f"\n{campaign.state_counts}." + ("" if hopeless else f" {advice} again."))
 
 
-def window_advice(campaign: Campaign, shown: str, progress: Progress) -> None:
-    judged = [(run, run.evaluation) for run in campaign if run.evaluation and run.state == State.DONE]
-    for run, evaluation in [pair for pair in judged if pair[1]["error"]][:MAX_NAMED]:
+def window_advice(campaign: RunIndex, shown: str, progress: Progress) -> None:
+    evaluated = [(run, run.evaluation) for run in campaign if run.evaluation and run.state == State.DONE]
+    for run, evaluation in [pair for pair in evaluated if pair[1]["error"]][:MAX_NAMED]:
         logs = f"perdure logs {shlex.quote(shown)} {run.id[:8]}"
         progress.say(f"\nThe window of {run.name} is incomplete: {evaluation['error']}\n  {logs}")
-    if sparse := {name: None for _, evaluation in judged for name in evaluation["sparse"]}:
+    if sparse := {name: None for _, evaluation in evaluated for name in evaluation["sparse"]}:
         progress.say(f"\nOnly some episodes have {listing(sparse)}. Each mean is over those that do.")
-    if stale := sum(evaluation["stale"] for _, evaluation in judged):
+    if stale := sum(evaluation["stale"] for _, evaluation in evaluated):
         progress.say(
             f"\n{counted(stale, 'window')} had an evaluator whose code has since changed. "
             "Use perdure eval with --stale rerun to evaluate anew, or with --stale accept."
         )
-    if unsaved := sum(len(run._window.unsaved) for run, _ in judged if run._window):
+    if unsaved := sum(len(window.unsaved) for run, _ in evaluated if (window := stored(run).window)):
         progress.say(
             f"\nThe windows lack {counted(unsaved, 'snapshot')}. "
             "--fill-missing makes them by exact replay, and --allow-missing does without."
         )
 
 
-def summary(plan: Plan, campaign: Campaign) -> str:
-    runs = {run.id: run for run in campaign.runs}
-    goal = Goal.parse(plan.goal) if plan.goal else None
-    results = [name for run in runs.values() for name in run.results or {} if run.value(name) is not None]
-    results = [name for run in runs.values() if run.evaluation for name in run.evaluation["metrics"]] + results
+def _ranked_table(campaign: RunIndex) -> str:
+    goal = campaign.goal
+    results = [name for run in campaign for name in run.results or {} if run.value(name) is not None]
+    results = [name for run in campaign if run.evaluation for name in run.evaluation["metrics"]] + results
     others = [name for name in dict.fromkeys(results) if goal is None or name != goal.metric][:MAX_OTHER_METRICS]
     metrics = ([goal.metric] if goal else []) + others
-    groups = [(variant.name, [runs[run.id] for run in variant.runs]) for variant in plan.variants]
-    groups += [(run.name, [run]) for run in runs.values() if run.parent]
+    groups = [(members.name, members.runs) for members in planned_groups(campaign)]
+    groups += [(run.name, [run]) for run in campaign if run.parent]
     if goal is not None:
         groups.sort(key=lambda group: _rank(group[1], goal))
     rows = [
@@ -85,11 +83,11 @@ def summary(plan: Plan, campaign: Campaign) -> str:
         lines.append(f"and {len(groups) - MAX_ROWS:,} more")
     if any("±" in cell for row in rows for cell in row[2:]):
         lines.append("Means over the runs that are done, ± their standard deviation.")
-    done = [run for run in runs.values() if run.state == State.DONE and run._complete and not run.steered]
+    done = [run for run in campaign if run.state == State.DONE and is_complete(run) and not run.steered]
     if goal is not None and any(_has_fallen_back(run, goal) for run in done):
         lines.append(f"A run counts by the last {goal.metric} that it logged, not by its best.")
     if goal is not None and done and not _values(done, goal.metric):
-        logged = [name for run in done if run._outcome for name in run._outcome.last]
+        logged = [name for run in done for name in last_logged(run)]
         lines.append(
             f'No run logged or returned the goal, "{goal.metric}". They have: {listing(sorted({*results, *logged}))}.'
         )
@@ -110,13 +108,9 @@ def _left_out(run: RunRecord) -> bool:
     return run.steered and run.state == State.DONE and not run.parent
 
 
-def _rank(runs: list[RunRecord], goal: Goal) -> tuple[int, float]:
-    """One that lacks runs comes after those that have them all, since its mean is of its survivors."""
+def _rank(runs: list[RunRecord], goal: Goal) -> tuple[bool, bool, bool, float]:
     values = _values(runs, goal.metric)
-    mean = sum(values) / len(values) if values else math.nan
-    if math.isnan(mean):
-        return 2, 0.0
-    return int(len(values) < len(runs)), -mean if goal.maximise else mean
+    return rank_key(sum(values) / len(values) if values else None, goal, whole=len(values) == len(runs))
 
 
 def _cell(values: list[float]) -> str:
@@ -132,7 +126,7 @@ def _remarks(runs: list[RunRecord]) -> str:
     counts = Counter(run.state for run in runs if run.state != State.DONE) + Counter(
         "stale" for run in runs if run.stale
     )
-    counts += Counter("with an incomplete window" for run in runs if run._finished and not run._complete)
+    counts += Counter("with an incomplete window" for run in runs if is_finished(run) and not is_complete(run))
     counts += Counter(
         "evaluated by older code" for run in runs if run.evaluation and run.evaluation["stale"] and not run.stale
     )

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure.campaign.api import Campaign
-from perdure.campaign.session import planned
+from perdure.campaign.session import Session
 from perdure.config.file import CampaignFile, read_campaign
-from perdure.config.grid import Selection, label
+from perdure.config.grid import label
 from perdure.config.values import Values, canonical, flatten
 from perdure.engines.devices import slots_for
 from perdure.engines.engine import Engine
@@ -76,35 +75,39 @@ def verify(path: Path, run: str | None, steps: int | None, overrides: Values) ->
     folder = CampaignFolder.of_file(file.path)
     with (
         Progress(bars=False) as progress,
-        planned(file, folder, Selection(), overrides, progress, inline=False) as plans,
+        Session.open(file, folder, progress, overrides=overrides) as session,
         tempfile.TemporaryDirectory(prefix="perdure-verify-", ignore_cleanup_errors=True) as scratch,
-        contextlib.closing(plans.engine),  # Before its scratch space goes.
+        contextlib.closing(session.engine),  # Before its scratch space goes.
         contextlib.closing(FreshEngine(file.settings.resources.threads)) as fresh,
     ):
-        specs = plans.specs()
+        specs = session.specs()
         labels = {label(path, value) for path, value in flatten(overrides)}
         plain = {
             ",".join(part for part in spec.name.split(",") if part not in labels): id for id, spec in specs.items()
         }
-        chosen = next(iter(specs)) if run is None else plain.get(run) or Campaign(folder, plans.chosen)[run].id
+        chosen = next(iter(specs)) if run is None else plain.get(run) or session.runs()[run].id
         if chosen not in specs:
             raise file.error(f'"{run}" is not in the plan, or --set has changed which runs there are.')
-        trials = _Trials(file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, plans.signals, progress)
+        trainings = _Trainings(
+            file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, session.signals, progress
+        )
         try:
-            return _judge(trials, plans.engine, fresh)
+            return _compare(trainings, session.engine, fresh)
         except _Unfinished as error:
             return Verification(False, str(error))
 
 
-def _judge(trials: "_Trials", usual: Engine, fresh: Engine) -> Verification:
-    name = trials.spec.name
-    straight, outcome = trials.train("straight", usual, [])
+def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine) -> Verification:
+    name = trainings.spec.name
+    straight, outcome = trainings.train("straight", usual, [])
     if outcome.digest is None:
-        raise trials.file.error("the function does not loop over run.steps, so it is completed once, not exactly.")
+        raise trainings.file.error("the function does not loop over run.steps, so it is completed once, not exactly.")
     points = kill_points(outcome.step)
     if not points:
-        raise trials.file.error(f"{name} ends after {counted(outcome.step, 'step')}, which leaves no room for a kill.")
-    killed, _ = trials.train("with kills", fresh, points)
+        raise trainings.file.error(
+            f"{name} ends after {counted(outcome.step, 'step')}, which leaves no room for a kill."
+        )
+    killed, _ = trainings.train("with kills", fresh, points)
     difference = first_difference(straight, killed)
     if difference is None:
         return Verification(
@@ -114,7 +117,7 @@ def _judge(trials: "_Trials", usual: Engine, fresh: Engine) -> Verification:
         )
     if difference.step <= points[0]:
         return Verification(False, f"{_describe(name, difference, [])}\n{_NONDETERMINISM}")
-    again, _ = trials.train("straight again, to find the cause", fresh, [])
+    again, _ = trainings.train("straight again, to find the cause", fresh, [])
     if (unrepeatable := first_difference(straight, again)) is not None:
         return Verification(False, f"{_describe(name, unrepeatable, [])}\n{_NONDETERMINISM}")
     return Verification(False, f"{_describe(name, difference, points)}\n{_UNTRACKED}")
@@ -127,7 +130,7 @@ def _describe(name: str, difference: Mismatch, points: list[int]) -> str:
 
 
 @dataclass
-class _Trials:
+class _Trainings:
     file: CampaignFile
     spec: Spec
     scratch: CampaignFolder

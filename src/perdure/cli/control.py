@@ -8,12 +8,13 @@ from typing import Annotated
 
 import typer
 
-from perdure.campaign.api import Campaign, load
+from perdure.campaign.api import Campaign, index_of, load
+from perdure.campaign.control import Control
 from perdure.cli import options
 from perdure.config.values import parse_assignments
 from perdure.errors import BadInput
 from perdure.formatting import printable, strict_json
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, as_json, is_complete, is_finished
 from perdure.store.records import State
 
 Assignments = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="A value is TOML, or else text.")]
@@ -48,7 +49,7 @@ def _each(path: Path, dir: Path | None, run: str | None, *, begun: bool = False)
     campaign = load(path, dir=dir, all=True)
     if run is not None:
         return campaign, [campaign[run]]
-    runs = [run for run in campaign if not run._finished and (not begun or run.step or run.pid)]
+    runs = [run for run in campaign if not is_finished(run) and (not begun or run.step or run.pid)]
     if not runs:
         raise BadInput(f"{path} has no unfinished run{' that has begun' if begun else ''}.")
     return campaign, runs
@@ -77,7 +78,7 @@ def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir
     # All are held before any is waited for, and those that wait in the queue first, or they would take the freed slots.
     for record in sorted(runs, key=lambda record: record.state == State.RUNNING) if run is None else ():
         with contextlib.suppress(BadInput):  # It has finished meanwhile, which is reported below.
-            found._control(record.id, by, 0).pause()
+            Control(index_of(found), record.id, by, 0).pause()
     _tell(runs, lambda id: found.pause(id, by=by), "paused at step {step}")
 
 
@@ -121,5 +122,5 @@ def fork(
         made = load(campaign, dir=dir).fork(
             run, parse_assignments(values or []), at=at, train=not no_train, force=force
         )
-    print(strict_json(made._json()) if json else printable(f"{made.name} ({made.id}): {made.state}"))
-    raise typer.Exit(0 if no_train or made._complete else 1)
+    print(strict_json(as_json(made)) if json else printable(f"{made.name} ({made.id}): {made.state}"))
+    raise typer.Exit(0 if no_train or is_complete(made) else 1)

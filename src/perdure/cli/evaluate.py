@@ -67,6 +67,7 @@ def evaluate(
     from perdure.campaign.evaluate import evaluate_campaign
     from perdure.config.grid import Selection
     from perdure.external.patterns import STEP
+    from perdure.results.record import is_complete, is_finished
 
     if (what is None) == (not stage):
         raise BadInput("Give one of: a campaign, a pattern such as 'runs/*/ep{step}.pt', or --stage NAME=PATH.")
@@ -91,7 +92,7 @@ def evaluate(
         stale=stale,
         inline=inline,
     )
-    forgiven = allow_missing and all(run._accounted_for or not run._finished for run in campaign)
+    forgiven = allow_missing and all(is_complete(run, allow_missing=True) or not is_finished(run) for run in campaign)
     raise typer.Exit(0 if campaign.complete or forgiven else 1)
 
 

@@ -10,20 +10,21 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from perdure.campaign.api import Campaign, load
+from perdure.campaign.api import index_of, load
 from perdure.cli import options
-from perdure.config.goal import Goal
 from perdure.formatting import duration, number, printable, spreadsheet_cell, strict_json, table
-from perdure.results.record import RunRecord
+from perdure.results.index import RunIndex
+from perdure.results.record import RunRecord, as_json, is_finished, stored
+from perdure.slurm.queue import describe_job
 from perdure.store.layout import log_files
 from perdure.store.mirrors import KINDS, Ledger
 from perdure.store.records import State
 
 
-def opened(path: Path, dir: Path | None, *, all: bool = False) -> Campaign:
-    campaign = load(path, dir=dir, all=all)
-    if campaign._plan is None:
-        print(f"note: nothing has been run in {campaign.folder} yet", file=sys.stderr)
+def read_runs(path: Path, dir: Path | None, *, all: bool = False) -> RunIndex:
+    campaign = index_of(load(path, dir=dir, all=all))
+    if campaign.plan is None:
+        print(f"note: nothing has been run in {campaign.folder.path} yet", file=sys.stderr)
     elif campaign.changed:
         print("note: the campaign file has changed since it was last run; this is the plan from then", file=sys.stderr)
     return campaign
@@ -37,18 +38,18 @@ def status(
     dir: options.Dir = None,
 ) -> None:
     """Show every run's state."""
-    found = opened(campaign, dir, all=all)
+    found = read_runs(campaign, dir, all=all)
     if json:
-        print(strict_json({"runs": [run._json() for run in found]}))
+        print(strict_json({"runs": [as_json(run) for run in found]}))
     elif changes:
         rows = [_change_row(run, change) for run in found for change in run.changes]
         print(table(["run", "step", "change", "by", "time", ""], rows, right=[1]))
     elif found.runs:
-        metrics = [Goal.parse(found.goal).metric] if found.goal else []
+        metrics = [found.goal.metric] if found.goal else []
         rows = [_status_row(run, metrics) for run in found]
         print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
-        print(found._states)
-        for ledger in filter(None, (Ledger.in_use(found._store, kind) for kind in KINDS)):
+        print(found.state_counts)
+        for ledger in filter(None, (Ledger.in_use(found.folder, kind) for kind in KINDS)):
             print(printable(ledger.shortfall() or f"{ledger.title} is up to date."))
 
 
@@ -62,28 +63,17 @@ def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
     begun = run.attempts > 0 and run.state != State.PENDING
     step = f"{run.step}/{run.steps}" if run.steps is not None else str(run.step or "")
     values = ["" if (value := run.value(metric)) is None else number(value) for metric in metrics]
-    marks = ["stale"] * run.stale + ["steered"] * run.steered
-    marks += [_job_remark(run.state, **run.job)] if run.job else []
+    marks = [mark for mark, applies in (("stale", run.stale), ("steered", run.steered)) if applies]
+    marks += [describe_job(run.state, **run.job)] if run.job else []
     if run.hub and run.hub["behind"]:
         marks += ["not on the Hub yet" if run.hub["step"] is None else f"the Hub has step {run.hub['step']}"]
     errors = [run.error, *run.warnings]
     if run.evaluation and run.state == State.DONE:
         episodes, errors = run.evaluation["episodes"], [*errors, run.evaluation["error"]]
         marks += [f"{episodes['completed']:,}/{episodes['planned']:,} episodes"]
-        marks += ["evaluated by older code"] * (run.evaluation["stale"] and not run.stale)
+        marks += ["evaluated by older code"] if run.evaluation["stale"] and not run.stale else []
     remarks = "; ".join([*marks, *(text.partition("\n")[0][:240] for text in errors if text)])
     return [run.name, run.id[:8], run.state, step, duration(run.seconds) if begun else "", *values, remarks]
-
-
-def _job_remark(run_state: str, id: str, state: str, reason: str) -> str:
-    if state == "PENDING":
-        ours = {
-            "None": "",
-            "Dependency": ": for the check of the nodes, or earlier arrays",
-            "JobArrayTaskLimit": ": max_jobs",
-        }
-        return f"job {id} waits{ours.get(reason, f': {reason}')}"
-    return f"job {id}" + (" will get to it" if run_state == State.QUEUED else "")
 
 
 def logs(
@@ -96,21 +86,21 @@ def logs(
 
     It covers every attempt, replay and evaluation.
     """
-    record = opened(campaign, dir)[run]
+    record = read_runs(campaign, dir)[run]
     printed: dict[Path, int] = {}
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     if record.state == State.PENDING:
         print(f"note: {printable(record.name)} has not begun", file=sys.stderr)
-    elif record.hub and record._run and not any(path.exists() for path in log_files(record._run).values()):
+    elif record.hub and (folder := stored(record).folder) and not any(map(Path.exists, log_files(folder).values())):
         print("note: logs stay on the machine that trained the run", file=sys.stderr)
     while True:
-        files = log_files(record._run) if record._run else {}
+        files = log_files(folder) if (folder := stored(record).folder) else {}
         for title, path in files.items():
             if path not in printed and len(files) > 1:
                 print(f"--- {title} ---", file=sys.stderr, flush=True)
             printed[path] = _print_from(path, printed.get(path, 0), decoder)
-        judging = record.evaluation is not None and record.evaluation["state"] == "running"
-        if not follow or (not judging and (record._finished or record.state in (State.FAILED, State.PAUSED))):
+        evaluating = record.evaluation is not None and record.evaluation["state"] == "running"
+        if not follow or (not evaluating and (is_finished(record) or record.state in (State.FAILED, State.PAUSED))):
             return
         time.sleep(0.3)
         record = load(campaign, dir=dir)[record.id]
@@ -138,7 +128,7 @@ def metrics(
     dir: options.Dir = None,
 ) -> None:
     """Print the logged values: one row for each run and step."""
-    found = opened(campaign, dir, all=all)
+    found = read_runs(campaign, dir, all=all)
     records = found.runs if run is None else [found[run]]
 
     def rows() -> Iterator[dict[str, object]]:

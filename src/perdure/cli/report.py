@@ -9,9 +9,10 @@ import typer
 
 from perdure.campaign.api import Campaign, load
 from perdure.cli import options
-from perdure.cli.inspect import opened
+from perdure.cli.inspect import read_runs
 from perdure.errors import BadInput
 from perdure.formatting import printable, strict_json
+from perdure.results.groups import goal_for, members_of
 from perdure.store import files
 
 Metric = Annotated[
@@ -46,12 +47,12 @@ def report(
         raise BadInput("--comparisons belongs to --format csv. The other formats have them already.")
     if html is not None and (html.is_dir() or (html.exists() and html.suffix.lower() not in (".html", ".htm"))):
         raise BadInput(f"--html {html} is there, and is not a page. Name a file such as report.html.")
-    found = opened(campaign, dir, all=all)
+    found = read_runs(campaign, dir, all=all)
 
     from perdure.report import formats, groups, page, ranking, views
 
     choices = groups.Choices(metric=metric, baseline=baseline, steered=steered, allow_missing=allow_missing)
-    ranked = ranking.rank(groups.members_of(found), groups.goal_for(found, metric), choices)
+    ranked = ranking.rank(members_of(found), goal_for(found, metric), choices)
     writers = {"table": formats.as_terminal, "markdown": formats.as_markdown, "latex": formats.as_latex}
     if json:
         print(strict_json(ranked.json()))
@@ -61,7 +62,7 @@ def report(
         )
         print(text, flush=True)
     if html is not None or not (json or format):
-        view, path = views.Views(choices).campaign(found), html or found.folder / "report.html"
+        view, path = views.Views(choices).campaign(found), html or found.folder.path / "report.html"
         try:
             files.make_folder(path.absolute().parent)
             files.write_file(path, [page.render(view["title"], view)])
@@ -81,7 +82,7 @@ def ui(
     dir: options.Dir = None,
 ) -> None:
     """Watch and steer a campaign in a browser. It listens on this machine alone."""
-    found = opened(campaign, dir, all=all)
+    found = read_runs(campaign, dir, all=all)
 
     from perdure.report import dashboard, groups, ranking
 
@@ -89,7 +90,7 @@ def ui(
         return load(campaign, dir=dir, all=all)
 
     choices = groups.Choices(metric=metric, baseline=baseline, steered=steered, allow_missing=allow_missing)
-    ranking.rank(groups.members_of(found), groups.goal_for(found, metric), choices)  # Refuses a wrong name now.
+    ranking.rank(members_of(found), goal_for(found, metric), choices)  # Refuses a wrong name now.
     token, listener = secrets.token_urlsafe(24), dashboard.listen(port)
     # In the fragment, which a browser sends to no server and keeps out of Referer.
     print(f"http://127.0.0.1:{listener.getsockname()[1]}/#token={token}", flush=True)
@@ -112,7 +113,7 @@ def export(
     """Write a run's weights as plain safetensors. Its config goes beside them, as JSON."""
     from perdure.results.export import export_weights
 
-    record = opened(campaign, dir)[run]
+    record = read_runs(campaign, dir)[run]
     weights, config, step = export_weights(record, output, best=best, pin=pin, state=state, force=force)
     print(
         printable(f"{record.name}: its {pin or ('best' if best else 'last')} weights, from step {step}"),

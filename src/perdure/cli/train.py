@@ -57,7 +57,9 @@ def run(
     dir: options.Dir = None,
 ) -> None:
     """Train and evaluate whatever is still missing. After any interruption, run the same command again."""
+    from perdure.campaign.api import index_of
     from perdure.campaign.run import run_campaign
+    from perdure.results.record import is_complete
 
     campaign = run_campaign(
         file,
@@ -79,8 +81,9 @@ def run(
         pull=not no_pull,
         dir=dir,
     )
-    forgiven = allow_missing and not campaign._unmirrored and all(run._accounted_for for run in campaign)
-    submitted = detach and all(run._complete or run.job for run in campaign)
+    forgiven = allow_missing and all(is_complete(run, allow_missing=True) for run in campaign)
+    forgiven &= not index_of(campaign).mirrors_behind
+    submitted = detach and all(is_complete(run) or run.job for run in campaign)
     raise typer.Exit(0 if dry_run or submitted or campaign.complete or forgiven else 1)
 
 

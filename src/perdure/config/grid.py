@@ -85,6 +85,9 @@ class Selection:
             raise file.error(f"no run matches all of the selection at once. Leave a part of it out. It has {have}.")
 
 
+EVERYTHING = Selection()
+
+
 def expand(file: CampaignFile, overrides: Values | None = None) -> list[Variant]:
     """Every variant, in the file's order. `overrides` fix their keys everywhere, grid axes included."""
     settings, overrides = file.settings, overrides or {}

@@ -83,3 +83,9 @@ def local_engine(setup: ServerSetup, threads: int, say: Callable[[str], None], c
 
 def server_setup(file: CampaignFile, *, trains: bool = True) -> ServerSetup:
     return ServerSetup(str(file.root), file.settings.train, file.settings.preload, trains)
+
+
+def start_engine(
+    file: CampaignFile, say: Callable[[str], None], check: Callable[[], None], *, trains: bool = True
+) -> Engine:
+    return local_engine(server_setup(file, trains=trains), file.settings.resources.threads, say, check)

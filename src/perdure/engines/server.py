@@ -143,7 +143,7 @@ def main(setup: str, connection: str, lifeline: str) -> None:
         sys.stdout.flush()
         # These are the server's. A worker that ran them at its exit would delete a preloaded module's temporary files
         # under the others, and spend a fifth of a short run on unregistering torch's operators.
-        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]  # noqa: SLF001
             finalizer.atexit = False
         # So that a worker's collections neither visit nor copy the server's objects.
         gc.freeze()

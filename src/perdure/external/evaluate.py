@@ -154,7 +154,7 @@ def _drive(
     progress.begin(len(sources), len(sources) - len(tasks))
     limits = options.thermal or (Thermal() if any(slots) else None)
     guard_status = StatusFile(options.guard_status)
-    with watching(limits, slots, progress, options.gpu or "0") as cooling:
+    with watching(limits, slots, progress.say, options.gpu or "0") as cooling:
 
         def observe(active: Mapping[str, int]) -> None:
             queue_status.update(active)

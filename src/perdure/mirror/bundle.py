@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from perdure.errors import BadInput, Damaged
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, is_finished, stored
 from perdure.store import files, layout
 from perdure.store.checkpoint_header import read_about
 from perdure.store.evaluations import saved_snapshots
@@ -105,10 +105,10 @@ def read_manifest(path: Path) -> Manifest:
 
 def outline(run: RunRecord, history: History) -> Manifest:
     """Without any files."""
-    step = run.step if run._finished else history.resume_step()
+    step = run.step if is_finished(run) else history.resume_step()
     attempts = [f"{start.token}@{start.time!r}" for start in history.starts]
     return Manifest(
-        attempts=attempts, progress=(run._finished, step, len(run.window["evaluated"])), checkpoints=[], files={}
+        attempts=attempts, progress=(is_finished(run), step, len(run.window["evaluated"])), checkpoints=[], files={}
     )
 
 
@@ -116,14 +116,13 @@ class RunBundle:
     """Large files are held by hard links, so the run may prune them meanwhile."""
 
     def __init__(self, run: RunRecord, staging: Path, *, output: bool) -> None:
-        assert run._run is not None
-        self._folder, self._staging = run._run, staging
-        self._history = history = History(run._run)
+        self._history = history = stored(run).history()
+        self._folder, self._staging = history.run, staging
         self._outline = outline(run, history)
         self.files: dict[str, Path] = {}
         # In the order opposite to that of their writing, so that each finds all that it vouches for.
-        attempts = [(evaluation, evaluation.attempts()) for evaluation in run._run.evaluations()]
-        attempts.append((run._run, history.attempts))
+        attempts = [(evaluation, evaluation.attempts()) for evaluation in history.run.evaluations()]
+        attempts.append((history.run, history.attempts))
         outcomes = [self._take_outcome(attempt) for _, some in attempts for attempt in some]
         ended = outcomes[-1] if history.attempts else None
         checkpoints = history.checkpoints() if ended and ended.state.finished else history.resumable()
@@ -135,12 +134,12 @@ class RunBundle:
             paths = [folder.spec_file, folder.assumed_file, folder.accepted_file, folder.evaluator_file]
             for path in filter(Path.exists, paths + [attempt / name for attempt in some for name in _OF_AN_ATTEMPT]):
                 self._take(path)
-        for name in files.names_in(run._run.inbox):
-            self._take(run._run.inbox / name)
+        for name in files.names_in(history.run.inbox):
+            self._take(history.run.inbox / name)
         #: A program that is running may be half way through writing any of its files.
         self._keeps_old_output = output and ended is None
         if output and ended is not None:
-            self._take_output(run._run)
+            self._take_output(history.run)
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self._folder.path).as_posix()

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from perdure.campaign.mirrors import ledgers
 from perdure.campaign.plan import save_plan
-from perdure.campaign.session import located, planned
+from perdure.campaign.session import Session, locate_file
 from perdure.config.file import CampaignFile
-from perdure.config.grid import Selection
 from perdure.errors import BadInput
 from perdure.formatting import counted
 from perdure.mirror.sync import MirrorSync, Unavailable, mirror_of
@@ -22,7 +21,7 @@ Say = Callable[[str], None]
 
 
 def push(path: Path, dir: Path | None, say: Say, *, squash: bool, force: bool) -> bool:
-    file, folder = located(path, dir)
+    file, folder = locate_file(path, dir)
     if not (found := ledgers(file, folder)) or ((squash or force) and found[0].kind != HUB):
         raise file.error('it has no mirror for this. Add one, as in [mirror] hub = "user/repo".')
     if not folder.runs():
@@ -60,7 +59,7 @@ def _push(file: CampaignFile, folder: CampaignFolder, ledger: Ledger, say: Say, 
 
 
 def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
-    file, folder = located(path, dir)
+    file, folder = locate_file(path, dir)
     if HUB not in [ledger.kind for ledger in ledgers(file, folder)]:
         raise file.error('it has no Hub to pull from. Add [mirror] hub = "user/repo".')
     from perdure.mirror.pull import pull_runs
@@ -74,11 +73,8 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
     if count:
         Ledger(folder, HUB, file.settings.mirror.hub or "").note(None)
         try:
-            with (
-                Progress(bars=False) as progress,
-                planned(file, folder, Selection(), {}, progress, inline=False, trains=False) as plans,
-            ):
-                save_plan(folder, plans.whole, plans.assumptions)
+            with Progress(bars=False) as progress, Session.open(file, folder, progress, trains=False) as session:
+                save_plan(folder, session.whole, session.assumptions)
         except BadInput as error:
             say(f"note: the campaign cannot be planned here, so commands need --all to show its runs. {error}")
     return not conflicts

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from perdure.campaign.api import Campaign, load
 from perdure.config.file import CampaignFile
 from perdure.errors import Damaged
 from perdure.mirror.bundle import RUN, Manifest, outline, sha256
 from perdure.mirror.hub import Repository
+from perdure.results.index import RunIndex, read_folder
+from perdure.results.record import stored
 from perdure.store import files
-from perdure.store.history import History
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.mirrors import HUB, Ledger, stamp
 from perdure.store.records import State
@@ -31,10 +31,10 @@ def pull_runs(file: CampaignFile, folder: CampaignFolder, say: Callable[[str], N
     """Fetch the runs that are missing here, or further on there. Raises `Damaged` after the rest."""
     repository = Repository(file)
     heads, ledger = repository.heads(), Ledger(folder, HUB, repository.name)
-    campaign, count, damage = load(folder.path, all=True) if folder.runs() else None, 0, []
+    campaign, count, damage = read_folder(folder) if folder.runs() else None, 0, []
     conflicts = 0
     for id, head in heads.items():
-        local, sent = campaign._folders.get(id) if campaign is not None else None, ledger.sent(id)
+        local, sent = campaign.run_folders.get(id) if campaign is not None else None, ledger.sent(id)
         # A run that --force has set aside is not wanted back.
         if sent and sent.commit == head and not force and (local or folder.was_set_aside(id)):
             continue
@@ -58,11 +58,10 @@ def pull_runs(file: CampaignFile, folder: CampaignFolder, say: Callable[[str], N
     return Pulled(count, conflicts)
 
 
-def _replaces(campaign: Campaign, id: str, theirs: Manifest, force: bool) -> bool:
-    run = campaign._on_disk(id)
-    assert run._run is not None
+def _replaces(campaign: RunIndex, id: str, theirs: Manifest, force: bool) -> bool:
+    run = campaign.on_disk(id)
     try:
-        ours = outline(run, History(run._run))
+        ours = outline(run, stored(run).history())
     except Damaged:
         return force
     if run.state == State.RUNNING or ours.goes_on_from(theirs):

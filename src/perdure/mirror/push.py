@@ -11,7 +11,7 @@ from perdure.errors import BadInput, Damaged
 from perdure.mirror.bundle import MANIFEST, RUN, Manifest, RunBundle
 from perdure.mirror.hub import Repository, model_card
 from perdure.mirror.sync import Destination
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, is_complete
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
 from perdure.store.mirrors import Ledger
@@ -52,7 +52,7 @@ class Uploader(Destination):
 
     def delay(self, run: RunRecord, *, finishing: bool) -> float:
         return budget_delay(
-            self._commits(), time.time(), self._table.commits_per_hour, urgent=finishing or run._complete
+            self._commits(), time.time(), self._table.commits_per_hour, urgent=finishing or is_complete(run)
         )
 
     def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from perdure.config.values import flatten
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, is_complete
 
 
 def numbers(values: Mapping[str, Any]) -> dict[str, float]:
@@ -27,6 +27,6 @@ def settings(run: RunRecord) -> dict[str, bool | int | float | str]:
 
 def summary(run: RunRecord) -> dict[str, float]:
     results = numbers({"/".join(path): value for path, value in flatten(run.results or {})})
-    judged = run.evaluation["metrics"] if run.evaluation and run._complete else {}
+    judged = run.evaluation["metrics"] if run.evaluation and is_complete(run) else {}
     means = {f"window/{name}": figures["mean"] for name, figures in judged.items()}
     return {f"results/{name}": value for name, value in results.items()} | means

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import filelock
 
-from perdure.campaign.api import load
 from perdure.config.file import CampaignFile
 from perdure.errors import BadInput, Damaged
-from perdure.results.record import RunRecord
+from perdure.results.index import read_folder
+from perdure.results.record import RunRecord, is_finished
 from perdure.scheduler.policy import backoff
 from perdure.store import files
 from perdure.store.layout import CampaignFolder
@@ -107,9 +107,9 @@ class MirrorSync:
     def _send(self, behind: dict[str, str], finishing: bool) -> tuple[set[str], float]:
         """Those that have ended go first, then those that have waited longest. Returns the seconds to back off too."""
         sent: set[str] = set()
-        campaign = load(self._mirror.folder.path, all=True)
-        runs = [campaign._on_disk(id) for id in behind if id in campaign._folders]
-        runs.sort(key=lambda run: (run.id in self._failed, not run._finished, self._tried.get(run.id, 0)))
+        campaign = read_folder(self._mirror.folder)
+        runs = [campaign.on_disk(id) for id in behind if id in campaign.run_folders]
+        runs.sort(key=lambda run: (run.id in self._failed, not is_finished(run), self._tried.get(run.id, 0)))
         for run in runs:
             if (seconds := self._mirror.delay(run, finishing=finishing)) > 0:
                 if finishing:
@@ -119,8 +119,8 @@ class MirrorSync:
             self._tried[run.id] = time.monotonic()
             try:
                 # Read anew, since it may have gone on while others were sent.
-                if stamp := self._ledger.unsent(run.id, campaign._folders[run.id]):
-                    self._mirror.send(campaign._on_disk(run.id), stamp, finishing=finishing)
+                if stamp := self._ledger.unsent(run.id, campaign.run_folders[run.id]):
+                    self._mirror.send(campaign.on_disk(run.id), stamp, finishing=finishing)
             except (BadInput, Damaged) as error:
                 self._refused[run.id] = behind[run.id], f"{run.name}: {error}"
             except (Unavailable, OSError) as error:

@@ -16,7 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from perdure.config.file import CampaignFile
 from perdure.mirror.scalars import numbers, settings, summary
 from perdure.mirror.sync import Destination
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, stored
 from perdure.store import files
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
@@ -37,15 +37,14 @@ class EventFiles(Destination):
         self.ledger.doubt(lambda id, sent: id not in written)
 
     def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:
-        assert run._run is not None
-        history = History(run._run)
+        history = stored(run).history()
         tail, path, last = self._open.pop(run.id, (RowTail(), None, None))
         if run.state != State.RUNNING:
             # From the rows as they are read everywhere else, in which the code after the loop has joined the last.
-            self._append(self._begin(run), _events(chain(run.rows(), [{"step": run.step} | summary(run)])))
+            self._append(self._begin(run, history), _events(chain(run.rows(), [{"step": run.step} | summary(run)])))
         else:
             if tail.begins_again(history) or path is None:
-                path, last = self._begin(run), None
+                path, last = self._begin(run, history), None
             for rows in tail.new_rows(history):
                 fresh = {row["step"]: row for row in reversed(rows) if row["step"] != last}
                 self._append(path, _events(reversed(fresh.values())))
@@ -53,13 +52,12 @@ class EventFiles(Destination):
             self._open[run.id] = tail, path, last
         self.ledger.record(run.id, stamp=stamp, step=run.step)
 
-    def _begin(self, run: RunRecord) -> Path:
-        assert run._run is not None
+    def _begin(self, run: RunRecord, history: History) -> Path:
         experiment = re.sub(r"[^\w.=@-]+", "_", run.experiment)[:80].strip(".") or "_"
         root = self.folder.path / "tensorboard"
         for old in root.glob(f"*/*-{run.id}/events.out.tfevents.*"):
             old.unlink()
-        files.make_folder(folder := root / experiment / run._run.path.name)
+        files.make_folder(folder := root / experiment / history.run.path.name)
         # A TensorBoard that is running takes files in the order of their names, and forgets its rows at a START.
         path = folder / f"events.out.tfevents.{time.time():.6f}.perdure"
         opening = [Event(file_version="brain.Event:2"), Event(session_log=SessionLog(status=SessionLog.START))]

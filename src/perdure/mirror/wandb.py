@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from perdure.results.record import is_complete, stored
+
 os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Its own telemetry, which it sets up at import.
 os.environ.setdefault("WANDB_SILENT", "true")
 
@@ -109,11 +111,10 @@ class Tracker(Destination):
             self.ledger.doubt(lambda id, sent: not any(self.folder.path.glob(f"wandb/offline-run-*-{id}-*")))
 
     def delay(self, run: RunRecord, *, finishing: bool) -> float:
-        return 0 if self._online or finishing or run._complete else 1
+        return 0 if self._online or finishing or is_complete(run) else 1
 
     def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:
-        assert run._run is not None
-        history = History(run._run)
+        history = stored(run).history()
         id = f"{run.id}-{origin(history)}"
         with _calling():
             whole = self._follow(run, id, history, finishing) if self._online else self._write(run, id)

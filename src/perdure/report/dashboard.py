@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from perdure import access
-from perdure.campaign.api import Campaign
+from perdure.campaign.api import Campaign, index_of
 from perdure.config.identity import text_digest
 from perdure.config.values import parse_assignments
 from perdure.errors import BadInput, Damaged
@@ -78,12 +78,12 @@ class Dashboard:
     def _campaign(self, request: Request) -> Response:
         with self._campaign_lock:
             if (began := time.monotonic()) >= self._due:
-                self._latest = page.compact(self._views.campaign(self._load()))
+                self._latest = page.compact(self._views.campaign(index_of(self._load())))
                 self._due = began + max(0.5, (time.monotonic() - began) / TIME_SHARE)
             return _unless_known(request, self._latest)
 
     def _run(self, request: Request) -> Response:
-        campaign = self._load()
+        campaign = index_of(self._load())
         with self._run_lock:
             return _unless_known(request, page.compact(self._views.run(campaign, campaign[request.path_params["id"]])))
 

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from perdure.formatting import counted, listing, number, suggest
-from perdure.report.groups import Group, metric_names
+from perdure.report.groups import Group
 from perdure.report.ranking import Comparison, Ranking
+from perdure.results.groups import metric_names
 
 #: Runs that one note names. The JSON has them all.
 MAX_NAMED = 12

@@ -10,8 +10,9 @@ from typing import Any
 from perdure.config.goal import Goal
 from perdure.errors import BadInput
 from perdure.formatting import suggest
-from perdure.report.groups import Choices, Group, Members, judge
+from perdure.report.groups import Choices, Group, judge
 from perdure.report.statistics import LEVEL, Difference, compare, holm, probability_higher
+from perdure.results.groups import Members, rank_key
 
 #: With more groups than this, only the first is compared with the others.
 MAX_ALL_PAIRS = 50
@@ -86,17 +87,9 @@ def comparison_json(comparison: Comparison) -> dict[str, Any]:
 
 
 def rank(everyone: list[Members], goal: Goal | None, choices: Choices) -> Ranking:
-    """A group that lacks runs comes after those that have them all, since its mean is of its survivors."""
     sign = 1 if goal is None or goal.maximise else -1
     groups = judge(everyone, goal.metric if goal else None, choices)
-    groups.sort(
-        key=lambda group: (
-            not group.values,
-            not group.members.planned,
-            not group.whole,
-            -sign * (group.estimate.mean or 0),
-        )
-    )
+    groups.sort(key=lambda g: rank_key(g.estimate.mean, goal, whole=g.whole, planned=g.members.planned))
     pairs, family = _pairs(groups, choices.baseline)
     comparisons = [
         Comparison(a, b, compare(a.sample, b.sample), probability_higher(*(a.sample, b.sample)[::sign]))

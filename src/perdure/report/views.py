@@ -5,16 +5,17 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from perdure.campaign.api import Campaign
 from perdure.config.values import flatten
 from perdure.errors import Damaged
 from perdure.formatting import counted, duration, strict_json
 from perdure.report import prose, runs
 from perdure.report.curves import MAX_METRICS, Curves, window_curves
-from perdure.report.groups import Choices, Group, Members, goal_for, members_of, metric_names
+from perdure.report.groups import Choices, Group
 from perdure.report.ranking import Ranking, rank
 from perdure.report.thinning import band
-from perdure.results.record import RunRecord
+from perdure.results.groups import Members, goal_for, members_of, metric_names
+from perdure.results.index import RunIndex
+from perdure.results.record import RunRecord, stored
 from perdure.store.figures import read_figures
 from perdure.store.forks import INHERITED
 from perdure.store.history import History
@@ -39,11 +40,11 @@ class Views:
         self._curves: dict[str, Curves] = {}
         self._alone: tuple[str, Curves] | None = None
 
-    def campaign(self, campaign: Campaign) -> dict[str, Any]:
+    def campaign(self, campaign: RunIndex) -> dict[str, Any]:
         everyone = members_of(campaign)
         rankings = list(self._rankings(campaign, everyone))
         first, places = rankings[0], {members.name: place for place, members in enumerate(everyone)}
-        ordered = [run for group in first.groups for run in group.members.runs if run._run]
+        ordered = [run for group in first.groups for run in group.members.runs if stored(run).folder]
         budget = BUCKETS // max(1, min(len(campaign), MAX_DETAILED_RUNS))
         wanted, histories = first.goal.metric if first.goal else None, _histories(ordered)
         detailed = [run for run in ordered if run.id in histories][:MAX_DETAILED_RUNS]
@@ -55,15 +56,15 @@ class Views:
                 details[run.id]["figures"] = [
                     {"title": f["title"], "error": _NO_ROOM} for f in details[run.id]["figures"]
                 ]
-        notes = [f"Curves and run pages are shown for the first {MAX_DETAILED_RUNS} runs."] * (
-            len(ordered) > MAX_DETAILED_RUNS
-        )
+        notes = []
+        if len(ordered) > MAX_DETAILED_RUNS:
+            notes.append(f"Curves and run pages are shown for the first {MAX_DETAILED_RUNS} runs.")
         if any(curves.left_out for curves in self._curves.values()):
             notes.append(f"Curves are shown for each run's first {MAX_METRICS} metrics.")
         if campaign.changed:
             notes.append("The campaign file has changed since it was last run. This is the plan from then.")
         return {
-            "title": campaign._file.stem if campaign._file else campaign.folder.name,
+            "title": campaign.file.stem if campaign.file else campaign.folder.path.name,
             "time": duration(sum(run.seconds for run in campaign)),
             "notes": notes,
             "groups": [self._group(group) for group in sorted(first.groups, key=lambda group: places[group.name])],
@@ -71,20 +72,20 @@ class Views:
             "rankings": [_ranking(ranking, places) for ranking in rankings],
             "runs": [runs.brief(run) | details.get(run.id, {}) for run in campaign],
             "places": _places(list(histories.values())),
-            "figures": list(read_figures(campaign.folder)),
+            "figures": list(read_figures(campaign.folder.path)),
         }
 
-    def run(self, campaign: Campaign, run: RunRecord) -> dict[str, Any]:
+    def run(self, campaign: RunIndex, run: RunRecord) -> dict[str, Any]:
         """For the dashboard's page of one run, with its log and its finest curves."""
         if self._alone is None or self._alone[0] != run.id:
             self._alone = run.id, Curves(BUCKETS, None)
         history = _histories([run]).get(run.id)
         found = runs.details(run, None) if history is None else _detailed(run, history, self._alone[1], BUCKETS, None)
-        steerable = campaign._plan.steerable if campaign._plan else {}
-        live = {"log": runs.log_tail(run._run) if run._run else "", "controls": runs.controls(run, steerable)}
+        folder = stored(run).folder
+        live = {"log": runs.log_tail(folder) if folder else "", "controls": runs.controls(run, campaign.steerable)}
         return runs.brief(run) | found | live | {"config": runs.pairs(run.config)}
 
-    def _rankings(self, campaign: Campaign, everyone: list[Members]) -> Iterator[Ranking]:
+    def _rankings(self, campaign: RunIndex, everyone: list[Members]) -> Iterator[Ranking]:
         goal = goal_for(campaign, self._choices.metric)
         yield rank(everyone, goal, self._choices)
         others = (name for name in metric_names(campaign) if goal and name != goal.metric)
@@ -114,14 +115,14 @@ def _histories(records: list[RunRecord]) -> dict[str, History]:
     found = {}
     for run in records:
         with contextlib.suppress(Damaged):  # Its record says so.
-            if run._run is not None and run._spec is not None and run.attempts:
-                found[run.id] = History(run._run)
+            if stored(run).spec is not None and run.attempts:
+                found[run.id] = stored(run).history()
     return found
 
 
 def _detailed(run: RunRecord, history: History, curves: Curves, budget: int, wanted: str | None) -> dict[str, Any]:
     curves.follow(history)
-    window = window_curves(run._window, budget, wanted).by_name if run._window else {}
+    window = window_curves(scores, budget, wanted).by_name if (scores := stored(run).window) else {}
     return runs.details(run, history) | {
         "curves": {name: curve.line() for name, curve in curves.by_name.items()},
         "window": {name: curve.line() for name, curve in window.items()},

@@ -9,7 +9,7 @@ from perdure.config.steering import config_at
 from perdure.config.values import merge
 from perdure.errors import BadInput
 from perdure.formatting import listing, strict_json
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, stored
 from perdure.store import files
 from perdure.store.history import History
 from perdure.store.inbox import read_journal, steered_values
@@ -20,7 +20,8 @@ def export_weights(
     run: RunRecord, output: Path | None, *, best: bool, pin: str | None, state: str, force: bool
 ) -> tuple[Path, Path, int]:
     """The two files that it has written, and the weights' step. `output` is a folder, or a .safetensors file."""
-    if run._run is None or run._spec is None:
+    folder, spec = stored(run).folder, stored(run).spec
+    if folder is None or spec is None:
         raise BadInput(f"{run.name} has not begun, so it has no weights.")
     if output is not None and output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
         raise BadInput(f"{output} would be a pickle. Name a folder, or a file that ends in .safetensors.")
@@ -28,7 +29,7 @@ def export_weights(
         raise BadInput("Give either --best or --pin.")
     which = pin or ("best" if best else "last")
     label = re.sub(r"[^\w-]+", "_", which if state == "model" else f"{which}-{state}")[:80]
-    output = output or Path(f"{run._run.path.name[:-8]}-{label}")
+    output = output or Path(f"{folder.path.name[:-8]}-{label}")
     weights = output if output.suffix == ".safetensors" else output / "model.safetensors"
     config = weights.with_suffix(".json")  # Not config.json, which transformers would take for a model's own.
     if not force and (there := [path for path in (weights, config) if path.exists()]):
@@ -37,7 +38,7 @@ def export_weights(
     from perdure.training.checkpoint.file import plain_safetensors  # Only these need torch.
     from perdure.training.checkpoint.snapshots import stored_snapshot, weights_of
 
-    history, identity = History(run._run), run._spec.identity
+    history, identity = History(folder), spec.identity
     snapshot = stored_snapshot(history, run.name, best=best, pin=pin)
     about = {"run": run.id, "name": run.name, "seed": run.seed, "fold": run.fold}
     about |= {"weights": which, "state": state, "step": snapshot.step}

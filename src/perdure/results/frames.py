@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import pandas as pd
 
 from perdure.config.values import flatten
-from perdure.results.record import RunRecord
+from perdure.results.record import RunRecord, last_logged
 from perdure.store.metrics import Row
 
 _ABOUT = ("name", "experiment", "seed", "fold", "state", "step", "seconds", "stale", "steered")
@@ -16,7 +16,7 @@ def runs_frame(runs: Iterable[RunRecord]) -> pd.DataFrame:
     for run in runs:
         row = {"run": run.id} | {key: getattr(run, key) for key in _ABOUT}
         row |= {f"config.{'.'.join(path)}": value for path, value in flatten(run.config)}
-        names = [*(run.evaluation or {}).get("metrics", {}), *(run._outcome.last if run._outcome else ())]
+        names = [*(run.evaluation or {}).get("metrics", {}), *last_logged(run)]
         values = {name: run.value(name) for name in names} | (run.results or {} if run.state == "done" else {})
         rows.append(row | {f"value.{name}" if name in row else name: value for name, value in values.items()})
     return pd.DataFrame(rows, columns=None if rows else ["run", *_ABOUT])

@@ -25,6 +25,22 @@ if TYPE_CHECKING:
     import torch
 
 
+@dataclass(frozen=True)
+class StoredRun:
+    """The files behind a `RunRecord`, which are no part of the public API."""
+
+    #: None before the run has begun.
+    folder: RunFolder | None
+    #: None too if it is damaged.
+    spec: Spec | None
+    outcome: Outcome | None
+    window: Window | None
+
+    def history(self) -> History:
+        assert self.folder is not None
+        return History(self.folder)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
     """One run, as it was when it was read."""
@@ -66,10 +82,7 @@ class RunRecord:
     hub: dict[str, Any] | None = field(default=None, repr=False)
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
-    _run: RunFolder | None = field(repr=False, compare=False)
-    _spec: Spec | None = field(repr=False, compare=False)
-    _outcome: Outcome | None = field(repr=False, compare=False)
-    _window: Window | None = field(repr=False, compare=False)
+    _stored: StoredRun = field(repr=False, compare=False)
 
     def value(self, metric: str) -> float | None:
         """A done run's result of that name, else its final window's mean, else the last value that it logged.
@@ -78,27 +91,13 @@ class RunRecord:
         """
         if self.state != State.DONE:
             return None
-        judged = self.evaluation["metrics"] if self.evaluation else {}
+        evaluated = self.evaluation["metrics"] if self.evaluation else {}
         # Before its first score, it is not known whether the window has this metric.
-        return self._sourced(metric, of_window=metric in judged or not (judged or self._complete))[0]
-
-    def _sourced(self, metric: str, *, of_window: bool, partial: bool = False) -> tuple[float | None, str]:
-        """A done run's value and its source; or None, and the reason."""
-        assert self._outcome is not None
-        if metric in (self.results or {}):
-            value, source = self._outcome.value(metric), "result"
-        elif not of_window or self.evaluation is None:
-            value, source = self._outcome.value(metric), "last"
-        elif not self._complete and not (partial and self.evaluation["metrics"]):
-            return None, "incomplete window"
-        else:
-            value = self.evaluation["metrics"].get(metric, {}).get("mean")
-            source = "window" if self._complete else "partial window"
-        return value, "no such value" if value is None else source
+        return value_and_source(self, metric, of_window=metric in evaluated or not (evaluated or is_complete(self)))[0]
 
     def rows(self, *, system: bool = False) -> Iterator[Row]:
         """Like `metrics`, without holding them all in memory."""
-        return read_rows(History(self._run), system=system) if self._run else iter(())
+        return read_rows(self._stored.history(), system=system) if self._stored.folder else iter(())
 
     def metrics(self, *, system: bool = False) -> list[Row]:
         """A dict of `step` and the logged values for each step, once. `system` gives the rows of `log_system`."""
@@ -106,7 +105,8 @@ class RunRecord:
 
     def episodes(self) -> list[Row]:
         """What the evaluator returned: a dict of `step`, `episode` and its values for each episode of the window."""
-        return list(episode_rows(self._window.folder, self._window.digests)) if self._window else []
+        window = self._stored.window
+        return list(episode_rows(window.folder, window.digests)) if window else []
 
     def weights(
         self, which: Literal["last", "best"] = "last", *, pin: str | None = None, state: str = "model"
@@ -119,25 +119,53 @@ class RunRecord:
 
         if which not in ("last", "best"):
             raise BadInput(f'The weights are "last" or "best", not {which!r}.')
-        if self._run is None:
+        if self._stored.folder is None:
             raise BadInput(f"{self.name} has not begun, so it has no weights.")
-        return weights_of(stored_snapshot(History(self._run), self.name, best=which == "best", pin=pin), state)
+        return weights_of(stored_snapshot(self._stored.history(), self.name, best=which == "best", pin=pin), state)
 
-    @property
-    def _finished(self) -> bool:
-        return State(self.state).finished
 
-    @property
-    def _complete(self) -> bool:
-        return self._finished and (self.evaluation is None or self.evaluation["state"] == "done")
+# These are functions because every attribute of a `RunRecord` is public, and would have to be kept for ever.
 
-    @property
-    def _accounted_for(self) -> bool:
-        """Complete, but for snapshots that were never saved."""
-        return self._finished and (self.evaluation is None or self.evaluation["state"] in ("done", "partial"))
 
-    def _json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+def stored(run: RunRecord) -> StoredRun:
+    return run._stored  # noqa: SLF001
+
+
+def is_finished(run: RunRecord) -> bool:
+    return State(run.state).finished
+
+
+def is_complete(run: RunRecord, *, allow_missing: bool = False) -> bool:
+    """Finished, with its whole window evaluated. `allow_missing` forgives snapshots that were never saved."""
+    enough = ("done", "partial") if allow_missing else ("done",)
+    return is_finished(run) and (run.evaluation is None or run.evaluation["state"] in enough)
+
+
+def as_json(run: RunRecord) -> dict[str, Any]:
+    return {name: value for name, value in vars(run).items() if not name.startswith("_")}
+
+
+def last_logged(run: RunRecord) -> dict[str, float]:
+    outcome = stored(run).outcome
+    return outcome.last if outcome else {}
+
+
+def value_and_source(
+    run: RunRecord, metric: str, *, of_window: bool, partial: bool = False
+) -> tuple[float | None, str]:
+    """A done run's value and where it comes from; or None, and the reason."""
+    outcome = stored(run).outcome
+    assert outcome is not None
+    if metric in (run.results or {}):
+        value, source = outcome.value(metric), "result"
+    elif not of_window or run.evaluation is None:
+        value, source = outcome.value(metric), "last"
+    elif not is_complete(run) and not (partial and run.evaluation["metrics"]):
+        return None, "incomplete window"
+    else:
+        value = run.evaluation["metrics"].get(metric, {}).get("mean")
+        source = "window" if is_complete(run) else "partial window"
+    return value, "no such value" if value is None else source
 
 
 @dataclass(frozen=True)
@@ -153,14 +181,14 @@ class Entry:
 
 
 def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluation: Evaluation | None) -> RunRecord:
-    status, stale, spec, window, judged = Status(), False, None, None, None
+    status, stale, spec, window, evaluated = Status(), False, None, None, None
     try:
         if run is not None:
             spec = run.spec()
             history = History(run)
             status, stale = read_status(history), is_stale(run, history.sources(), code)
             if evaluation is not None and status.state is not State.DIVERGED:
-                window, judged = _judged(history, status, evaluation, code)
+                window, evaluated = _read_evaluation(history, status, evaluation, code)
     except Damaged as error:
         status = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error)))
     outcome, parent = status.outcome, spec.parent if spec else None
@@ -187,16 +215,13 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluati
         window={"planned": window.planned, "evaluated": list(window.means), "missing": window.missing}
         if window
         else {"planned": [], "evaluated": [], "missing": []},
-        evaluation=judged,
+        evaluation=evaluated,
         folder=run.output if run else None,
-        _run=run,
-        _spec=spec,
-        _outcome=outcome,
-        _window=window,
+        _stored=StoredRun(run, spec, outcome, window),
     )
 
 
-def _judged(
+def _read_evaluation(
     history: History, status: Status, evaluation: Evaluation, code: CurrentCode
 ) -> tuple[Window, dict[str, Any]]:
     window = read_window(history, status, evaluation)

@@ -1,7 +1,7 @@
-"""One attempt as its driver sees it while it runs, and the verdict on one that dies without a word."""
+"""One attempt as its driver sees it while it runs, and the outcome of one that dies without recording any."""
 
 import contextlib
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from perdure import processes
@@ -28,10 +28,11 @@ class RunningAttempt:
     attempt: AttemptFolder
     token: str
     slot: WorkerSlot
+    clock: Callable[[], float]
     #: Set once the worker has won its claim.
     start: Start | None = None
     beat: Heartbeat = field(default_factory=Heartbeat)
-    progressed_at: float = field(default_factory=time.monotonic)
+    progressed_at: float = 0.0
     dumped_at: float | None = None
     #: While it is held still for heat: when that was last noted.
     cooling_at: float | None = None
@@ -41,16 +42,16 @@ class RunningAttempt:
         """Read the heartbeat. True at the first sight of the claim."""
         claimed = self.start is None and claims.owns(self.attempt, self.token)
         if claimed:
-            self.start, self.progressed_at = self.attempt.start(), time.monotonic()
+            self.start, self.progressed_at = self.attempt.start(), self.clock()
         if self.start is not None and (beat := self.attempt.heartbeat()) is not None:
             if beat.progress != self.beat.progress:
-                self.progressed_at = time.monotonic()
+                self.progressed_at = self.clock()
             self.beat = beat
         return claimed
 
     def cool(self, hot: bool) -> Stop | None:
         """What to do to it, if that has changed. The time that it stands still counts towards no timeout."""
-        now, before = time.monotonic(), self.cooling_at
+        now, before = self.clock(), self.cooling_at
         self.cooling_at = now if hot and self.start is not None and self.dumped_at is None else None
         if before is not None:
             self.progressed_at = min(now, self.progressed_at + now - before)
@@ -63,7 +64,7 @@ class RunningAttempt:
 
     def overdue(self, timeout: float | None) -> Stop | None:
         """What to do to it, if it has made no progress for too long."""
-        now = time.monotonic()
+        now = self.clock()
         if self.dumped_at is not None:
             return Stop.KILL if now - self.dumped_at >= DUMP_SECONDS else None
         if timeout is None or self.start is None or self.cooling_at or now - self.progressed_at < timeout:

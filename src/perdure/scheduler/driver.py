@@ -1,4 +1,4 @@
-"""The queue: it keeps the slots busy until every run has settled or is paused."""
+"""The driver's loop: it keeps the slots busy until every run has settled or is paused."""
 
 import os
 import time
@@ -6,13 +6,10 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from perdure.config.file import CampaignFile
 from perdure.engines.engine import Ended, Engine, Stop
-from perdure.engines.local import local_engine, server_setup
 from perdure.errors import NO_ROOM, out_of_room
 from perdure.scheduler.attempt import RunningAttempt, WorkerSlot
 from perdure.scheduler.policy import (
-    MAX_STALLS,
     Begin,
     Next,
     Paused,
@@ -53,6 +50,7 @@ class Driver:
         signals: DriverSignals,
         cooling: Cooling,
         observer: Observer = lambda active: None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._folder = folder
         self._engine = engine
@@ -62,6 +60,7 @@ class Driver:
         self._signals = signals
         self._cooling = cooling
         self._observer = observer
+        self._clock = clock
         self._hot: set[str] = set()
         self._settled: dict[str, Outcome] = {}
         #: The keys of the runs whose first task has settled.
@@ -72,7 +71,7 @@ class Driver:
         self._paused: deque[Task] = deque()
         self._active: dict[str, RunningAttempt] = {}
         #: While the disk is full: the bytes to wait for, and when to look again.
-        self._hold: tuple[int, float] | None = None
+        self._full_disk: tuple[int, float] | None = None
 
     def drive(self, tasks: list[Task]) -> dict[str, Outcome]:
         """The outcomes by key, when all have settled, or when a signal has come and every worker has left."""
@@ -81,30 +80,36 @@ class Driver:
         self._queue.extend(tasks)
         looked = watched = 0.0
         while self._signals.number is None and self._has_work():
-            if time.monotonic() - looked >= LOOK_SECONDS:
-                looked = time.monotonic()
-                self._look_around()
+            if self._clock() - looked >= LOOK_SECONDS:
+                looked = self._clock()
+                self._poll_waiting()
             self._fill_slots()
             if self._has_work():
                 for ended in self._engine.wait(TICK_SECONDS):
                     self._after(ended)
-            if time.monotonic() - watched >= TICK_SECONDS / 2:
-                watched = time.monotonic()
+            if self._clock() - watched >= TICK_SECONDS / 2:
+                watched = self._clock()
                 self._watch()
         self._wind_down()
         return self._settled
 
+    def _next(self, task: Task) -> Next:
+        return self._policy.next_action(task, self._clock())
+
     def _has_work(self) -> bool:
         """Paused runs do not keep a driver, but one that is resumed while it is still here gets its turn."""
         if not (self._queue or self._retrying or self._taken or self._active):
-            self._look_at_paused(len(self._paused))
+            self._poll_paused(len(self._paused))
         return bool(self._queue or self._retrying or self._taken or self._active)
 
-    def _look_at_paused(self, most: int) -> None:
+    def _poll_paused(self, most: int) -> None:
         for _ in range(min(most, len(self._paused))):
             task = self._paused.popleft()
-            step = task.next(self._policy)
-            self._paused.append(task) if isinstance(step, Paused) else self._place(task, step)
+            action = self._next(task)
+            if isinstance(action, Paused):
+                self._paused.append(task)
+            else:
+                self._place(task, action)
 
     def _wind_down(self) -> None:
         if self._active:
@@ -119,28 +124,28 @@ class Driver:
                 self._after(ended)
             self._watch()
 
-    def _look_around(self) -> None:
-        self._look_at_paused(PAUSED_PER_LOOK)
+    def _poll_waiting(self) -> None:
+        self._poll_paused(PAUSED_PER_LOOK)
         for task in list(self._taken.values()):
-            if not isinstance(step := task.next(self._policy), Taken):
+            if not isinstance(action := self._next(task), Taken):
                 del self._taken[task.key]
-                self._place(task, step)
-        if self._hold is not None and time.monotonic() >= self._hold[1]:
-            if files.has_room(self._folder, self._hold[0]):
+                self._place(task, action)
+        if self._full_disk is not None and self._clock() >= self._full_disk[1]:
+            if files.has_room(self._folder, self._full_disk[0]):
                 self._progress.say("There is room on the disk again.")
-                self._hold = None
+                self._full_disk = None
             else:
-                self._hold = self._hold[0], time.monotonic() + 2
+                self._full_disk = self._full_disk[0], self._clock() + 2
 
     def _fill_slots(self) -> None:
         busy = [id(active.slot) for active in self._active.values()]
-        idle = (slot for slot in self._slots if id(slot) not in busy and slot.free_at <= time.monotonic())
+        idle = (slot for slot in self._slots if id(slot) not in busy and slot.free_at <= self._clock())
         free = deque(slot for slot in idle if not self._cooling.is_hot(slot.gpus))
-        while free and self._hold is None and self._signals.number is None and (task := self._take()):
-            step = task.next(self._policy)
-            if not isinstance(step, Begin):
-                self._place(task, step)
-            elif self._begin(task, step, free[0]):
+        while free and self._full_disk is None and self._signals.number is None and (task := self._take()):
+            action = self._next(task)
+            if not isinstance(action, Begin):
+                self._place(task, action)
+            elif self._begin(task, action, free[0]):
                 free.popleft()
 
     def _take(self) -> Task | None:
@@ -148,19 +153,19 @@ class Driver:
         if self._queue:
             return self._queue.popleft()
         for index, task in enumerate(self._retrying):
-            if task.not_before <= time.monotonic():
+            if task.not_before <= self._clock():
                 return self._retrying.pop(index)
         return None
 
-    def _place(self, task: Task, step: Next) -> None:
-        match step:
+    def _place(self, task: Task, action: Next) -> None:
+        match action:
             case Begin():
                 self._queue.appendleft(task)
             case Taken(by):
                 self._taken[task.key] = task
                 self._progress.event("waiting", task.name, f"{by} has it")
             case Retry(outcome, delay):
-                task.not_before = time.monotonic() + delay
+                task.not_before = self._clock() + delay
                 self._retrying.append(task)
                 self._progress.event("failed", task.name, f"{outcome.error} (it will be tried again)")
             case Paused(at):
@@ -174,15 +179,15 @@ class Driver:
         self._settled[task.key] = outcome
         self._progress.warn_once(task.name, outcome.warnings)
         word, detail = task.describe(outcome)
-        if (follower := task.then(outcome)) is None:
+        if (following := task.then(outcome)) is None:
             self._progress.settled(word, task.name, detail)
             return
         self._progress.event(word, task.name, detail)
         self._following.add(task.key)
-        follower.take_baseline()
-        self._queue.appendleft(follower)
+        following.take_baseline()
+        self._queue.appendleft(following)
 
-    def _begin(self, task: Task, step: Begin, slot: WorkerSlot) -> bool:
+    def _begin(self, task: Task, action: Begin, slot: WorkerSlot) -> bool:
         try:
             if not task.folder.path.is_dir():
                 task.create()
@@ -192,17 +197,20 @@ class Driver:
             self._queue.appendleft(task)
             self._wait_for_room(0, 1)
             return False
-        if step.note:
-            self._progress.event("warning", task.name, step.note)
+        if action.note:
+            self._progress.event("warning", task.name, action.note)
         token = os.urandom(8).hex()
-        self._active[task.key] = RunningAttempt(task, task.folder.attempt(step.number), token, slot)
-        self._engine.start(task.key, task.job(step.number, token, slot.gpus))
+        self._active[task.key] = RunningAttempt(task, task.folder.attempt(action.number), token, slot, self._clock)
+        self._engine.start(task.key, task.job(action.number, token, slot.gpus))
         return True
 
     def _wait_for_room(self, size: int, tries: int) -> None:
-        if self._hold is None:
-            self._progress.say(f"The disk or the quota is full at {self._folder}. Waiting for room; nothing is lost.")
-        self._hold = max(size, self._hold[0] if self._hold else 0), time.monotonic() + min(backoff(tries), 30)
+        if self._full_disk is None:
+            self._progress.disk_is_full(self._folder)
+        self._full_disk = (
+            max(size, self._full_disk[0] if self._full_disk else 0),
+            self._clock() + min(backoff(tries), 30),
+        )
 
     def _watch(self) -> None:
         for active in self._active.values():
@@ -246,7 +254,7 @@ class Driver:
         task, reply = active.task, ended.reply
         self._refresh(active)
         if active.start is not None:
-            active.slot.free_at = time.monotonic() + self._policy.cooldown
+            active.slot.free_at = self._clock() + self._policy.cooldown
         outcome = active.attempt.outcome() if active.start is not None else None
         if outcome is None and reply is not None and reply.out_of_room:
             outcome = Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
@@ -257,14 +265,14 @@ class Driver:
             and reply is None
             and not (active.start and claims.superseded(active.task.folder, active.attempt))
         ):
-            outcome = self._judge_death(active, ended)
+            outcome = self._record_death(active, ended)
             if outcome.state is State.FAILED and active.start is None:
                 return self._place(task, Settled(outcome))
         if outcome is not None and outcome.state is State.INTERRUPTED and outcome.cause not in BY_DESIGN:
             return self._after_interruption(active, outcome)
-        return self._place(task, task.next(self._policy))
+        return self._place(task, self._next(task))
 
-    def _judge_death(self, active: RunningAttempt, ended: Ended) -> Outcome:
+    def _record_death(self, active: RunningAttempt, ended: Ended) -> Outcome:
         outcome = active.diagnose(ended, self._policy.timeout)
         try:
             if active.start is not None:
@@ -279,14 +287,13 @@ class Driver:
         """It is resumed for free, unless it never gets anywhere."""
         task, history = active.task, History(active.task.folder)
         saved = task.saved(history)
-        progressed = active.start is not None and saved > (active.start.resumed or 0)
-        task.stalls = 0 if progressed else task.stalls + 1
+        task.count_stall(progressed=active.start is not None and saved > (active.start.resumed or 0))
         why = f"{outcome.error}; " if outcome.error else ""
         self._progress.event(
             "interrupted", task.name, why + (f"saved at {task.unit} {saved}" if saved else "nothing saved")
         )
-        if task.stalls >= MAX_STALLS:
-            error = f"interrupted {MAX_STALLS} times in a row without a new checkpoint: {outcome.error or 'a signal'}"
+        if not self._policy.may_resume(task.stalls):
+            error = f"interrupted {task.stalls} times in a row without a new checkpoint: {outcome.error or 'a signal'}"
             self._place(task, given_up(error))
             return
         if outcome.cause is Cause.DISK:
@@ -295,7 +302,7 @@ class Driver:
         self._queue.appendleft(task)
 
 
-def work(
+def run_tasks(
     options: RunOptions,
     tasks: list[Task],
     engine: Engine,
@@ -304,9 +311,5 @@ def work(
     progress: Progress,
     signals: DriverSignals,
 ) -> dict[str, Outcome]:
-    with watching(limits_of(options.file) if tasks else None, slots, progress) as cooling:
+    with watching(limits_of(options.file) if tasks else None, slots, progress.say) as cooling:
         return Driver(options.folder.path, engine, slots, policy, progress, signals, cooling).drive(tasks)
-
-
-def start_engine(file: CampaignFile, progress: Progress, signals: DriverSignals, *, trains: bool = True) -> Engine:
-    return local_engine(server_setup(file, trains=trains), file.settings.resources.threads, progress.say, signals.check)

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console, Group
@@ -82,6 +83,9 @@ class Progress:
     def event(self, what: str, name: str, detail: str = "") -> None:
         line = Text.assemble((f"{what:<12}", _STYLES.get(what, "")), printable(name))
         self.say(line + Text(f"  {printable(detail)}", "dim") if detail else line)
+
+    def disk_is_full(self, folder: Path) -> None:
+        self.say(f"The disk or the quota is full at {folder}. Waiting for room; nothing is lost.")
 
     def warn_once(self, name: str, warnings: list[str]) -> None:
         """Every run of one function tends to have the same ones."""

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,26 +11,13 @@ from perdure.config.goal import Goal
 from perdure.config.window import Evaluation
 from perdure.errors import Damaged
 from perdure.formatting import duration, number
-from perdure.scheduler.policy import (
-    Begin,
-    Failed,
-    Next,
-    Paused,
-    Retry,
-    RetryPolicy,
-    Settled,
-    Taken,
-    given_up,
-    retry_delay,
-)
 from perdure.store import files, replays
 from perdure.store.evaluations import Window, read_window
 from perdure.store.history import History
-from perdure.store.inbox import Inbox, is_held
 from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.records import Outcome, Spec, State
 from perdure.store.replays import Replay
-from perdure.store.status import ending, read_status
+from perdure.store.status import read_status
 from perdure.worker.jobs import EvaluateJob, Job, TrainJob
 
 
@@ -54,8 +40,10 @@ class Task(abc.ABC):
         #: The failed attempt whose back-off has been served.
         self.retried = 0
         self.not_before = 0.0
+        #: Attempts or Slurm jobs in a row that ended without getting any further.
         self.stalls = 0
-        self._heard: tuple[object, float] = (None, 0.0)
+        #: The last sign of life from another driver's worker, and when it was first seen.
+        self.heard: tuple[object, float] = (None, 0.0)
 
     @abc.abstractmethod
     def create(self) -> None:
@@ -71,12 +59,18 @@ class Task(abc.ABC):
     def then(self, outcome: Outcome) -> "Task | None":
         return None
 
+    def has_work(self) -> bool:
+        return True
+
     def is_finished(self, number: int, outcome: Outcome) -> bool:
         return outcome.state.finished
 
     def saved(self, history: History) -> int:
         """How far a next attempt would not have to go again."""
         return history.resume_step()
+
+    def count_stall(self, *, progressed: bool) -> None:
+        self.stalls = 0 if progressed else self.stalls + 1
 
     def take_baseline(self) -> None:
         attempts = self.folder.attempts()
@@ -86,57 +80,6 @@ class Task(abc.ABC):
             except Damaged:
                 ended = True
             self.baseline = attempts[-1].number - (not ended)
-
-    def next(self, policy: RetryPolicy) -> Next:
-        try:
-            history = History(self.folder)
-            return self._next(history, policy) if history.attempts else self._paused(history) or Begin(1)
-        except Damaged as error:
-            return given_up(f"{error}. {self.hint}")
-
-    def _next(self, history: History, policy: RetryPolicy) -> Next:
-        latest = history.attempts[-1]
-        outcome, alive = ending(latest, history.starts[-1])
-        if outcome is None and alive is not False:
-            return self._while_owned(history, alive, policy)
-        if outcome is not None and self.is_finished(latest.number, outcome):
-            return Settled(outcome)
-        if paused := self._paused(history):
-            return paused
-        if outcome is not None and outcome.state is State.FAILED and latest.number > max(self.baseline, self.retried):
-            delay = retry_delay(self._failures(history), policy.retries)
-            if delay is None:
-                return Settled(outcome)
-            self.retried = latest.number
-            return Retry(outcome, delay)
-        return Begin(latest.number + 1)
-
-    def _paused(self, history: History) -> Paused | None:
-        return Paused(history.resume_step()) if is_held(Inbox(history.run).commands(), history) else None
-
-    def _failures(self, history: History) -> list[Failed]:
-        """From the files, so that several drivers share one count."""
-        saved_after = [start.resumed or 0 for start in history.starts[1:]] + [self.saved(history)]
-        return [
-            Failed(outcome.cause, saved)
-            for attempt, saved in zip(history.attempts, saved_after, strict=True)
-            if attempt.number > self.baseline and (outcome := attempt.outcome()) and outcome.state is State.FAILED
-        ]
-
-    def _while_owned(self, history: History, alive: bool | None, policy: RetryPolicy) -> Next:
-        latest, owner = history.attempts[-1], history.starts[-1].owner
-        who = f"process {owner.pid} on {owner.host}"
-        beat, now = latest.heartbeat(), time.monotonic()
-        if self._heard[0] != (signs := (latest.number, beat and beat.beat, latest.cooling())):
-            self._heard = signs, now
-        if now - self._heard[1] < policy.takeover:
-            return Taken(who)
-        silence = f"{who} has been silent for {policy.takeover:g}s"
-        if policy.take_over_any or (beat is not None and beat.steps is not None) or history.checkpoints():
-            return Begin(latest.number + 1, f"{silence}; taking the run over")
-        if alive:
-            return Taken(who)
-        return given_up(f"{silence}, but may still be writing to the run's folder. If it is dead, pass --take-over.")
 
 
 @dataclass(frozen=True)
@@ -153,6 +96,11 @@ class RunOptions:
     def metric(self) -> str | None:
         return self.file.settings.goal and Goal.parse(self.file.settings.goal).metric
 
+    def scored(self, value_of: Callable[[str], float | None]) -> str:
+        """The goal and its value, for the end of a run's line."""
+        score = value_of(self.metric) if self.metric else None
+        return "" if score is None else f"  {self.metric} {number(score)}"
+
 
 class TrainTask(Task):
     def __init__(self, options: RunOptions, spec: Spec, run: RunFolder | None) -> None:
@@ -168,9 +116,7 @@ class TrainTask(Task):
         return dataclasses.replace(job, evaluation=self._options.evaluation, pause_after=self._options.pause_after)
 
     def describe(self, outcome: Outcome) -> tuple[str, str]:
-        metric = self._options.metric
-        score = outcome.value(metric) if metric and outcome.state is State.DONE else None
-        scored = "" if score is None else f"  {metric} {number(score)}"
+        scored = self._options.scored(outcome.value) if outcome.state is State.DONE else ""
         return outcome.state, (outcome.error or duration(outcome.seconds)) + scored
 
     def then(self, outcome: Outcome) -> Task | None:
@@ -266,12 +212,9 @@ class EvalTask(Task):
             completed=window.accounts()["completed"],
         )
 
-    def next(self, policy: RetryPolicy) -> Next:
-        """An attempt may end badly after its last score. It is then not tried again, with nothing to evaluate."""
-        step = super().next(policy)
-        if isinstance(step, Begin | Retry) and not self._look().todo:
-            return Settled(step.outcome if isinstance(step, Retry) else Outcome(state=State.DONE))
-        return step
+    def has_work(self) -> bool:
+        """An attempt may end badly after its last score. There is then nothing to try again."""
+        return bool(self._look().todo)
 
     def is_finished(self, number: int, outcome: Outcome) -> bool:
         """An earlier attempt may have been done with a narrower window."""

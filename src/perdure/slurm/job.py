@@ -8,9 +8,10 @@ from pathlib import Path
 
 from perdure.config.file import parse_campaign
 from perdure.engines.devices import slots_for
+from perdure.engines.local import start_engine
 from perdure.errors import BadInput, Damaged
-from perdure.scheduler.driver import start_engine, work
-from perdure.scheduler.policy import MAX_STALLS, rules_of
+from perdure.scheduler.driver import run_tasks
+from perdure.scheduler.policy import RetryPolicy
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
 from perdure.scheduler.tasks import RunOptions, Task, TrainTask
@@ -35,9 +36,10 @@ def do_runs(here: SubmissionFolder, index: int, signals: DriverSignals, progress
     tasks: list[Task] = [TrainTask(options, spec, begun.get(spec.id)) for spec in given.specs if spec.id in ours]
     slots = slots_for(file, runs_at_once(file.settings))
     progress.begin(len(tasks), 0)
-    with contextlib.closing(start_engine(file, progress, signals)) as engine:
+    with contextlib.closing(start_engine(file, progress.say, signals.check)) as engine:
         # A run is submitted only when no other driver has it, so a silent owner is a job that has ended.
-        outcomes = work(options, tasks, engine, slots, rules_of(file.settings, take_over=True), progress, signals)
+        policy = RetryPolicy.of(file.settings, take_over=True)
+        outcomes = run_tasks(options, tasks, engine, slots, policy, progress, signals)
     return all(outcome.state.finished for outcome in outcomes.values()), any(task.stalls for task in tasks)
 
 
@@ -59,7 +61,7 @@ def run_job(here: SubmissionFolder) -> int:
             files.write_file(here.ended(int(index)), [])
             return 0 if done else 1
         if is_out_of_time(signals, here.record().name, index):
-            if stuck and restarts >= MAX_STALLS:
+            if stuck and not RetryPolicy.may_resume(restarts):
                 progress.say(f"After {restarts} restarts it saved nothing new in its time, so it is not requeued.")
             else:
                 progress.say("Its time is running out, so it requeues itself.")

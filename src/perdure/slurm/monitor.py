@@ -2,20 +2,22 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from perdure.campaign.session import Planned
-from perdure.formatting import counted, duration, number
-from perdure.results.record import RunRecord
+from perdure.formatting import counted, duration
+from perdure.results.index import RunIndex
+from perdure.results.record import RunRecord, is_complete
 from perdure.scheduler.policy import RetryPolicy, Settled, Taken
 from perdure.scheduler.progress import Bar, Progress
+from perdure.scheduler.signals import DriverSignals
 from perdure.scheduler.tasks import RunOptions, Task
 from perdure.slurm.client import SlurmError, SlurmJob
 from perdure.slurm.queue import BEING_SUBMITTED, REFUSED, SlurmQueue
 from perdure.slurm.submissions import Pack
 from perdure.slurm.submit import Submitter
 from perdure.store.files import last_line
-from perdure.store.records import State
+from perdure.store.records import Spec, State
 
 LOOK_SECONDS = 0.5
 #: The time between questions to Slurm grows with the time that it has watched, between these.
@@ -23,35 +25,41 @@ MIN_POLL_SECONDS, MAX_POLL_SECONDS = 2.0, 60.0
 
 
 @dataclass
-class Watched:
+class WatchedRun:
     task: Task
     pack: Pack | None = None
-    #: What was last said of it.
-    told: object = None
-    #: How far it had come when its last job ended, and how many in a row have ended there.
+    #: What was last reported of it.
+    reported: object = None
+    #: How far it had come when its last job ended.
     reached: object = None
-    stalls: int = 0
 
 
 class SlurmMonitor:
     def __init__(
-        self, options: RunOptions, plans: Planned, policy: RetryPolicy, cap: int | None, progress: Progress
+        self,
+        options: RunOptions,
+        specs: Mapping[str, Spec],
+        index: RunIndex,
+        policy: RetryPolicy,
+        cap: int | None,
+        progress: Progress,
+        signals: DriverSignals,
     ) -> None:
         self._options = options
-        self._specs = plans.specs()
-        self._campaign = plans.campaign(options.folder)
-        self._signals = plans.signals
+        self._specs = specs
+        self._index = index
+        self._signals = signals
         self._policy = policy
         self._progress = progress
         self._queue = SlurmQueue(options.folder)
         self._submitter = Submitter(options, self._queue, cap, progress)
-        self._runs: dict[str, Watched] = {}
+        self._runs: dict[str, WatchedRun] = {}
         #: The reasons for waiting that have been told, or are not worth telling.
         self._reasons = {"None", "Dependency", "JobArrayTaskLimit", BEING_SUBMITTED.reason}
 
-    def attend(self, tasks: list[Task], *, detach: bool) -> None:
+    def watch(self, tasks: list[Task], *, detach: bool) -> None:
         """Until every run has settled or is paused, or a signal comes. The jobs go on without it."""
-        self._runs = {task.key: Watched(task) for task in tasks}
+        self._runs = {task.key: WatchedRun(task) for task in tasks}
         for task in tasks:
             task.take_baseline()
         self._ask()
@@ -83,14 +91,14 @@ class SlurmMonitor:
             self._queue.ask()
 
     def _place(self) -> bool:
-        """Find or submit a job for each run that needs one. Returns whether any run is in someone's hands."""
+        """Find or submit a job for each run that needs one. Returns whether any run has a job or another driver."""
         while True:
             unplaced = {id: run for id, run in self._runs.items() if run.pack is None}
             for id in filter(self._has_job, unplaced):
                 unplaced[id].pack = self._queue.submissions.packs[id]
             wanted = [id for id, run in unplaced.items() if run.pack is None and self._needs_job(id, run)]
             if not wanted or self._signals.number is not None:
-                return any(run.pack or run.told == "held" for run in self._runs.values())
+                return any(run.pack or run.reported == "held" for run in self._runs.values())
             self._ask()
             wanted = [id for id in wanted if not self._has_job(id) and self._signals.number is None]
             for spec in self._submitter.submit([self._specs[id] for id in wanted]):
@@ -101,25 +109,25 @@ class SlurmMonitor:
         pack = self._queue.submissions.packs.get(id)
         return pack is not None and self._queue.live_job(pack) is not None
 
-    def _needs_job(self, id: str, run: Watched) -> bool:
-        record, step = self._campaign._on_disk(id), run.task.next(self._policy)
+    def _needs_job(self, id: str, run: WatchedRun) -> bool:
+        record, action = self._index.on_disk(id), self._policy.next_action(run.task, time.monotonic())
         # A silent owner is then a job that has ended, which the next job sees to.
         was_submitted = id in self._queue.submissions.packs and record.pid is None
-        if record._complete:
+        if is_complete(record):
             self._settle(record)
         elif record.state == State.PAUSED:
-            self._tell(run, "paused", "paused", record.name, f"at step {record.step}")
-        elif isinstance(step, Taken) and not was_submitted:
-            self._tell(run, "held", "waiting", record.name, f"{step.by} has it")
-        elif isinstance(step, Settled) and step.outcome.state is State.FAILED and not was_submitted:
-            self._settle(record, State.FAILED, step.outcome.error)
+            self._report(run, "paused", "paused", record.name, f"at step {record.step}")
+        elif isinstance(action, Taken) and not was_submitted:
+            self._report(run, "held", "waiting", record.name, f"{action.by} has it")
+        elif isinstance(action, Settled) and action.outcome.state is State.FAILED and not was_submitted:
+            self._settle(record, State.FAILED, action.outcome.error)
         else:
             return True
         return False
 
-    def _tell(self, run: Watched, news: object, word: str, name: str, detail: str) -> None:
-        if run.told != news:
-            run.told = news
+    def _report(self, run: WatchedRun, news: object, word: str, name: str, detail: str) -> None:
+        if run.reported != news:
+            run.reported = news
             self._progress.event(word, name, detail)
 
     def _look(self) -> None:
@@ -132,21 +140,21 @@ class SlurmMonitor:
             if live and live.state == "PENDING" and not pack.folder.log(pack.index).exists():
                 reasons[live.reason] += 1
                 continue
-            record = self._campaign._on_disk(id)
-            if record._complete:
+            record = self._index.on_disk(id)
+            if is_complete(record):
                 self._settle(record)
             elif not live:
                 self._after_job(run, pack, job, record)
             elif record.state == State.RUNNING:
                 word = "resumed" if record.attempts > 1 else "started"
-                self._tell(run, record.attempts, word, record.name, f"in job {live.id}")
+                self._report(run, record.attempts, word, record.name, f"in job {live.id}")
                 bars.append(Bar(record.name, 0, record.step, record.steps))
         for reason in reasons.keys() - self._reasons:
             self._reasons.add(reason)
             self._progress.event("queued", counted(reasons[reason], "run"), f"Slurm's reason: {reason}")
         self._progress.show(bars)
 
-    def _after_job(self, run: Watched, pack: Pack, job: SlurmJob | None, record: RunRecord) -> None:
+    def _after_job(self, run: WatchedRun, pack: Pack, job: SlurmJob | None, record: RunRecord) -> None:
         run.pack, log = None, pack.folder.log(pack.index)
         if job is not None and job.state == REFUSED:
             raise self._options.file.error(f"{job.reason}.")
@@ -159,9 +167,10 @@ class SlurmMonitor:
             self._settle(record, "cancelled", "its job was cancelled, so it is not submitted again")
         else:
             reached = record.state, record.step, len(record.window["evaluated"]), len(record.changes)
-            run.stalls, run.reached = run.stalls + 1 if reached == run.reached else 0, reached
+            run.task.count_stall(progressed=reached != run.reached)
+            run.reached = reached
             ending = f"its job ended{f' as {job.state}' if job and not job.is_live else ''}"
-            if run.stalls < max(1, self._policy.retries):
+            if self._policy.may_resubmit(run.task.stalls):
                 self._progress.event("interrupted", record.name, ending)
             else:
                 self._settle(record, State.FAILED, f"{ending}: {last_line(log)} (see {log})")
@@ -170,6 +179,5 @@ class SlurmMonitor:
         del self._runs[record.id]
         self._progress.warn_once(record.name, record.warnings)
         error = detail or record.error or (record.evaluation or {}).get("error")
-        score = record.value(metric) if (metric := self._options.metric) else None
-        scored = "" if score is None else f"  {metric} {number(score)}"
+        scored = self._options.scored(record.value)
         self._progress.settled(word or record.state, record.name, error or duration(record.seconds) + scored)

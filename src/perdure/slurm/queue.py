@@ -1,9 +1,11 @@
 """Where a campaign's runs stand in Slurm's queue."""
 
 import contextlib
+import dataclasses
 import time
 
 from perdure.errors import Damaged
+from perdure.results.record import RunRecord, is_complete
 from perdure.slurm import client
 from perdure.slurm.client import SlurmError, SlurmJob, SlurmJobs
 from perdure.slurm.submissions import Pack, Submission, Submissions
@@ -11,6 +13,7 @@ from perdure.store import files
 from perdure.store.files import last_line
 from perdure.store.inbox import Inbox, hold_step
 from perdure.store.layout import CampaignFolder
+from perdure.store.records import State
 
 #: Sites dislike frequent polling, so all readers of a folder share one answer for this long.
 FRESH_SECONDS = 5.0
@@ -89,7 +92,16 @@ class SlurmQueue:
             "that they share"
         )
 
-    def look_up(self, id: str) -> SlurmJob | None:
+    def with_job(self, run: RunRecord) -> RunRecord:
+        """A run that waits for its job is `queued`."""
+        if is_complete(run) or run.state == State.PAUSED or (job := self._look_up(run.id)) is None:
+            return run
+        if job.state == REFUSED:
+            return dataclasses.replace(run, error=job.reason)
+        waits = run.state in (State.PENDING, State.INTERRUPTED) or (run.state, job.state) == ("failed", "PENDING")
+        return dataclasses.replace(run, state=State.QUEUED.value if waits else run.state, job=job._asdict())
+
+    def _look_up(self, id: str) -> SlurmJob | None:
         """For a reader: a run's job, if it is live or was refused. Slurm is not asked if the files can tell."""
         stale = time.monotonic() - self._read_at >= FRESH_SECONDS
         with contextlib.suppress(Damaged):
@@ -101,12 +113,12 @@ class SlurmQueue:
                 return None
             if not self._answered:
                 self._answered = True
-                self._recall_or_ask()
+                self._ask_unless_cached()
             job = self.job(pack)
             return job if job and job.is_live else None
         return None
 
-    def _recall_or_ask(self) -> None:
+    def _ask_unless_cached(self) -> None:
         cache, self._submitting = self.submissions.queue_file, self.being_submitted()
         with contextlib.suppress(OSError, Damaged, AttributeError, TypeError):
             if abs(time.time() - cache.stat().st_mtime) < FRESH_SECONDS:
@@ -121,7 +133,7 @@ class SlurmQueue:
 
     def free(self, id: str) -> None:
         """After a run has been paused: cancel the waiting jobs that have nothing left to do. Running ones end."""
-        if (job := self.look_up(id)) is None or job.state != "PENDING":
+        if (job := self._look_up(id)) is None or job.state != "PENDING":
             return
         held = {id for id, run in self._folder.runs().items() if hold_step(Inbox(run).commands()) == 0}
         waiting = {}
@@ -133,3 +145,14 @@ class SlurmQueue:
             files.write_file(pack.folder.ended(pack.index), [])
         with contextlib.suppress(SlurmError):  # Such a job would end as soon as it started.
             client.cancel(list(waiting))
+
+
+def describe_job(run_state: str, id: str, state: str, reason: str) -> str:
+    if state == "PENDING":
+        ours = {
+            "None": "",
+            "Dependency": ": for the check of the nodes, or earlier arrays",
+            "JobArrayTaskLimit": ": max_jobs",
+        }
+        return f"job {id} waits{ours.get(reason, f': {reason}')}"
+    return f"job {id}" + (" will get to it" if run_state == State.QUEUED else "")

@@ -72,6 +72,9 @@ class Plan(Record):
             inputs=self.inputs,
         )
 
+    def ids(self) -> set[str]:
+        return {run.id for variant in self.variants for run in variant.runs}
+
     def specs(self) -> dict[str, Spec]:
         """By id, each run once."""
         specs = {}

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from perdure.config.file import CampaignFile
 from perdure.config.settings import Thermal
 from perdure.errors import BadInput
-from perdure.scheduler.progress import Progress
 from perdure.thermal.watcher import Watcher, check_sensor
 
 
@@ -41,13 +40,13 @@ def limits_of(file: CampaignFile) -> Thermal | None:
 
 @contextlib.contextmanager
 def watching(
-    limits: Thermal | None, slots: list[list[str]], progress: Progress, gpu: str | None = None
+    limits: Thermal | None, slots: list[list[str]], say: Callable[[str], None], gpu: str | None = None
 ) -> Iterator[Cooling]:
-    """One watcher for each GPU of the slots. Slots without GPUs all heed `gpu`, or a sensor's GPU 0."""
+    """One watcher for each GPU of the slots. Slots without GPUs all go by `gpu`, or a sensor's GPU 0."""
     gpus = list(dict.fromkeys(gpu for slot in slots for gpu in slot))
     stand_in = gpu or ("0" if limits and limits.sensor else None)
     if limits is not None and not gpus and stand_in is None:
-        progress.say("note: these runs use no GPU, so there is no temperature to watch")
+        say("note: these runs use no GPU, so there is no temperature to watch")
     with contextlib.ExitStack() as stack:
         names = gpus or ([stand_in] if stand_in else [])
         yield Cooling([stack.enter_context(Watcher(name, limits)) for name in names if limits], shared=not gpus)

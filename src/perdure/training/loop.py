@@ -103,7 +103,7 @@ class Steps:
 
 
 def _callers_place() -> tuple[int, int]:
-    frame = sys._getframe(2)
+    frame = sys._getframe(2)  # noqa: SLF001
     return id(frame.f_code), frame.f_lasti
 
 

@@ -50,8 +50,8 @@ def imports_draw_nothing() -> Iterator[None]:
     A late import happens once in each process, and a cache may make it needless, so it would shift the stream at a
     different point in each attempt. Python has no public hook around an import, hence the private one.
     """
-    machinery: Any = importlib._bootstrap
-    find_and_load, thread = machinery._find_and_load, threading.get_ident()
+    machinery: Any = importlib._bootstrap  # noqa: SLF001
+    find_and_load, thread = machinery._find_and_load, threading.get_ident()  # noqa: SLF001
 
     def shielded(*arguments: Any) -> Any:
         state = random.getstate()
@@ -61,11 +61,11 @@ def imports_draw_nothing() -> Iterator[None]:
             if threading.get_ident() == thread:
                 random.setstate(state)
 
-    machinery._find_and_load = shielded
+    machinery._find_and_load = shielded  # noqa: SLF001
     try:
         yield
     finally:
-        machinery._find_and_load = find_and_load
+        machinery._find_and_load = find_and_load  # noqa: SLF001
 
 
 class GlobalGenerators:

@@ -35,7 +35,7 @@ def join_group(scratch: Path, rank: int, size: int, device: torch.device) -> Non
     store = dist.FileStore(str(scratch / "store"), size)  # type: ignore[attr-defined]
     if not dist.is_initialized():
         # Ranks meet under this count, which torch leaves raised in a process where a group has failed to form.
-        dist.distributed_c10d._world.group_count = 0
+        dist.distributed_c10d._world.group_count = 0  # noqa: SLF001
     gpu = device if device.type == "cuda" else None
     dist.init_process_group("nccl" if gpu else "gloo", store=store, rank=rank, world_size=size, device_id=gpu)
     dist.all_reduce(torch.zeros(1, device=device))

@@ -47,7 +47,7 @@ def shut_down() -> None:
     watchdog = threading.Timer(EXIT_SECONDS, os._exit, [0])
     watchdog.daemon = True
     watchdog.start()
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+    threading._shutdown()  # type: ignore[attr-defined]  # noqa: SLF001
+    atexit._run_exitfuncs()  # noqa: SLF001
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()

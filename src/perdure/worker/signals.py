@@ -45,6 +45,9 @@ class ShutdownSignals:
         self._inbox.close()
         self._outbox.close()
 
+    def restore_defaults(self) -> None:
+        self._uninstall(dict.fromkeys(self._previous))
+
     def _uninstall(self, handlers: dict[int, Any]) -> None:
         if ShutdownSignals.active is self:
             ShutdownSignals.active = None
@@ -102,7 +105,7 @@ def _release_signals() -> None:
 def _forget_in_child() -> None:
     # Otherwise a pool of the user's could never terminate its processes, and their signals would count as ours.
     if (shutdown := ShutdownSignals.active) is not None:
-        shutdown._uninstall(dict.fromkeys(shutdown._previous))
+        shutdown.restore_defaults()
     _release_signals()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,10 +110,10 @@ class Froc:
         nodules = float(np.dot(weights, self._nodules))
         return np.asarray(np.interp(_FINE_RATES, (passed - found) / len(self.scans), found / nodules))
 
-    def pairs_with(self, other: "Froc") -> bool:
+    def pairs_with(self, other: Self) -> bool:
         return self.scans == other.scans and np.array_equal(self._nodules, other._nodules)
 
-    def difference(self, other: "Froc") -> tuple[float, float, float]:
+    def difference(self, other: Self) -> tuple[float, float, float]:
         """Its CPM less the other's, with the 95% interval."""
         if not self.pairs_with(other):
             raise perdure.BadInput("A paired difference needs the same scans and nodules on both sides.")

@@ -127,7 +127,7 @@ class _Encoder:
                 raise unsaveable(path, "a defaultdict with a function of its own", "Make it before the loop.")
             node["factory"] = _FACTORY_TAGS[value.default_factory]
         if hasattr(value, "_metadata"):  # A module's state dict carries its layers' versions here.
-            node["metadata"] = self.node(value._metadata, path, depth + 1)
+            node["metadata"] = self.node(value._metadata, path, depth + 1)  # noqa: SLF001
         return node
 
     def tensor(self, value: torch.Tensor, path: str) -> dict[str, Any]:
@@ -192,7 +192,7 @@ class _Encoder:
 
 
 def _sparse_parts(value: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {"indices": value._indices(), "values": value._values()}
+    return {"indices": value._indices(), "values": value._values()}  # noqa: SLF001
 
 
 def _byte_tensor(flat: np.ndarray) -> torch.Tensor:
@@ -220,7 +220,7 @@ def decode(packed: Packed, *, fill: Callable[[Slot], Any] | None = None, to_cpu:
             for key, value in node["pairs"]:
                 mapping[build(key)] = build(value)
             if "metadata" in node:
-                mapping._metadata = build(node["metadata"])  # type: ignore[union-attr]
+                mapping._metadata = build(node["metadata"])  # type: ignore[union-attr]  # noqa: SLF001
             return mapping
         if tag == "tensor":
             return _tensor(node, packed.tensors[node["name"]], to_cpu)

@@ -1,0 +1,179 @@
+"""The runs of a campaign, as they stand on disk."""
+
+import dataclasses
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from perdure.config.fingerprints import CurrentCode
+from perdure.config.goal import Goal
+from perdure.config.identity import text_digest
+from perdure.config.values import name_parts
+from perdure.errors import BadInput, Damaged
+from perdure.formatting import listing, suggest
+from perdure.results.record import Entry, RunRecord, is_complete, read_record, stored
+from perdure.store import files
+from perdure.store.evaluations import Window
+from perdure.store.layout import CampaignFolder
+from perdure.store.mirrors import HUB, Ledger
+from perdure.store.plan import Plan
+from perdure.store.records import Spec
+
+
+class RunIndex:
+    """Index it by a run's name, its id, or a unique prefix of either."""
+
+    def __init__(
+        self,
+        folder: CampaignFolder,
+        plan: Plan | None,
+        with_job: Callable[[RunRecord], RunRecord] = lambda run: run,
+        *,
+        all: bool = False,
+        also: Sequence[str] = (),
+    ) -> None:
+        """It lists the planned runs, and `all` the others or those whose ids are in `also`.
+
+        `with_job` adds what Slurm's queue says of a run.
+        """
+        self.folder = folder
+        self.plan = plan
+        self.goal = Goal.parse(plan.goal) if plan and plan.goal else None
+        self.steerable = plan.steerable if plan else {}
+        #: The campaign file, unless the runs have been moved away from it.
+        self.file = plan.find_file(folder) if plan else None
+        self.code = CurrentCode(self.file.parent.resolve() if self.file else None, plan.sources if plan else {})
+        self.run_folders = folder.runs()
+        self.planned: dict[str, Entry] = {}
+        #: Set by a `run` whose strict mirrors did not catch up.
+        self.mirrors_behind = False
+        self._with_job = with_job
+        self._all = all
+        self._also = also
+        self._hub = Ledger.in_use(folder, HUB)
+        self._names: dict[str, str] = {}
+        for variant in plan.variants if plan else []:
+            for run in variant.runs:
+                self._names[run.name] = run.id
+                self.planned.setdefault(
+                    run.id, Entry(run.id, run.name, variant.experiment, run.seed, run.fold, variant.config)
+                )
+
+    @functools.cached_property
+    def runs(self) -> list[RunRecord]:
+        """In the order of the plan, as they were when this was first read."""
+        others = self._others if self._all else {id: self._others[id] for id in self._also if id in self._others}
+        return [self._read(entry) for entry in (self.planned | others).values()]
+
+    @functools.cached_property
+    def specs(self) -> dict[str, Spec]:
+        return self.plan.specs() if self.plan else {}
+
+    @property
+    def complete(self) -> bool:
+        return self.plan is not None and not self.mirrors_behind and all(map(is_complete, self.runs))
+
+    @property
+    def state_counts(self) -> str:
+        """Such as "3 done, 1 failed"."""
+        return ", ".join(f"{count:,} {state}" for state, count in Counter(run.state for run in self).items())
+
+    @property
+    def windows(self) -> dict[str, Window]:
+        return {run.name: window for run in self.runs if (window := stored(run).window)}
+
+    @property
+    def changed(self) -> bool:
+        """Whether the campaign file has been edited since it was last run."""
+        if self.file is None or self.plan is None:
+            return False
+        with self.file.open("rb") as file:
+            return text_digest(file.read(1 << 24)) != self.plan.file_digest
+
+    def __iter__(self) -> Iterator[RunRecord]:
+        return iter(self.runs)
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __getitem__(self, wanted: str) -> RunRecord:
+        if not isinstance(wanted, str):
+            raise TypeError(f"Index a campaign by a run's name or id, not by {wanted!r}; its runs are a list in .runs")
+        if wanted in self._names or wanted in self.planned:
+            return self._read(self.planned[self._names.get(wanted, wanted)])
+        exact = [entry for entry in self._others.values() if wanted in (entry.name, entry.id)]
+        planned, others = (
+            [entry for entry in entries.values() if entry.name.startswith(wanted) or entry.id.startswith(wanted)]
+            for entries in (self.planned, self._others)
+        )
+        matches = exact or planned or others or self._spelt_differently(wanted)
+        if len(matches) > 1:
+            raise BadInput(f'"{wanted}" could be any of {listing((f"{e.name} ({e.id})" for e in matches), 10)}.')
+        if not matches and self.plan is None:
+            raise BadInput(f"Nothing has been run in {self.folder.path} yet, so it has no runs. Use perdure run first.")
+        if not matches:
+            raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names)}')
+        return self._read(matches[0])
+
+    def on_disk(self, id: str) -> RunRecord:
+        """Read anew, from the run's own files alone: without what Slurm and the Hub have of it."""
+        entry = self.planned.get(id) or self._others[id]
+        run = self.run_folders.get(entry.id)
+        if run is None and (begun := self.folder.named(entry.name, entry.id)).path.is_dir():
+            run = begun  # Since the folder was listed.
+        return read_record(entry, run, self.code, self.plan.evaluation if self.plan else None)
+
+    def refresh(self) -> None:
+        """Find the runs that have been added since."""
+        self.run_folders = self.folder.runs()
+        vars(self).pop("_others", None)
+
+    def _spelt_differently(self, wanted: str) -> list[Entry]:
+        parts = name_parts(wanted)
+        return [entry for entry in (self.planned | self._others).values() if name_parts(entry.name) == parts]
+
+    @functools.cached_property
+    def _others(self) -> dict[str, Entry]:
+        """Forks, trials, and runs that have left the plan."""
+        others = {}
+        for id, run in self.run_folders.items():
+            if id not in self.planned:
+                try:
+                    spec = run.spec()
+                    identity = spec.identity
+                    others[id] = Entry(id, spec.name, spec.experiment, identity.seed, identity.fold, identity.config)
+                except Damaged:
+                    others[id] = Entry(id, run.path.name, "", 0, None, {})
+        return dict(sorted(others.items(), key=lambda item: item[1].name))
+
+    def _read(self, entry: Entry) -> RunRecord:
+        record = self.on_disk(entry.id)
+        if self._hub is not None:
+            folder = stored(record).folder
+            sent, behind = self._hub.sent(entry.id), folder and self._hub.unsent(entry.id, folder)
+            record = dataclasses.replace(record, hub={"step": sent and sent.step, "behind": bool(behind)})
+        return self._with_job(record)
+
+
+def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None) -> CampaignFolder:
+    """From a campaign file, or from its folder of runs."""
+    path = Path(campaign)
+    if path.is_dir():
+        folder = CampaignFolder(path)
+        if not folder.plan_file.exists() and not folder.runs() and files.names_in(path):
+            raise BadInput(f"{path} is not a folder of runs. Name a campaign file, or its folder, such as runs/digits.")
+        return folder
+    folder = CampaignFolder.of_file(path, None if dir is None else Path(dir))
+    if not path.is_file() and not (path.suffix and folder.plan_file.is_file()):
+        others = sorted(other.name for other in path.parent.glob("*.toml"))
+        raise BadInput(
+            f"{path}: no such campaign file or folder of runs. {suggest(path.name, others) if others else ''}"
+        )
+    return folder
+
+
+def read_folder(folder: CampaignFolder) -> RunIndex:
+    """Every run that it holds or plans."""
+    return RunIndex(folder, Plan.read(folder.plan_file), all=True)
