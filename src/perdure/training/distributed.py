@@ -4,7 +4,7 @@ They talk over sockets of their own, so the user's process group carries nothing
 """
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -73,12 +73,19 @@ class Link:
 class Followers:
     """The other ranks, as rank 0 sees them. A run of one process has none."""
 
-    def __init__(self, links: Sequence[Link] = ()) -> None:
+    def __init__(self, links: Sequence[Link], shared: Callable[[], Message]) -> None:
+        """`shared` gives what all ranks must agree on: the config and the pins."""
         self.links = list(links)
+        self._shared = shared
+        self._told: Message = {}
 
     def tell(self, what: str, **details: Any) -> None:
-        for link in self.links:
-            link.send(what, **details)
+        """Each message also carries whatever has changed of what they share."""
+        if self.links:
+            before, self._told = self._told, self._shared()
+            news = {name: value for name, value in self._told.items() if before.get(name) != value}
+            for link in self.links:
+                link.send(what, **details, **news)
 
     def gather(self, own: Packed) -> Packed:
         """The state of all ranks, once they have been told to send it. A tensor that they share is held once."""

@@ -14,9 +14,9 @@ from perdure.store.layout import RunFolder
 from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.file import parts_of, read_state
 from perdure.training.checkpoint.snapshots import Snapshot, pinned_key, read_snapshot
-from perdure.training.checkpoint.state import TrackedState
+from perdure.training.checkpoint.state import GENERATORS, TrackedState
 from perdure.training.distributed import Link, Message, place
-from perdure.training.loop import CALLED_TWICE, GENERATORS, Steps
+from perdure.training.loop import CALLED_TWICE, Steps
 from perdure.training.rng import GlobalGenerators, seed_globals
 from perdure.training.run import Run
 

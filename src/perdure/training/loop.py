@@ -1,4 +1,4 @@
-"""The boundary between steps: the only place where a run is saved, judged, steered or stopped."""
+"""The boundary between steps: the only place where a run is saved, steered or stopped."""
 
 import contextlib
 import enum
@@ -6,40 +6,24 @@ import math
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
-from torch.optim import Optimizer
-
-from perdure.config.goal import Goal
 from perdure.errors import BadInput, Interrupted
 from perdure.formatting import suggest
-from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Cause, Handover
-from perdure.training import checks
 from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.digest import state_digest
-from perdure.training.checkpoint.file import Checkpoint, parts_of
-from perdure.training.checkpoint.snapshots import MODEL, Snapshots
-from perdure.training.checkpoint.state import TrackedState
-from perdure.training.checkpoint.window import WindowPlan, WindowSaver
-from perdure.training.checkpoint.writer import CheckpointWriter
-from perdure.training.distributed import Followers, RankLost
-from perdure.training.metrics import Log
-from perdure.training.rng import GlobalGenerators
+from perdure.training.checkpoint.file import Checkpoint
+from perdure.training.checkpoint.saver import Saver
+from perdure.training.checkpoint.snapshots import MODEL
+from perdure.training.checks import LoopChecks
+from perdure.training.distributed import Followers, Link, RankLost
 from perdure.training.steering import Steering
 
-#: No keyword argument can have this name.
-GENERATORS = "(generators)"
 #: How often the loop flushes its rows and looks outside.
 POLL_SECONDS = 0.25
-#: With this much unsaved work, the step before the last is saved, so that a crash after the loop costs one step.
-WORTH_SAVING_SECONDS = 10.0
 
 CALLED_TWICE = "run.steps can be called once in a run. Put all the phases of training in one loop."
-
-
-LISTED = "list(run.steps(...)) uses up the steps, and records the state, before any is trained. Loop over it directly"
 
 
 class Phase(enum.Enum):
@@ -56,17 +40,6 @@ class Shutdown(Protocol):
     asked: bool
 
     def poll(self) -> bool: ...
-
-
-@dataclass(frozen=True)
-class LoopRules:
-    #: An integer is a number of steps, and a float is seconds.
-    every: int | float
-    keep: int
-    goal: Goal | None
-    patience: int | None
-    cuda: bool
-    window: WindowPlan
 
 
 class Steps:
@@ -108,62 +81,28 @@ def _callers_place() -> tuple[int, int]:
 
 
 class Loop:
-    def __init__(
-        self,
-        run: RunFolder,
-        attempt: AttemptFolder,
-        rules: LoopRules,
-        resume: Checkpoint | None,
-        steering: Steering,
-        shutdown: Shutdown,
-        followers: Followers,
-        before_commit: Callable[[], None],
-    ) -> None:
-        def make_durable() -> None:
-            self.log.sync()
-            before_commit()
+    """Its life is `prepare`, `begin`, an `end_step` for each step, and `finish` once the function has returned."""
 
-        self._run = run
-        self._attempt = attempt
-        self._rules = rules
-        self._resume = resume
-        self._shutdown = shutdown
-        self.followers = followers
-        self._told: dict[str, Any] = {}
+    def __init__(
+        self, saver: Saver, resume: Checkpoint | None, steering: Steering, shutdown: Shutdown, links: Sequence[Link]
+    ) -> None:
+        self.saver = saver
         self.steering = steering
-        self.log = Log(attempt)
-        self.writer = CheckpointWriter(run, attempt, rules.keep, make_durable)
-        self.snapshots = Snapshots(run, self.writer, {})
-        self._window = WindowSaver(attempt, self.writer, {}, ())
+        self.checks = LoopChecks(steering, saver)
+        self.followers = Followers(links, lambda: {"values": steering.values, "pins": dict(saver.snapshots.pins)})
         self.phase = Phase.SETUP
         #: The step under way, and the last one completed.
         self.step = self.completed = resume.step if resume else 0
         self.total: int | None = None
-        #: Counts calls to `log`, which are signs of life within a long step.
-        self.logged = 0
         #: Called after each step. It ends the loop by returning True.
         self.observer: Callable[[Loop], bool] | None = None
-        self._state = TrackedState({})
-        self._packed: Packed | None = None
-        self._saved_at = self._poll_at = 0.0
+        self._resume = resume
+        self._shutdown = shutdown
+        self._poll_at = 0.0
         self._failure: BaseException | None = None
-        self._doubts: list[str] = []
-        self._overwritten: dict[str, str] = {}
-        #: Whether the loop's body has read `run.config`.
-        self.reads_config = False
-        #: Whether the steps were put in a list, which uses them up before any is trained.
-        self.listed = False
 
     def start_followers(self) -> None:
-        self.tell("start", step=self.step, checkpoint=self._resume and str(self._resume.path))
-
-    def tell(self, what: str, **details: Any) -> None:
-        """Each message to the other ranks also brings them up to date with the config and the pins."""
-        if self.followers.links:
-            now = {"values": self.steering.values, "pins": dict(self.snapshots.pins)}
-            news = {name: value for name, value in now.items() if self._told.get(name) != value}
-            self._told = now
-            self.followers.tell(what, **details, **news)
+        self.followers.tell("start", step=self.step, checkpoint=self._resume and str(self._resume.path))
 
     def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str]) -> Steps:
         if self.total is not None:
@@ -178,160 +117,117 @@ class Loop:
             if self.step == self.steering.forked_at:
                 hint = "Fork it again with more steps, or at an earlier step."
             raise BadInput(f"run.steps was given {total} steps, but the run has already done {self.step}. {hint}")
-        self._state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self._rules.cuda)})
-        packed = self._capture_own()  # What cannot be saved is refused now, and not at the first checkpoint.
-        names = [name for name in objects if name == MODEL or name in snapshot]
-        kept = {name: objects[name] for name in names}
-        self.snapshots = Snapshots(self._run, self.writer, kept)
-        self._window = WindowSaver(self._attempt, self.writer, kept, self._rules.window(total))
-        self._doubts = checks.about_state(objects, self._state, packed, wants_best=bool(self._rules.goal and not names))
+        self.saver.track(objects, snapshot, total)
+        self.checks.check_state(objects, has_snapshots=MODEL in objects or bool(snapshot))
         self.total = total
-        return Steps(self._iterate(total), total - self.step, self._on_list if objects else lambda: None)
+        return Steps(self._iterate(), total - self.step, self.checks.on_list if objects else lambda: None)
 
-    def _on_list(self) -> None:
-        self.listed = True
-        self._doubts.append(LISTED)
-
-    def warnings(self) -> list[str]:
-        name = self.log.exact.repeated
-        repeat = f'"{name}" was logged more than once for one step, and only the last value is kept'
-        return self._doubts + self.steering.warnings + self._idle_changes() + ([] if name is None else [repeat])
-
-    def _idle_changes(self) -> list[str]:
-        """A loop that reads its config may set an optimizer's values anew, but hardly a scheduler's."""
-        found = [
-            checks.undone(field, name)
-            for field, name in self._overwritten.items()
-            if self.completed > self.steering.forked_at
-            and not (self.reads_config and isinstance(self._state.objects[name], Optimizer))
-        ]
-        unread = [] if self.reads_config else [f for f, step in self.steering.applied.items() if step <= self.completed]
-        return found + list(map(checks.unread, unread))
-
-    def _iterate(self, total: int) -> Generator[int, None, None]:
+    def _iterate(self) -> Generator[int, None, None]:
         try:
-            self._begin()
-            for self.step in range(self.step + 1, total + 1):  # noqa: B020
-                self.tell("next")
-                try:
-                    yield self.step
-                except GeneratorExit:
-                    self._end_early()
-                    return
-                if self._boundary(total):
-                    break
-            self.tell("end")
-            self.end()
+            goes_on = self.begin()
+            while goes_on:
+                yield self.step
+                goes_on = self.end_step()
+        except GeneratorExit:
+            self._end_early()
         except BaseException as error:
             self._abandon(error)
             raise
 
-    def _begin(self) -> None:
+    def begin(self) -> bool:
+        """Restore the checkpoint, if there is one. Returns whether there is a step to do, which is then `step`."""
         resume, self._resume = self._resume, None
-        if resume is None:
-            self.log.close_row(0)
-        else:
-            made = checks.settings_of(self._state.objects)
-            self._state.restore(parts_of(resume.state)[0])
-            restored = checks.settings_of(self._state.objects)
-            self._overwritten = checks.overwritten(self.steering.forked_with, made, restored)
-            self.snapshots.restore(resume.about)
-            self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
-            if self.snapshots.waited >= (self._rules.patience or math.inf):
-                self.snapshots.waited = 0  # A fork of a run that patience ended.
-        self._saved_at = time.monotonic()
+        with self.checks.restoring() if resume else contextlib.nullcontext():
+            self.saver.begin(resume)
         self.phase = Phase.LOOP
         if self._shutdown.poll():
             raise Interrupted
-        self.steering.look(self.step)
+        self.steering.poll(self.step)
         self.steering.advance(self.step)
         if self.steering.holds(self.step):
             raise Handover(Cause.PAUSE)
         self.steering.saved(self.step)
+        return self._go_on(self.step != self.total)
 
-    def _boundary(self, total: int) -> bool:
-        """Whether the loop ends here."""
-        self._close_step()
-        step, rules, steering = self.step, self._rules, self.steering
+    def end_step(self) -> bool:
+        """Returns whether there is a further step to do. Raises `Interrupted`, after saving, to end the attempt."""
+        self._complete_step()
+        return self._go_on(not self._ends_at_boundary())
+
+    def _complete_step(self) -> None:
+        self.saver.end_step(self.step)
+        self.completed = self.step
+
+    def _go_on(self, goes_on: bool) -> bool:
+        if goes_on:
+            self.step += 1
+            self.followers.tell("next")
+        else:
+            self.followers.tell("end")
+            self._end()
+        return goes_on
+
+    def _ends_at_boundary(self) -> bool:
+        step, total, saver, steering = self.step, self.total, self.saver, self.steering
+        assert total is not None
         if step == steering.replay_until:
-            self._save_and_stop(Handover(Cause.FORK))
+            self._save_and_raise(Handover(Cause.FORK))
         observed_end = self.observer is not None and self.observer(self)
-        if observed_end or step == total or self.snapshots.waited >= (rules.patience or math.inf):
+        if observed_end or step == total or saver.out_of_patience:
             return True
         now = time.monotonic()
         if now >= self._poll_at:
             self._poll_at = now + POLL_SECONDS
-            self.log.flush()
-            self.writer.check()
+            saver.log.flush()
+            saver.writer.check()
             self._shutdown.poll()
-            steering.look(step)
+            steering.poll(step)
         if step >= steering.due:
             if step >= steering.stop_after:
                 return True
             steering.advance(step)
             if steering.holds(step):
-                self._save_and_stop(Handover(Cause.PAUSE))
+                self._save_and_raise(Handover(Cause.PAUSE))
         if self._shutdown.asked:
-            self._save_and_stop(Interrupted())
-        unsaved = now - self._saved_at
-        due = step % rules.every == 0 if isinstance(rules.every, int) else unsaved >= rules.every
+            self._save_and_raise(Interrupted())
         if steering.wants_save:
             self.save()
-            self.writer.wait()
+            saver.writer.wait()
             steering.saved(step)
-        elif due or (step == total - 1 and unsaved >= WORTH_SAVING_SECONDS):
+        elif saver.is_due(step, total, now):
             self.save()
         return False
 
-    def _save_and_stop(self, reason: Interrupted) -> NoReturn:
-        self.save()
-        self.writer.wait()
-        raise reason
-
-    def _close_step(self) -> None:
-        goal = self._rules.goal
-        if goal is not None and goal.metric in self.log.exact.open:
-            self.snapshots.judge(goal, float(self.log.exact.open[goal.metric]), self.step)
-        if self.step in self._window.steps:
-            self._window.save(self.step)
-        self.log.close_row(self.step)
-        self.completed = self.step
-
     def capture(self) -> Packed:
         """The state of all ranks at this boundary, in a buffer that the next capture overwrites."""
-        self.tell("gather")
-        return self.followers.gather(self._capture_own())
-
-    def _capture_own(self) -> Packed:
-        self.writer.wait()
-        self._packed = self._state.capture(self._packed)
-        return self._packed
+        self.followers.tell("gather")
+        return self.followers.gather(self.saver.capture())
 
     def save(self) -> None:
-        self.writer.write(self._checkpoint(self.capture()))
-        self._saved_at = time.monotonic()
+        self.saver.save(self.step, self.capture())
 
-    def _checkpoint(self, state: Packed) -> Checkpoint:
-        self.log.flush()
-        return Checkpoint(self.step, state, self.snapshots.commit() | {"last": dict(self.log.exact.last)})
+    def _save_and_raise(self, reason: Interrupted) -> NoReturn:
+        self.save()
+        self.saver.writer.wait()
+        raise reason
 
     def _end_early(self) -> None:
         """After `break`, `return` or an exception in the loop's body. Python ignores what is raised from here."""
         if self.phase is not Phase.LOOP:
             return
         try:
-            self._close_step()
+            self._complete_step()
             if self._shutdown.poll():
                 raise Interrupted  # The function may have left its loop because it saw the signal itself.
             with contextlib.suppress(RankLost):
-                self.tell("break")
-            self.end()
+                self.followers.tell("break")
+            self._end()
         except BaseException as error:
             self._abandon(error)
 
-    def end(self) -> None:
-        self._capture_own()
-        self.log.flush()
+    def _end(self) -> None:
+        self.saver.capture()
+        self.saver.log.flush()
         self.phase = Phase.ENDED
 
     def _abandon(self, error: BaseException) -> None:
@@ -341,46 +237,46 @@ class Loop:
         """Once the function has returned: make its rows and its final state durable, and give that state's digest."""
         self._end_early()  # It may still hold the iterator.
         if alone:
-            self.followers = Followers()
+            self.followers.links = []
             if isinstance(self._failure, RankLost):
                 self._failure = None
-                self.end()
+                self._end()
         if self._failure is not None:
             raise self._failure
         if self.phase is Phase.SETUP:
-            if self.total is not None or self._resume is not None:
-                raise BadInput("The function returned without looping over run.steps, which it had begun to use.")
-            self.tell("finish", step=None)
-            for link in self.followers.links:
-                link.receive()
-            self.log.system.close_row(self.log.loose_step)
-            self.log.flush()
-            self.log.sync()
+            self._finish_without_steps()
             return None
-        assert self._packed is not None
-        self.tell("finish", step=self.step)
-        state = self.followers.gather(self._packed)
-        if self.step == self.steering.replay_until:
+        saver, replay_until = self.saver, self.steering.replay_until
+        assert saver.captured is not None
+        self.followers.tell("finish", step=self.step)
+        state = self.followers.gather(saver.captured)
+        if self.step == replay_until:
             # The parent left its loop here. Only the function's return shows that this was no crash in mid-step.
-            self.log.exact.open = {}
-            self.writer.write(self._checkpoint(state))
-            self.writer.wait()
+            saver.log.exact.open = {}
+            saver.save(self.step, state)
+            saver.writer.wait()
             raise Handover(Cause.FORK)
-        if self.steering.replay_until != math.inf:
+        if replay_until != math.inf:
             raise BadInput(
-                f"The replay of the fork's parent ended at step {self.step}, before step {self.steering.replay_until}. "
+                f"The replay of the fork's parent ended at step {self.step}, before step {replay_until}. "
                 "The code has changed since, or is not exact: see perdure verify."
             )
-        self.log.close_row(self.step)
-        self.writer.write(self._checkpoint(state), final=True)
-        self.writer.wait()
+        saver.log.close_row(self.step)
+        saver.save(self.step, state, final=True)
+        saver.writer.wait()
         return state_digest(state)
 
-    def bytes_needed(self) -> int:
-        """The least that one more checkpoint takes."""
-        return sum(tensor.nbytes for tensor in self._packed.tensors.values()) if self._packed else 0
+    def _finish_without_steps(self) -> None:
+        if self.total is not None or self._resume is not None:
+            raise BadInput("The function returned without looping over run.steps, which it had begun to use.")
+        self.followers.tell("finish", step=None)
+        for link in self.followers.links:
+            link.receive()
+        log = self.saver.log
+        log.system.close_row(log.loose_step)
+        log.flush()
+        log.sync()
 
     def close(self) -> None:
         self.phase = Phase.ABANDONED if self.phase is Phase.LOOP else self.phase
-        self.writer.close()
-        self.log.close()
+        self.saver.close()

@@ -105,6 +105,8 @@ class Log:
         self._loose = Rows(RowWriter(attempt / layout.LOOSE_METRICS))
         self._loose_names: set[str] = set()
         self.loose_step = 0
+        #: Counts calls to `run.log` and `run.log_system`, which are signs of life within a long step.
+        self.calls = 0
 
     def add_before_loop(self, values: Mapping[str, Any], step: int | None) -> None:
         """This is row 0 if a loop follows. Until that is known, it is also a row that the function numbers itself."""

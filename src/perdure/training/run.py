@@ -11,8 +11,9 @@ import torch
 from perdure.config.identity import Identity
 from perdure.errors import BadInput
 from perdure.training.checkpoint.snapshots import Snapshot, pinned_key
+from perdure.training.checks import LISTED
 from perdure.training.distributed import place
-from perdure.training.loop import LISTED, Loop, Phase, Steps
+from perdure.training.loop import Loop, Phase, Steps
 
 ConfigT = TypeVar("ConfigT")
 
@@ -23,6 +24,7 @@ class Run(Generic[ConfigT]):
     def __init__(self, identity: Identity, device: torch.device, folder: Path, loop: Loop) -> None:
         self._describe(identity, device, folder)
         self._loop = loop
+        self._saver = loop.saver
 
     def _describe(self, identity: Identity, device: torch.device, folder: Path) -> None:
         self.seed = identity.seed
@@ -40,7 +42,7 @@ class Run(Generic[ConfigT]):
         """Steering replaces it between steps, so read steerable values from here at every step."""
         loop = self._loop
         if loop.phase is Phase.LOOP:
-            loop.reads_config = True
+            loop.checks.reads_config = True
         return typing.cast(ConfigT, loop.steering.config)
 
     if not typing.TYPE_CHECKING:
@@ -66,61 +68,61 @@ class Run(Generic[ConfigT]):
 
         A function that does not use `run.steps` may number its rows with `step=`.
         """
-        loop = self._loop
-        loop.logged += 1
+        loop, log = self._loop, self._saver.log
+        log.calls += 1
         if mapping is not None:
             values = _joined(mapping, values)
         step = _whole(values.pop("step"), '"step" must be a whole number') if "step" in values else None
         if loop.phase is Phase.SETUP:
-            loop.log.add_before_loop(values, step)
-        elif loop.listed:
+            log.add_before_loop(values, step)
+        elif loop.checks.listed:
             raise BadInput(f"{LISTED}.")
         elif step is None or step == loop.step:
-            loop.log.exact.add(values)
+            log.exact.add(values)
         else:
             raise BadInput(f"run.log was given step={step} in step {loop.step}. Leave it out: run.steps numbers rows.")
 
     def log_system(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Like `log`, for times, rates and memory. They cannot be exact, so they are kept in rows of their own."""
-        loop = self._loop
-        loop.logged += 1
-        loop.log.system.add(values if mapping is None else _joined(mapping, values))
+        loop, log = self._loop, self._saver.log
+        log.calls += 1
+        log.system.add(values if mapping is None else _joined(mapping, values))
         if loop.phase is Phase.SETUP:
-            loop.log.system.close_row(loop.step or loop.log.loose_step)
-            loop.log.system.flush()
+            log.system.close_row(loop.step or log.loose_step)
+            log.system.flush()
 
     def best(self) -> Snapshot | None:
         """The weights at the end of the step that logged the best value of the campaign's goal so far, if any."""
-        best = self._loop.snapshots.best
+        best = self._saver.snapshots.best
         key = best["snapshot"] if best else None
         self._share("best", key)
-        return None if key is None else self._loop.snapshots.read(key)
+        return None if key is None else self._saver.snapshots.read(key)
 
     def pin(self, name: str) -> None:
         """Keep a snapshot of this moment under a name, in place of any that had the name."""
         self._require_loop("pin")
         if not isinstance(name, str):
             raise BadInput(f"run.pin takes a name as text, not {name!r:.80}.")
-        self._loop.snapshots.pin(name, self._loop.step)
-        self._share("pin", self._loop.snapshots.pins[name], name=name)
+        self._saver.snapshots.pin(name, self._loop.step)
+        self._share("pin", self._saver.snapshots.pins[name], name=name)
 
     def _share(self, what: str, key: str | None, **details: str) -> None:
         """The other ranks read rank 0's snapshots from the disk."""
         if self._loop.followers.links:
-            self._loop.snapshots.write_now(key)
-            self._loop.tell(what, key=key, **details)
+            self._saver.snapshots.write_now(key)
+            self._loop.followers.tell(what, key=key, **details)
 
     def pinned(self, name: str) -> Snapshot:
-        return self._loop.snapshots.read(pinned_key(self._loop.snapshots.pins, name))
+        return self._saver.snapshots.read(pinned_key(self._saver.snapshots.pins, name))
 
     def release(self, name: str) -> None:
-        pinned_key(self._loop.snapshots.pins, name)
-        del self._loop.snapshots.pins[name]
+        pinned_key(self._saver.snapshots.pins, name)
+        del self._saver.snapshots.pins[name]
 
     @property
     def pins(self) -> list[str]:
         """The names that are pinned, oldest first."""
-        return list(self._loop.snapshots.pins)
+        return list(self._saver.snapshots.pins)
 
     def _require_loop(self, method: str) -> None:
         if self._loop.phase is not Phase.LOOP:

@@ -80,7 +80,7 @@ class Steering:
         except Invalid as problem:
             raise BadInput(f"The run's config does not fit the code as it is now: {problem}") from None
 
-    def look(self, completed: int) -> None:
+    def poll(self, completed: int) -> None:
         """Journal the commands that are new."""
         inbox = self._inbox.commands()
         self._hold = hold_step(inbox)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from perdure import processes
 from perdure.errors import Diverged, Interrupted
 from perdure.store.records import Cause
-from perdure.training.distributed import Followers, Link, RankLost
+from perdure.training.distributed import Link, RankLost
 from perdure.worker.jobs import TrainJob
 from perdure.worker.output import note
 from perdure.worker.work import Failure
@@ -70,7 +70,7 @@ class RankGroup:
         self._stack = contextlib.ExitStack()
         self._scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-ranks-")))
 
-    def form(self, leaving: Callable[[], bool]) -> Followers:
+    def form(self, leaving: Callable[[], bool]) -> list[Link]:
         """Raises `Failure`."""
         size = self._job.processes
         self._stack.enter_context(processes.variables_set(variables(0, size)))
@@ -97,7 +97,7 @@ class RankGroup:
             why = errors[0] if errors and not is_echo(errors[0]) else self._cause()
             raise Failure(" ".join(str(why or next(iter(errors), "they did not meet in time")).split()))
         self._stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
-        return Followers([rank.link for rank in self._ranks])
+        return [rank.link for rank in self._ranks]
 
     def _start(self, number: int) -> Rank:
         ours, theirs = socket.socketpair()

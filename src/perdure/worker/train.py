@@ -22,9 +22,10 @@ from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Cause, Heartbeat, Outcome, Spec, State
 from perdure.store.replays import Replay
 from perdure.training.checkpoint.file import Checkpoint, open_newest, parts_of
+from perdure.training.checkpoint.saver import Saver, SaveSettings
 from perdure.training.checkpoint.window import prune_window
-from perdure.training.distributed import Followers
-from perdure.training.loop import Loop, LoopRules, Phase
+from perdure.training.distributed import Link
+from perdure.training.loop import Loop, Phase
 from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.training.run import Run
 from perdure.training.steering import Steering
@@ -56,7 +57,7 @@ class TrainWork:
         self._inline = inline
         self._torch = TorchSetup(job, 0 if job.processes > 1 else None)
         self._group: RankGroup | None = None
-        self._followers = Followers()
+        self._links: list[Link] = []
         #: Found before the claim, and recorded after it.
         self._refusal: Failure | None = None
         self._replay = Replay.read(run.replay_file)
@@ -65,7 +66,7 @@ class TrainWork:
         self._recorded: Sources | None = None
 
     def environment(self) -> dict[str, str]:
-        return self._torch.environment() | {"processes": str(1 + len(self._followers.links))}
+        return self._torch.environment() | {"processes": str(1 + len(self._links))}
 
     def open(self, history: History) -> tuple[int, list[str]]:
         self._resume, warnings = open_newest(history, skip=self._step_to_redo(history))
@@ -97,7 +98,7 @@ class TrainWork:
         group = RankGroup(self._job, self._torch.device)
         self._afterwards.callback(group.close)
         try:
-            self._group, self._followers = group, group.form(self._shutdown.poll)
+            self._group, self._links = group, group.form(self._shutdown.poll)
         except Failure as error:
             group.close()
             if not fallback:
@@ -146,7 +147,8 @@ class TrainWork:
             raise self._refusal
         with UserCode.of(Path(job.root), identity.function) as self._code, self._torch.settings():
             with self._interruptible(), self._together():
-                self._followers.tell("claimed")
+                for link in self._links:
+                    link.send("claimed")
                 function = load_function(self._code, job.preload, identity.function)
             self._loop = loop = self._make_loop(attempt, journal, ConfigType(config_class(function)))
             try:
@@ -157,7 +159,7 @@ class TrainWork:
                 digest, divergence = self._finish(loop, divergence)
             finally:
                 with contextlib.suppress(OSError):
-                    loop.log.flush()
+                    loop.saver.log.flush()
                 loop.close()
                 if self._group is not None:
                     self._group.close(GRACE_SECONDS)
@@ -168,7 +170,9 @@ class TrainWork:
                 "The code, the data or the machine has changed, or the run is not exact: see perdure verify",
                 Cause.CONFIG,
             )
-        step, last, skipped = (loop.step, loop.log.exact.last, []) if digest else last_reported(History(self._run))
+        step, last, skipped = (
+            (loop.step, loop.saver.log.exact.last, []) if digest else last_reported(History(self._run))
+        )
         if job.pause_after is not None and loop.total is None:
             skipped.append("--pause-after did not hold it, since its function does not loop over run.steps")
         return Outcome(
@@ -179,9 +183,9 @@ class TrainWork:
             digest=digest,
             results=results,
             last=last,
-            best=loop.snapshots.best,
-            pins=loop.snapshots.pins,
-            warnings=loop.warnings() + skipped,
+            best=loop.saver.snapshots.best,
+            pins=loop.saver.snapshots.pins,
+            warnings=loop.checks.warnings(loop.completed) + skipped,
         )
 
     def _make_loop(self, attempt: AttemptFolder, journal: list[Command], kind: ConfigType) -> Loop:
@@ -190,8 +194,10 @@ class TrainWork:
             identity = dataclasses.replace(identity, config=complete(identity.config, assumed, kind.fields()[0], {})[0])
         steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
         goal = Goal.parse(self._spec.goal) if self._spec.goal else None
-        rules = LoopRules(job.every, job.keep, goal, identity.patience, self._torch.cuda, self._window)
-        loop = Loop(self._run, attempt, rules, resume, steering, self._shutdown, self._followers, self._record_sources)
+        settings = SaveSettings(job.every, job.keep, goal, identity.patience, self._torch.cuda, self._window)
+        loop = Loop(
+            Saver(self._run, attempt, settings, self._record_sources), resume, steering, self._shutdown, self._links
+        )
         loop.observer = None if job.probe is None else Probe(attempt, **job.probe)
         self._resume = None  # So that its mapped file is let go once it has been restored.
         return loop
@@ -243,21 +249,21 @@ class TrainWork:
         # Inside the loop, output alone is not progress: a step that retries something for ever may well print.
         output = 0 if loop.phase is Phase.LOOP else files.size_of(self._attempt / layout.LOG)
         return Heartbeat(
-            progress=loop.completed + loop.logged + loop.phase.value + output,
-            step=loop.log.loose_step if loop.total is None and not loop.completed else loop.completed,
+            progress=loop.completed + loop.saver.log.calls + loop.phase.value + output,
+            step=loop.saver.log.loose_step if loop.total is None and not loop.completed else loop.completed,
             steps=loop.total,
-            saved=loop.writer.saved,
-            warnings=loop.warnings(),
+            saved=loop.saver.writer.saved,
+            warnings=loop.checks.warnings(loop.completed),
         )
 
     def bytes_needed(self) -> int:
-        return self._loop.bytes_needed() if self._loop else 0
+        return self._loop.saver.bytes_needed() if self._loop else 0
 
     def close(self, outcome: Outcome) -> None:
         if self._replay is not None and (outcome.state.finished or outcome.cause is Cause.CONFIG):
             replays.tidy(self._run, trusted=outcome.state.finished)
         elif outcome.state.finished and self._loop is not None and self._job.keep == 1:
-            self._loop.writer.prune(1)
+            self._loop.saver.writer.prune(1)
         if outcome.state.finished:
             prune_window(self._run)
 

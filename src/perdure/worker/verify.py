@@ -34,7 +34,7 @@ class Probe:
         if loop.step == self.save_at:
             loop.save()
         if loop.step == self.kill_at:
-            loop.log.flush()
-            loop.writer.wait()
+            loop.saver.log.flush()
+            loop.saver.writer.wait()
             os.kill(os.getpid(), processes.KILL_SIGNAL)
         return loop.step == self.limit

@@ -143,7 +143,7 @@ class Snapshots:
         self.waited = 0
         self.pins: dict[str, str] = {}
 
-    def judge(self, goal: Goal, score: float, step: int) -> None:
+    def update_best(self, goal: Goal, score: float, step: int) -> None:
         if goal.improves(score, self.best["score"] if self.best else None):
             self.best, self.waited = None, 0
             self.best = {"score": score, "step": step, "snapshot": self._take(f"{step:09d}") if self._objects else None}

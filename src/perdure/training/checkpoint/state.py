@@ -14,6 +14,10 @@ from perdure.training.checkpoint import codec
 from perdure.training.checkpoint.codec import Packed, Slot, join, unsaveable
 from perdure.training.rng import KINDS, get_state, set_state
 
+#: No keyword argument can have this name.
+GENERATORS = "(generators)"
+
+
 _CONTAINERS = (dict, list, deque, set)
 _DATA = (torch.Tensor, np.ndarray, *_CONTAINERS)
 

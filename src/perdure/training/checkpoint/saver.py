@@ -1,0 +1,112 @@
+"""What a loop saves, and when: checkpoints, the best weights and the final window."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.config.goal import Goal
+from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.training.checkpoint.codec import Packed
+from perdure.training.checkpoint.file import Checkpoint, parts_of
+from perdure.training.checkpoint.snapshots import MODEL, Snapshots
+from perdure.training.checkpoint.state import GENERATORS, TrackedState
+from perdure.training.checkpoint.window import WindowPlan, WindowSaver
+from perdure.training.checkpoint.writer import CheckpointWriter
+from perdure.training.metrics import Log
+from perdure.training.rng import GlobalGenerators
+
+#: With this much unsaved work, the step before the last is saved, so that a crash after the loop costs one step.
+WORTH_SAVING_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class SaveSettings:
+    #: An integer is a number of steps, and a float is seconds.
+    every: int | float
+    keep: int
+    goal: Goal | None
+    patience: int | None
+    cuda: bool
+    window: WindowPlan
+
+
+class Saver:
+    """Until `track` is called, it has no state to save."""
+
+    def __init__(
+        self, run: RunFolder, attempt: AttemptFolder, settings: SaveSettings, before_commit: Callable[[], None]
+    ) -> None:
+        def make_durable() -> None:
+            self.log.sync()
+            before_commit()
+
+        self._run = run
+        self._attempt = attempt
+        self.settings = settings
+        self.log = Log(attempt)
+        self.writer = CheckpointWriter(run, attempt, settings.keep, make_durable)
+        self.snapshots = Snapshots(run, self.writer, {})
+        self._window = WindowSaver(attempt, self.writer, {}, ())
+        self.state = TrackedState({})
+        #: The last capture. The next one overwrites its tensors.
+        self.captured: Packed | None = None
+        self._saved_at = 0.0
+
+    def track(self, objects: Mapping[str, Any], in_snapshots: Sequence[str], total: int) -> None:
+        self.state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self.settings.cuda)})
+        self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
+        kept = {name: value for name, value in objects.items() if name == MODEL or name in in_snapshots}
+        self.snapshots = Snapshots(self._run, self.writer, kept)
+        self._window = WindowSaver(self._attempt, self.writer, kept, self.settings.window(total))
+
+    def begin(self, resume: Checkpoint | None) -> None:
+        if resume is None:
+            self.log.close_row(0)
+        else:
+            self.state.restore(parts_of(resume.state)[0])
+            self.snapshots.restore(resume.about)
+            self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
+            if self.out_of_patience:
+                self.snapshots.waited = 0  # A fork of a run that patience ended.
+        self._saved_at = time.monotonic()
+
+    def end_step(self, step: int) -> None:
+        """Take the snapshots that this step is due, and close its row."""
+        goal = self.settings.goal
+        if goal is not None and goal.metric in self.log.exact.open:
+            self.snapshots.update_best(goal, float(self.log.exact.open[goal.metric]), step)
+        if step in self._window.steps:
+            self._window.save(step)
+        self.log.close_row(step)
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.snapshots.waited >= (self.settings.patience or math.inf)
+
+    def is_due(self, step: int, total: int, now: float) -> bool:
+        every, unsaved = self.settings.every, now - self._saved_at
+        due = step % every == 0 if isinstance(every, int) else unsaved >= every
+        return due or (step == total - 1 and unsaved >= WORTH_SAVING_SECONDS)
+
+    def capture(self) -> Packed:
+        """This process's own state."""
+        self.writer.wait()
+        self.captured = self.state.capture(self.captured)
+        return self.captured
+
+    def save(self, step: int, state: Packed, *, final: bool = False) -> None:
+        """The checkpoint is written in the background."""
+        self.log.flush()
+        about = self.snapshots.commit() | {"last": dict(self.log.exact.last)}
+        self.writer.write(Checkpoint(step, state, about), final=final)
+        self._saved_at = time.monotonic()
+
+    def bytes_needed(self) -> int:
+        """The least that one more checkpoint takes."""
+        return sum(tensor.nbytes for tensor in self.captured.tensors.values()) if self.captured else 0
+
+    def close(self) -> None:
+        self.writer.close()
+        self.log.close()
