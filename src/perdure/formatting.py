@@ -2,11 +2,11 @@
 
 import difflib
 import json
-import math
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
+
+from rich.cells import cell_len
 
 
 def suggest(word: str, options: Iterable[str]) -> str:
@@ -53,10 +53,10 @@ def number(value: float, like: float | None = None) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
     """Plain aligned text, which is never cut to a terminal's width, so that names can be copied whole."""
     cells = [[" ".join(printable(cell).split("\n")) for cell in row] for row in (header, *rows)]
-    widths = [max(_width(row[column]) for row in cells) for column in range(len(header))]
+    widths = [max(cell_len(row[column]) for row in cells) for column in range(len(header))]
     lines = []
     for row in cells:
-        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
         padded = [
             gap + cell if index in right else cell + gap
             for index, (cell, gap) in enumerate(zip(row, gaps, strict=True))
@@ -74,23 +74,9 @@ def spreadsheet_cell(value: Any) -> Any:
     return printable(f"'{value}" if value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else value)
 
 
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
-
-
 def strict_json(value: Any) -> str:
     """JSON has no NaN or infinity, so they become the strings "NaN", "Infinity" and "-Infinity"."""
     try:
         return json.dumps(value, allow_nan=False, default=str)
     except ValueError:
-        return json.dumps(_finite(value), default=str)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return json.dumps(json.loads(json.dumps(value, default=str), parse_constant=str))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from perdure.config.steering import check_changes
-from perdure.config.values import as_data, flatten, too_deep
+from perdure.config.values import flatten, to_plain, too_deep
 from perdure.errors import BadInput
 from perdure.results.index import RunIndex
 from perdure.results.record import stored
@@ -37,7 +37,7 @@ class Control:
         """The first step that uses the values."""
         history, status = self._unfinished("steered", needs_loop=True)
         steerable = self._index.steerable
-        plain = dict(values) if too_deep(dict(values)) else as_data(values)
+        plain = dict(values) if too_deep(dict(values)) else to_plain(values)
         tables = {name: value for name, value in plain.items() if name not in steerable and not too_deep(value)}
         plain = {name: plain[name] for name in plain if name not in tables}
         plain |= {".".join(path): value for path, value in flatten(tables)}

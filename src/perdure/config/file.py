@@ -1,6 +1,6 @@
 """Reading a campaign file, or one of its tables from flags."""
 
-import codecs
+import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -101,7 +101,7 @@ def _read_bytes(path: Path) -> bytes:
 
 def _decode(path: Path, raw: bytes) -> str:
     try:
-        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None

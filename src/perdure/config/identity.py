@@ -72,14 +72,12 @@ def text_digest(raw: bytes) -> str:
 
 def content_digest(path: Path) -> str:
     """Of a file's bytes, or of the names and bytes of a folder's files. Hidden files and caches do not count."""
-    digest = xxhash.xxh3_128()
-    if path.is_dir():
-        for file in _files_under(path, frozenset()):
-            digest.update(canonical([file.relative_to(path).as_posix(), content_digest(file)]).encode())
-    else:
+    if not path.is_dir():
         with path.open("rb") as stream:
-            while chunk := stream.read(1 << 20):
-                digest.update(chunk)
+            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
+    digest = xxhash.xxh3_128()
+    for file in _files_under(path, frozenset()):
+        digest.update(canonical([file.relative_to(path).as_posix(), content_digest(file)]).encode())
     return digest.hexdigest()
 
 

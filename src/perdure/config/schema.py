@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-import enum
 import json
 import math
 import types
 import typing
 from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Any, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter
@@ -16,7 +14,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from perdure.config.steering import Steerable
 from perdure.config.validation import Invalid, validate
-from perdure.config.values import KeyPath, Values, canonical, lookup, merge, nest
+from perdure.config.values import KeyPath, Values, canonical, lookup, merge, nest, to_plain
 from perdure.errors import BadInput
 from perdure.formatting import suggest
 
@@ -184,21 +182,14 @@ def _fields(kind: Any, prefix: KeyPath, above: frozenset[type]) -> Iterator[_Fie
 
 
 def _plain(value: Any, path: KeyPath) -> Any:
-    if isinstance(value, enum.Enum):
-        return _plain(value.value, path)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
+    return to_plain(value, _config_part, lambda key: str(_plain(key, path)), path)
+
+
+def _config_part(value: Any, path: KeyPath) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-        return {name: _plain(getattr(value, name), (*path, name)) for name in names}
-    if isinstance(value, dict):
-        return {str(_plain(key, path)): _plain(item, (*path, str(key))) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, path) for item in value]
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
     if isinstance(value, set | frozenset):
         return sorted((_plain(item, path) for item in value), key=canonical)
-    if isinstance(value, PurePath):
-        return value.as_posix()
     try:
         return to_jsonable_python(value)
     except PydanticSerializationError:

@@ -1,8 +1,10 @@
 """Config values as plain JSON data: nested tables, addressed by paths of keys."""
 
+import enum
 import json
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from perdure.errors import BadInput
@@ -93,12 +95,33 @@ def from_dotted(values: Mapping[str, Any]) -> Values:
     """Tables from keys such as `optimizer.lr`."""
     if any(key.count(".") >= MAX_DEPTH or too_deep(value) for key, value in values.items()):
         raise BadInput(f"A value is nested more than {MAX_DEPTH} deep, which is the limit.")
-    return merge(*(nest(tuple(key.split(".")), value) for key, value in as_data(values).items()))
+    return merge(*(nest(tuple(key.split(".")), value) for key, value in to_plain(values).items()))
 
 
-def as_data(values: Mapping[str, Any]) -> Values:
-    """NumPy's and torch's numbers, enums, paths and tuples, as a caller in Python may give them, in JSON's types."""
-    text = json.dumps(
-        dict(values), default=lambda v: v.tolist() if hasattr(v, "tolist") else getattr(v, "value", str(v))
-    )
-    return dict(json.loads(text))
+def _listed(value: Any, path: KeyPath) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _json_key(key: Any) -> str:
+    return str.__str__(key) if isinstance(key, str) else json.dumps(key)
+
+
+def to_plain(
+    value: Any,
+    other: Callable[[Any, KeyPath], Any] = _listed,
+    key: Callable[[Any], str] = _json_key,
+    path: KeyPath = (),
+) -> Any:
+    """In JSON's types. Enums, paths, tuples and mappings are known; `other` gives what stands for anything else.
+
+    `key` spells a mapping's keys. Ids and the names of results depend on that, so each caller keeps its own spelling.
+    """
+    if isinstance(value, enum.Enum):
+        return to_plain(value.value, other, key, path)
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return {key(name): to_plain(item, other, key, (*path, str(name))) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item, other, key, path) for item in value]
+    return value.as_posix() if isinstance(value, PurePath) else to_plain(other(value, path), other, key, path)

@@ -1,13 +1,11 @@
 """Other trainers' YAML, read as plain data and with YAML 1.2's numbers."""
 
-import datetime
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from perdure.config.values import MAX_DEPTH, Values
+from perdure.config.values import MAX_DEPTH, Values, to_plain
 from perdure.errors import BadInput
 
 MAX_BYTES = 1_000_000
@@ -81,10 +79,8 @@ def dump(data: Values) -> bytes:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
 
 
-def plain(value: Any) -> Any:
+def load_plain(path: Path) -> Values:
     """In JSON's types, with text for keys and dates."""
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set):
-        return [plain(item) for item in (sorted(value, key=str) if isinstance(value, set) else value)]
-    return str(value) if isinstance(value, datetime.date | bytes) else value
+    return dict(
+        to_plain(load(path), lambda value, _: sorted(value, key=str) if isinstance(value, set) else str(value), str)
+    )

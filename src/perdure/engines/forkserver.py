@@ -1,15 +1,16 @@
 """The driver's side of the fork server."""
 
+import contextlib
 import json
 import os
 import select
-import socket
 import subprocess
 import sys
 from dataclasses import dataclass
+from multiprocessing.connection import Pipe
+from typing import Any
 
 from perdure import processes
-from perdure.engines.channel import Channel
 from perdure.engines.engine import Ended, Stop, worker_environment
 from perdure.worker.jobs import Job
 
@@ -38,7 +39,7 @@ class ForkedEngine:
         self._launch()
 
     def _launch(self) -> None:
-        ours, theirs = socket.socketpair()
+        self._connection, theirs = Pipe()
         lifeline, self._lifeline = os.pipe()
         arguments = [json.dumps(vars(self._setup)), str(theirs.fileno()), str(lifeline)]
         # In a session of its own, so that it outlives a kill of the driver's group for long enough to clean up.
@@ -52,7 +53,6 @@ class ForkedEngine:
         )
         theirs.close()
         os.close(lifeline)
-        self._channel = Channel(ours)
 
     @property
     def alive(self) -> bool:
@@ -62,32 +62,34 @@ class ForkedEngine:
         if self._server is None:
             self._launch()
         self._running.add(key)
-        self._channel.send({"key": key, "job": job})
+        self._send({"key": key, "job": job})
 
     def stop(self, key: str, how: Stop) -> None:
         if key in self._running:
-            self._channel.send({"key": key, "signal": how})
+            self._send({"key": key, "signal": how})
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with contextlib.suppress(ConnectionError):  # The server has gone, which `wait` will find.
+            self._connection.send_bytes(json.dumps(message, default=vars).encode())
 
     def wait(self, seconds: float) -> list[Ended]:
-        if not select.select([self._channel] if self._server else [], [], [], seconds)[0]:
+        if not select.select([self._connection] if self._server else [], [], [], seconds)[0]:
             return []
-        messages = self._channel.receive()
-        if messages is None:
+        try:
+            message = json.loads(self._connection.recv_bytes())
+        except (EOFError, OSError):
             lost = [Ended(key, -processes.KILL_SIGNAL, None) for key in self._running]
             self.close()
             return lost
-        ended = []
-        for message in messages:
-            if "key" in message:
-                self._running.discard(message["key"])
-                ended.append(Ended.parse(message["key"], message["status"], message["reply"]))
-            else:
-                self.ready, self.unsafe = True, message["unsafe"]
-        return ended
+        if "key" not in message:
+            self.ready, self.unsafe = True, message["unsafe"]
+            return []
+        self._running.discard(message["key"])
+        return [Ended.parse(message["key"], message["status"], message["reply"])]
 
     def close(self) -> None:
         if self._server is not None:
-            self._channel.connection.close()
+            self._connection.close()
             os.close(self._lifeline)
             self._server.wait()
             self._server = None

@@ -10,16 +10,15 @@ import json
 import os
 import select
 import signal
-import socket
 import sys
 import time
 import weakref
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from perdure import processes
-from perdure.engines.channel import Channel
 from perdure.errors import BadInput
 
 #: An optimizer imports torch._dynamo on first use, which would cost every worker most of a second.
@@ -35,8 +34,8 @@ class Worker:
 
 
 class ForkServer:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._workers: dict[int, Worker] = {}
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -45,18 +44,21 @@ class ForkServer:
 
     def serve(self) -> None:
         while True:
-            readable = select.select([self._channel.fileno(), self._woken], [], [])[0]
+            readable = select.select([self._connection.fileno(), self._woken], [], [])[0]
             if self._woken in readable:
                 os.read(self._woken, 4096)
                 self._reap()
-            if self._channel.fileno() in readable:
-                messages = self._channel.receive()
-                if messages is None:
+            if self._connection.fileno() in readable:
+                try:
+                    message = json.loads(self._connection.recv_bytes())
+                except (EOFError, OSError):
                     self._workers.clear()
                     self._kill_strays()
                     return
-                for message in messages:
-                    self._fork(message["key"], message["job"]) if "job" in message else self._stop(**message)
+                if "job" in message:
+                    self._fork(**message)
+                else:
+                    self._stop(**message)
 
     def _fork(self, key: str, job: dict[str, Any]) -> None:
         from perdure.worker.jobs import parse_job
@@ -68,7 +70,7 @@ class ForkServer:
             os.setsid()
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            self._channel.connection.close()
+            self._connection.close()
             others = [descriptor for worker in self._workers.values() for descriptor in (worker.lifeline, worker.reply)]
             for descriptor in (held, self._woken, self._wake, *others):
                 os.close(descriptor)
@@ -92,7 +94,7 @@ class ForkServer:
                 with open(worker.reply, "rb") as reply:
                     reply.seek(0)
                     answer = reply.read().decode()
-                self._channel.send({"key": worker.key, "status": os.waitstatus_to_exitcode(status), "reply": answer})
+                _send(self._connection, key=worker.key, status=os.waitstatus_to_exitcode(status), reply=answer)
 
     def _kill_strays(self) -> None:
         """A dead worker's descendants become the server's children, a generation at a time."""
@@ -102,6 +104,11 @@ class ForkServer:
                 processes.send(pid, processes.KILL_SIGNAL)
                 os.waitpid(pid, os.WNOHANG)
             time.sleep(0.001)
+
+
+def _send(connection: Connection, **message: Any) -> None:
+    with contextlib.suppress(ConnectionError):  # The driver has gone, which the next read will find.
+        connection.send_bytes(json.dumps(message).encode())
 
 
 def warm_up(
@@ -132,11 +139,11 @@ def warm_up(
     return "a preloaded module has started threads" if preload and processes.thread_count() > 1 else None
 
 
-def main(setup: str, connection: str, lifeline: str) -> None:
+def main(setup: str, descriptor: str, lifeline: str) -> None:
     # A scheduler signals every process of a job, and the workers need their server until they have saved.
     processes.block_shutdown_signals(True)
     processes.die_with(int(lifeline))
-    channel = Channel(socket.socket(fileno=int(connection)))
+    connection = Connection(int(descriptor))
     gc.disable()
     with contextlib.ExitStack() as stack:
         unsafe = warm_up(stack, **json.loads(setup))
@@ -148,10 +155,10 @@ def main(setup: str, connection: str, lifeline: str) -> None:
         # So that a worker's collections neither visit nor copy the server's objects.
         gc.freeze()
         gc.enable()
-        os.close(int(lifeline))  # From here on, the channel says when the driver has gone.
-        channel.send({"unsafe": unsafe})
+        os.close(int(lifeline))  # From here on, the connection says when the driver has gone.
+        _send(connection, unsafe=unsafe)
         if unsafe is None:
-            ForkServer(channel).serve()
+            ForkServer(connection).serve()
         os._exit(0)
 
 

@@ -107,7 +107,7 @@ def _check(evaluation: Evaluation, options: EvalOptions, output: CampaignFolder)
 
 
 def _source(job: ExternalJob, output: CampaignFolder, evaluation: Evaluation, cuda: bool) -> ExternalWindow:
-    config = yamlfile.plain(yamlfile.load(job.config_file)) if job.config_file else None
+    config = yamlfile.load_plain(job.config_file) if job.config_file else None
     task = output.named(job.name, text_digest(canonical(job.name).encode())[:ID_LENGTH])
     return ExternalWindow(job, task.evaluation(evaluation.hashed(config, cuda)), evaluation.episodes)
 

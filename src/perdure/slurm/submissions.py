@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from perdure.errors import Damaged
 from perdure.processes import Process
@@ -27,10 +26,6 @@ class Submission(Record):
     check: str
     checked: str
 
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"owner": Process(**data["owner"])}
-
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions(Record):
@@ -41,10 +36,6 @@ class JobOptions(Record):
     specs: list[Spec]
     pause_after: int | None
     fill_missing: bool
-
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"specs": [Spec.parse(spec) for spec in data["specs"]]}
 
 
 class SubmissionFolder:

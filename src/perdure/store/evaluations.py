@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from perdure.config.fingerprints import Sources
 from perdure.config.window import Evaluation, check_size
 from perdure.errors import BadInput, Damaged
@@ -67,7 +69,7 @@ def read_scores(evaluation: RunFolder) -> Iterator[Score]:
     """Oldest first. A line that a kill tore is no score, and its snapshot is evaluated again."""
     for attempt in evaluation.attempts():
         for row in read_lines(attempt / layout.SCORES):
-            if isinstance(row.get("digest"), str) and isinstance(row.get("values"), dict):
+            with contextlib.suppress(msgspec.ValidationError):
                 yield Score.parse(row)
 
 

@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from perdure.config.values import Values
 from perdure.errors import BadInput, Damaged
@@ -34,7 +33,7 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Command(Record):
-    """In the inbox it is a wish, and in the journal a fact. Pauses are not journalled, since they change no bit."""
+    """Requested in the inbox; applied once it is in the journal. Pauses change no bit, and are not journalled."""
 
     id: str
     kind: Kind
@@ -47,10 +46,6 @@ class Command(Record):
     step: int = 0
     #: In the journal, why nothing was changed.
     refused: str | None = None
-
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"kind": Kind(data["kind"])}
 
     @property
     def steers(self) -> bool:
@@ -123,8 +118,8 @@ def read_journal(history: History) -> list[Command]:
         return [Command.parse(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]
     except FileNotFoundError:
         return []
-    except (KeyError, TypeError, ValueError) as error:
-        raise Damaged(f"{path} is damaged: {error!r}") from None
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged: {error}") from None
 
 
 def steered_values(journal: Iterable[Command]) -> list[tuple[int, Values]]:

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from perdure.config.fingerprints import Sources
 from perdure.config.identity import Identity
@@ -23,7 +22,7 @@ class PlannedRun:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlannedVariant(Record):
+class PlannedVariant:
     """One experiment at one point of its grid. Two of them that resolve to one config share their runs."""
 
     name: str
@@ -32,10 +31,6 @@ class PlannedVariant(Record):
     config: Values
     folds: int | None
     runs: list[PlannedRun]
-
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"runs": [PlannedRun(**run) for run in data["runs"]]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +48,6 @@ class Plan(Record):
     variants: list[PlannedVariant]
     steerable: Steerable = field(default_factory=dict)
     evaluation: Evaluation | None = None
-
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        variants = [PlannedVariant.parse(variant) for variant in data["variants"]]
-        return data | {"variants": variants, "evaluation": data.get("evaluation") and Evaluation(**data["evaluation"])}
 
     def identity(self, variant: PlannedVariant, fold: int | None, seed: int) -> Identity:
         return Identity(

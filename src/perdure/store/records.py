@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from perdure.config.identity import Identity
 from perdure.errors import BadInput, Damaged, Interrupted
 from perdure.processes import Process
@@ -71,18 +73,13 @@ class Record:
             return None if data is None else cls.parse(data)
         except BadInput:
             raise
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise Damaged(f"{path} is damaged: {error!r}") from None
+        except (AttributeError, ValueError) as error:
+            raise Damaged(f"{path} is damaged: {error}") from None
 
     @classmethod
-    def parse(cls, data: dict[str, Any]) -> Self:
-        known = cls.__dataclass_fields__  # type: ignore[attr-defined]
-        return cls(**{name: value for name, value in cls.typed(data).items() if name in known})
-
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        """The data with its nested records and enums rebuilt."""
-        return data
+    def parse(cls, data: Any) -> Self:
+        """Raises `ValueError`."""
+        return msgspec.convert(data, cls, strict=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,10 +96,6 @@ class Spec(Record):
     #: For a fork: its parent's `id` and `step`, and a hash of the parent's `rows` up to `rows_until`.
     parent: dict[str, Any] | None = None
 
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"identity": Identity(**data["identity"])}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Start(Record):
@@ -114,10 +107,6 @@ class Start(Record):
     #: What exactness depends on, besides the user's code.
     environment: dict[str, str]
     warnings: list[str]
-
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"owner": Process(**data["owner"])}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,8 +133,8 @@ class Outcome(Record):
     seconds: float = 0.0
     digest: str | None = None
     results: dict[str, Any] | None = None
-    #: The last logged value of each metric.
-    last: dict[str, float] = field(default_factory=dict)
+    #: The last logged value of each metric. As `float`, an integer would not stay one.
+    last: dict[str, Any] = field(default_factory=dict)
     #: The best step's `score`, `step` and `snapshot`.
     best: dict[str, Any] | None = None
     pins: dict[str, str] = field(default_factory=dict)
@@ -158,7 +147,3 @@ class Outcome(Record):
         """The result of that name, else the last logged value."""
         value = (self.results or {}).get(metric, self.last.get(metric))
         return float(value) if isinstance(value, int | float) else None
-
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"state": State(data["state"]), "cause": data.get("cause") and Cause(data["cause"])}

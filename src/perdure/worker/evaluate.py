@@ -95,7 +95,7 @@ class EvaluateWork(Scoring):
         return describe
 
     def _of_external(self) -> Describe:
-        values = yamlfile.plain(yamlfile.load(Path(self._job.config_file))) if self._job.config_file else {}
+        values = yamlfile.load_plain(Path(self._job.config_file)) if self._job.config_file else {}
         return lambda file: {
             "config": UntypedConfig(values),
             "fold": None,

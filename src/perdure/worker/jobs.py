@@ -36,10 +36,6 @@ class AttemptJob(Record):
     gpus: list[str]
     deterministic: bool
 
-    @staticmethod
-    def typed(data: dict[str, Any]) -> dict[str, Any]:
-        return data | {"evaluation": data["evaluation"] and Evaluation(**data["evaluation"])}
-
 
 @dataclass(frozen=True, kw_only=True)
 class TrainJob(AttemptJob):

@@ -4,11 +4,9 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Mapping
-from pathlib import PurePath
 from typing import Any, Protocol
 
-from perdure.config.values import MAX_DEPTH
+from perdure.config.values import MAX_DEPTH, KeyPath, to_plain, too_deep
 from perdure.errors import BadInput
 from perdure.store.history import History
 from perdure.store.inbox import Command
@@ -62,7 +60,13 @@ def describe_error(error: BaseException) -> tuple[Cause, str]:
 
 
 def plain_results(returned: Any) -> dict[str, Any]:
-    results = _plain({} if returned is None else returned, "", 0)
+    try:
+        results = to_plain({} if returned is None else returned, _result_part, str)
+        nested = too_deep(results)
+    except RecursionError:
+        nested = True
+    if nested:
+        raise BadInput(f"The run's results are nested more than {MAX_DEPTH} deep, which is the limit.")
     if isinstance(results, int | float):
         return {"result": results}
     if not isinstance(results, dict):
@@ -74,26 +78,17 @@ def plain_results(returned: Any) -> dict[str, Any]:
     return results
 
 
-def _plain(value: Any, path: str, depth: int) -> Any:
-    if depth > MAX_DEPTH:
-        raise BadInput(f"The run's results are nested more than {MAX_DEPTH} deep, which is the limit.")
-    if hasattr(value, "tolist"):  # Tensors, arrays and NumPy's scalars.
-        count = math.prod(getattr(value, "shape", (2,)))
-        if count > MAX_RESULTS_BYTES:
-            raise BadInput(f'The result "{path}" has {count:,} numbers. Write large results to the run\'s folder.')
-        value = value.item() if count == 1 else value.tolist()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item, f"{path}/{key}".lstrip("/"), depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, path, depth + 1) for item in value]
-    if isinstance(value, PurePath):
-        return str(value)
-    what = f'The result "{path}"' if path else "What the function returned"
-    raise BadInput(
-        f"{what} is a {type(value).__name__}. Return numbers and text in a dict; write the rest to run.folder."
-    )
+def _result_part(value: Any, path: KeyPath) -> Any:
+    """Of all that JSON lacks, tensors, arrays and NumPy's scalars are taken."""
+    what = f'The result "{"/".join(path)}"' if path else "What the function returned"
+    if not hasattr(value, "tolist"):
+        raise BadInput(
+            f"{what} is a {type(value).__name__}. Return numbers and text in a dict; write the rest to run.folder."
+        )
+    count = math.prod(getattr(value, "shape", (2,)))
+    if count > MAX_RESULTS_BYTES:
+        raise BadInput(f"{what} has {count:,} numbers. Write large results to the run's folder.")
+    return value.item() if count == 1 else value.tolist()
 
 
 def last_reported(history: History) -> tuple[int, dict[str, float], list[str]]:

@@ -1,9 +1,9 @@
 """LUNA16's CSV files, as spreadsheets and other programs save them."""
 
-import codecs
 import csv
 import io
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -104,8 +104,7 @@ def _lines(path: Path) -> list[str]:
         raise perdure.BadInput(f"{path} cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise perdure.BadInput(f"{path} is over {MAX_BYTES >> 20} MB, which is the limit.")
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text = content.decode(json.detect_encoding(content), errors="replace")
     if "\0" in text:
         raise perdure.BadInput(f"{path} is not text. Save it as CSV.")
     return re.split("\r\n|\r|\n", text)
