@@ -40,7 +40,7 @@ def hydra():
 
 def tune():
     with tempfile.TemporaryDirectory() as home:
-        # So that Ray calls no host: see engines/ray_cluster.py.
+        # So that Ray calls no host: see engines/ray/cluster.py.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.update(HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
         import ray

@@ -27,7 +27,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
+    """Users' text with its control characters spelled out, so that it cannot drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -1,1 +1,1 @@
-"""Planning a campaign, driving it to its end, and reading it back."""
+"""One file for each command on a campaign, and the public `Campaign`."""

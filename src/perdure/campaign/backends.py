@@ -1,4 +1,4 @@
-"""Where a campaign's tasks are done: on this machine, on Ray, or by Slurm's jobs."""
+"""Where a campaign's tasks run: on this machine, on Ray, or by Slurm's jobs."""
 
 import contextlib
 import os

@@ -35,8 +35,8 @@ class Mirrors:
         self._progress = progress
         self._ledgers = ledgers(file, folder)
         self._processes: list[subprocess.Popen[str]] = []
-        #: Whether the Hub may hold runs that this folder lacks.
-        self.in_doubt = False
+        #: If so, the Hub may hold runs that this folder lacks.
+        self.hub_unreadable = False
         self.behind = False
 
     def __enter__(self) -> Self:
@@ -55,7 +55,7 @@ class Mirrors:
         with processes.shutdown_signals_blocked():
             process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
             self._processes.append(process)
-        _tell(process, json.dumps([str(self._file.path), self._file.text]))
+        _send_line(process, json.dumps([str(self._file.path), self._file.text]))
         return process
 
     def open(self, *, pull: bool) -> None:
@@ -67,7 +67,7 @@ class Mirrors:
                 if kind == "refused":
                     raise self._file.error(f"[mirror]: {text}")
                 self._progress.say(text)
-            self.in_doubt |= process.wait() != 0 and pull and ledger.kind == HUB
+            self.hub_unreadable |= process.wait() != 0 and pull and ledger.kind == HUB
 
     def begin(self) -> None:
         for kind in KINDS.keys() - {ledger.kind for ledger in self._ledgers}:
@@ -80,7 +80,7 @@ class Mirrors:
         """Give them a bounded time to catch up, also after a signal, when the machine may be about to vanish."""
         began, before, told = time.monotonic(), len(signals.seen), False
         for process in self._processes:
-            _tell(process, "finish")
+            _send_line(process, "finish")
         while any(process.poll() is None for process in self._processes):
             waited = time.monotonic() - began
             if waited >= self._file.settings.mirror.wait or signals.at_once or signal.SIGINT in signals.seen[before:]:
@@ -96,7 +96,7 @@ class Mirrors:
             signals.check()
 
 
-def _tell(process: "subprocess.Popen[str]", line: str) -> None:
+def _send_line(process: "subprocess.Popen[str]", line: str) -> None:
     assert process.stdin is not None
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(line + "\n")

@@ -99,7 +99,7 @@ def resolve_configs(
     raise file.error(f'{where} "{".".join(path)}"{reply.error}')
 
 
-def doubtful_keys(file: CampaignFile, variants: list[Variant], overrides: Values) -> list[str]:
+def suspicious_keys(file: CampaignFile, variants: list[Variant], overrides: Values) -> list[str]:
     """Without a dataclass no key is wrong, but some are unlikely."""
     written = {key for variant in variants for key in variant.values}
     unset = {"seeds", "goal", "inputs", "require", "retries", "preload"} - file.settings.model_fields_set

@@ -93,7 +93,7 @@ def run_campaign(
         session.prepare(before, redo, stale, fill_missing=fill_missing)
         now = session.runs() if redo or stale != "keep" else before
         _announce(campaign_file, now, backend, progress)
-        only = _safe_to_begin(now, progress) if mirrors.in_doubt else None
+        only = _safe_to_begin(now, progress) if mirrors.hub_unreadable else None
         mirrors.begin()
         try:
             session.drive(

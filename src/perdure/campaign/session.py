@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from perdure.campaign.backends import Backend, Workload
-from perdure.campaign.plan import doubtful_keys, input_digests, make_plan, resolve_configs, save_plan, selected
+from perdure.campaign.plan import input_digests, make_plan, resolve_configs, save_plan, selected, suspicious_keys
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import EVERYTHING, Selection, expand
 from perdure.config.values import KeyPath, Values
@@ -86,7 +86,7 @@ class Session:
                     file, variants, engine, signals.check, evaluation.function if evaluation else None
                 )
                 whole, assumptions = make_plan(file, folder, variants, resolved, inputs)
-                for note in [] if resolved.fields else doubtful_keys(file, variants, overrides or {}):
+                for note in [] if resolved.fields else suspicious_keys(file, variants, overrides or {}):
                     progress.say(f"note: {note}")
                 chosen = whole
                 if overrides:

@@ -14,8 +14,8 @@ from perdure.results.windows import episodes_line
 from perdure.scheduler.progress import Progress
 from perdure.store.records import Cause, State
 
-#: Failed runs that the closing lines name.
-MAX_NAMED = 10
+#: How many failed runs are listed at the end.
+MAX_LISTED = 10
 
 
 MAX_ROWS = 50
@@ -26,7 +26,7 @@ MAX_OTHER_METRICS = 2
 def print_summary(campaign: RunIndex, shown: str, progress: Progress) -> None:
     print(f"\n{_ranked_table(campaign)}", flush=True)
     failed = [run for run in campaign if run.state == State.FAILED]
-    for run in failed[:MAX_NAMED]:
+    for run in failed[:MAX_LISTED]:
         progress.say(f"\n{run.name} failed: {run.error}\n  perdure logs {shlex.quote(shown)} {run.id[:8]}")
     if stale := sum(run.stale and run.state != State.FAILED for run in campaign):
         progress.say(
@@ -45,7 +45,7 @@ def print_summary(campaign: RunIndex, shown: str, progress: Progress) -> None:
 
 def window_advice(campaign: RunIndex, shown: str, progress: Progress) -> None:
     evaluated = [(run, run.evaluation) for run in campaign if run.evaluation and run.state == State.DONE]
-    for run, evaluation in [pair for pair in evaluated if pair[1]["error"]][:MAX_NAMED]:
+    for run, evaluation in [pair for pair in evaluated if pair[1]["error"]][:MAX_LISTED]:
         logs = f"perdure logs {shlex.quote(shown)} {run.id[:8]}"
         progress.say(f"\nThe window of {run.name} is incomplete: {evaluation['error']}\n  {logs}")
     if sparse := {name: None for _, evaluation in evaluated for name in evaluation["sparse"]}:

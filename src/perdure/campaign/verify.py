@@ -160,7 +160,7 @@ class _Trainings:
 
 
 def first_difference(straight: History, other: History) -> Mismatch | None:
-    """`straight` has one attempt. At one step, state is named before metrics, and those before results."""
+    """`straight` has one attempt. At one step, state is reported before metrics, and those before results."""
     found = [_in_state(straight.attempts[0], attempt) for attempt in other.attempts]
     found += [_in_metrics(straight, other), _at_the_end(_outcome(straight), _outcome(other))]
     return min(filter(None, found), key=lambda difference: difference.step, default=None)

@@ -1,4 +1,4 @@
-"""The commands that control runs."""
+"""`perdure steer`, `pause`, `resume`, `save`, `stop` and `fork`."""
 
 import contextlib
 import sys
@@ -45,7 +45,9 @@ def steer(
         print(printable(f"{record.name}: {' '.join(values or [])} from step {step}"))
 
 
-def _each(path: Path, dir: Path | None, run: str | None, *, begun: bool = False) -> tuple[Campaign, list[RunRecord]]:
+def _runs_meant(
+    path: Path, dir: Path | None, run: str | None, *, begun: bool = False
+) -> tuple[Campaign, list[RunRecord]]:
     campaign = load(path, dir=dir, all=True)
     if run is not None:
         return campaign, [campaign[run]]
@@ -55,7 +57,7 @@ def _each(path: Path, dir: Path | None, run: str | None, *, begun: bool = False)
     return campaign, runs
 
 
-def _tell(runs: list[RunRecord], act: Callable[[str], int | None], wording: str) -> None:
+def _apply_to_each(runs: list[RunRecord], act: Callable[[str], int | None], wording: str) -> None:
     for run in runs:
         try:
             print(printable(f"{run.name}: {wording.format(step=act(run.id))}"), flush=True)
@@ -74,34 +76,34 @@ def _note_idle(runs: list[RunRecord], what: str) -> None:
 
 def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
     """Hold a run until resume. It saves at its next boundary, and frees its slot."""
-    found, runs = _each(campaign, dir, run)
+    found, runs = _runs_meant(campaign, dir, run)
     # All are held before any is waited for, and those that wait in the queue first, or they would take the freed slots.
     for record in sorted(runs, key=lambda record: record.state == State.RUNNING) if run is None else ():
         with contextlib.suppress(BadInput):  # It has finished meanwhile, which is reported below.
             Control(index_of(found), record.id, by, 0).pause()
-    _tell(runs, lambda id: found.pause(id, by=by), "paused at step {step}")
+    _apply_to_each(runs, lambda id: found.pause(id, by=by), "paused at step {step}")
 
 
 def resume(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
     """Lift a pause."""
-    found, runs = _each(campaign, dir, run)
+    found, runs = _runs_meant(campaign, dir, run)
     runs = [record for record in runs if run is not None or record.state == State.PAUSED]
     if not runs:
         print("note: no run is paused. After a kill or a failure, perdure run goes on by itself", file=sys.stderr)
-    _tell(runs, lambda id: found.resume(id, by=by), "goes on from step {step}")
+    _apply_to_each(runs, lambda id: found.resume(id, by=by), "goes on from step {step}")
     _note_idle(runs, "picks it up")
 
 
 def save(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
     """Write a checkpoint at a run's next boundary."""
-    found, runs = _each(campaign, dir, run, begun=True)
-    _tell(runs, lambda id: found.save(id, by=by), "saved at step {step}")
+    found, runs = _runs_meant(campaign, dir, run, begun=True)
+    _apply_to_each(runs, lambda id: found.save(id, by=by), "saved at step {step}")
 
 
 def stop(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
     """End a run's loop at its next boundary, as break would. It is then done, and steered."""
-    found, runs = _each(campaign, dir, run, begun=True)
-    _tell(runs, lambda id: found.stop(id, by=by), "ends after step {step}")
+    found, runs = _runs_meant(campaign, dir, run, begun=True)
+    _apply_to_each(runs, lambda id: found.stop(id, by=by), "ends after step {step}")
     _note_idle(runs, "runs the code after the loop")
 
 

@@ -54,7 +54,7 @@ def guard(
     sensor: SensorCommand = None,
     status_file: GuardStatus = None,
 ) -> None:
-    """Run any command, and hold it still while a GPU is too hot."""
+    """Run any command, and suspend it while a GPU is too hot."""
     from perdure.config.file import from_flags
     from perdure.config.settings import Thermal
     from perdure.thermal import guard

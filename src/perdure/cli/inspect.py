@@ -1,4 +1,4 @@
-"""The commands that only read."""
+"""`perdure status`, `perdure logs` and `perdure metrics`."""
 
 import codecs
 import csv

@@ -1,4 +1,4 @@
-"""The commands that train, and the one that writes something to train."""
+"""`perdure init`, `perdure run` and `perdure verify`."""
 
 import sys
 from importlib import resources

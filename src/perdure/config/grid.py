@@ -1,4 +1,4 @@
-"""A campaign's matrix: experiments x grid x folds x seeds."""
+"""All the runs of a campaign: experiments x grid x folds x seeds."""
 
 import itertools
 import json

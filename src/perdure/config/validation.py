@@ -36,7 +36,7 @@ def validate(adapter: TypeAdapter[T], model: type, values: dict[str, Any], owner
             problems = error.errors()
         data = json.loads(text)
         if not any([_make_whole(data, problem) for problem in problems]):  # noqa: C419 - fix all, not the first
-            # A misspelt key also makes the right one missing, and the misspelling is the better message.
+            # A misspelled key also makes the right one missing, and the misspelling is the better message.
             unknown = [problem for problem in problems if _is_unknown_key(problem)]
             raise _explain((unknown or problems)[0], model, values, owner)
         text = json.dumps(data)

@@ -81,7 +81,7 @@ def parse_assignments(assignments: list[str]) -> Values:
 
 
 def name_parts(name: str) -> set[tuple[str, str | float]]:
-    """The same for a run's name in any order, and however its numbers are spelt."""
+    """The same for a run's name in any order, and however its numbers are spelled."""
     parts: set[tuple[str, str | float]] = set()
     for key, _, text in (part.strip().partition("=") for part in name.split(",")):
         try:

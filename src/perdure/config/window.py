@@ -1,4 +1,4 @@
-"""The final window: which steps are judged, and by what."""
+"""The final window: which steps are evaluated, and by what."""
 
 import hashlib
 import math

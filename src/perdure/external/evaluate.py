@@ -10,7 +10,7 @@ from pathlib import Path
 from perdure.campaign.backends import check_slots
 from perdure.campaign.plan import ask_worker
 from perdure.campaign.session import check_writable
-from perdure.campaign.summary import MAX_NAMED
+from perdure.campaign.summary import MAX_LISTED
 from perdure.config import yamlfile
 from perdure.config.fingerprints import CurrentCode
 from perdure.config.identity import ID_LENGTH, text_digest
@@ -180,7 +180,7 @@ def _report(
 ) -> None:
     stale = {name for name, window in windows.items() if evaluation_is_stale(window, code)}
     print(f"\n{window_table(windows, stale)}\n{episodes_line(windows.values())}", flush=True)
-    for name, error in list(errors.items())[:MAX_NAMED]:
+    for name, error in list(errors.items())[:MAX_LISTED]:
         logs = "".join(f"\n  {attempt / layout.LOG}" for attempt in windows[name].folder.attempts()[-1:])
         progress.say(f"\n{name} failed: {error}{logs}")
     if unfinished:

@@ -57,10 +57,10 @@ class QueueStatus:
 
     def _task(self, key: str, window: Window, state: str | None) -> dict[str, Any]:
         """`state` is what the driver knows of a task that has work left. Without it, the files decide."""
-        standing, error = (state, None) if state and window.todo else window.standing()
+        found, error = (state, None) if state and window.todo else window.state()
         accounts, attempts = window.accounts(), window.folder.attempts()
         return self._sources[key].job.about | {
-            "state": "completed" if standing in ("done", "partial") else standing,
+            "state": "completed" if found in ("done", "partial") else found,
             "error": error,
             "stale": evaluation_is_stale(window, self._code),
             "planned_units": accounts["planned"],

@@ -1,4 +1,4 @@
-"""A mirror as a driver starts it. Its input brings the campaign file, then word to finish, and ends with the driver."""
+"""A mirror's process. Its driver writes it the campaign file, and later a line that asks it to finish."""
 
 import json
 import os
@@ -16,14 +16,14 @@ from perdure.store.mirrors import HUB
 
 
 def main(verb: str, kind: str, path: str) -> int:
-    orders, answers, finishing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w"), threading.Event()
+    requests, answers, finishing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w"), threading.Event()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    name, text = json.loads(orders.readline())
+    name, text = json.loads(requests.readline())
     file, folder = parse_campaign(Path(name), text.encode()), CampaignFolder(Path(path))
 
     def listen() -> None:
-        while orders.readline():
+        while requests.readline():
             finishing.set()
         processes.kill_group(os.getpid())
 

@@ -85,7 +85,7 @@ class Manifest(BaseModel, frozen=True):
         return self.checkpoints[-1].step if self.checkpoints else None
 
     @property
-    def standing(self) -> str:
+    def progress_text(self) -> str:
         return f"{'finished' if self.progress[0] else 'saved'} at step {self.progress[1]}"
 
     def goes_on_from(self, other: "Manifest") -> bool:
@@ -120,7 +120,7 @@ class RunBundle:
         self._folder, self._staging = history.run, staging
         self._outline = outline(run, history)
         self.files: dict[str, Path] = {}
-        # In the order opposite to that of their writing, so that each finds all that it vouches for.
+        # In the order opposite to that of their writing, so that no file refers to one that the copy lacks.
         attempts = [(evaluation, evaluation.attempts()) for evaluation in history.run.evaluations()]
         attempts.append((history.run, history.attempts))
         outcomes = [self._take_outcome(attempt) for _, some in attempts for attempt in some]

@@ -67,7 +67,7 @@ def _replaces(campaign: RunIndex, id: str, theirs: Manifest, force: bool) -> boo
     if run.state == State.RUNNING or ours.goes_on_from(theirs):
         return False
     if not (force or theirs.goes_on_from(ours)):
-        raise _Conflict(f"the Hub has another training of {run.name}, {theirs.standing}")
+        raise _Conflict(f"the Hub has another training of {run.name}, {theirs.progress_text}")
     return True
 
 

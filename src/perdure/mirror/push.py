@@ -43,7 +43,7 @@ class Uploader(Destination):
 
     def review(self, *, force: bool) -> None:
         self._force, heads = force, self.repository.heads()
-        self.ledger.doubt(lambda id, sent: sent.commit != heads.get(id))
+        self.ledger.forget(lambda id, sent: sent.commit != heads.get(id))
 
     def _commits(self) -> list[float]:
         with contextlib.suppress(Damaged):
@@ -92,7 +92,7 @@ class Uploader(Destination):
         sent = self.ledger.sent(id)
         if before and not (self._force or manifest.goes_on_from(before) or (sent and sent.manifest == before.hashed())):
             raise BadInput(
-                f"the Hub has another training of it, {before.standing}. perdure pull --force takes that one, and "
+                f"the Hub has another training of it, {before.progress_text}. perdure pull --force takes that one, and "
                 "perdure push --force replaces it"
             )
 

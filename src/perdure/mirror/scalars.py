@@ -27,6 +27,6 @@ def settings(run: RunRecord) -> dict[str, bool | int | float | str]:
 
 def summary(run: RunRecord) -> dict[str, float]:
     results = numbers({"/".join(path): value for path, value in flatten(run.results or {})})
-    judged = run.evaluation["metrics"] if run.evaluation and is_complete(run) else {}
-    means = {f"window/{name}": figures["mean"] for name, figures in judged.items()}
+    evaluated = run.evaluation["metrics"] if run.evaluation and is_complete(run) else {}
+    means = {f"window/{name}": figures["mean"] for name, figures in evaluated.items()}
     return {f"results/{name}": value for name, value in results.items()} | means

@@ -41,11 +41,11 @@ class Destination(abc.ABC):
         self.ledger = ledger
 
     def check(self) -> None:  # noqa: B027 - not all have credentials
-        """Raises `BadInput` if it could never send, and `Unavailable` if that cannot be told now."""
+        """Raises `BadInput` if it could never send, and `Unavailable` if that cannot be checked now."""
 
     @abc.abstractmethod
     def review(self, *, force: bool) -> None:
-        """At the start: have the ledger doubt whatever has been deleted or changed there since."""
+        """At the start: have the ledger forget whatever has been deleted or changed there since."""
 
     def delay(self, run: RunRecord, *, finishing: bool) -> float:
         """The seconds until it may send this run."""
@@ -139,7 +139,7 @@ class MirrorSync:
 
     def _note(self, error: str | None, *, quietly: bool = False) -> None:
         with contextlib.suppress(OSError):  # A full disk.
-            if error and not quietly and (standing := self._ledger.standing()) and standing.error != error:
+            if error and not quietly and (status := self._ledger.status()) and status.error != error:
                 self._say(error)
             self._ledger.note(error)
 

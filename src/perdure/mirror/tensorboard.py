@@ -34,7 +34,7 @@ class EventFiles(Destination):
 
     def review(self, *, force: bool) -> None:
         written = {path.parent.name.rpartition("-")[2] for path in self.folder.path.glob("tensorboard/*/*/events.*")}
-        self.ledger.doubt(lambda id, sent: id not in written)
+        self.ledger.forget(lambda id, sent: id not in written)
 
     def send(self, run: RunRecord, stamp: str, *, finishing: bool) -> None:
         history = stored(run).history()

@@ -108,7 +108,7 @@ class Tracker(Destination):
 
     def review(self, *, force: bool) -> None:
         if not self._online:
-            self.ledger.doubt(lambda id, sent: not any(self.folder.path.glob(f"wandb/offline-run-*-{id}-*")))
+            self.ledger.forget(lambda id, sent: not any(self.folder.path.glob(f"wandb/offline-run-*-{id}-*")))
 
     def delay(self, run: RunRecord, *, finishing: bool) -> float:
         return 0 if self._online or finishing or is_complete(run) else 1

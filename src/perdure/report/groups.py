@@ -57,7 +57,7 @@ class Group:
         return estimate(self.sample)
 
 
-def judge(everyone: list[Members], metric: str | None, choices: Choices) -> list[Group]:
+def fill_groups(everyone: list[Members], metric: str | None, choices: Choices) -> list[Group]:
     runs = (run for members in everyone for run in members.runs)
     # Decided for all runs at once, so that one whose window is late never counts by its training log instead.
     of_window = any(run.evaluation and metric in run.evaluation["metrics"] for run in runs)

@@ -11,7 +11,7 @@ from perdure.report.ranking import Comparison, Ranking
 from perdure.results.groups import metric_names
 
 #: Runs that one note names. The JSON has them all.
-MAX_NAMED = 12
+MAX_LISTED = 12
 
 _SOURCES = {
     "result": "its result",
@@ -131,7 +131,7 @@ def _some(names: list[str], others: int, verdict: str) -> str:
 
 
 def warnings(ranking: Ranking) -> list[str]:
-    """Every run that does not count, or counts with a doubt, by name."""
+    """Every run that does not count, or counts with a caveat, by name."""
     names = {run.id: run.name for group in ranking.groups for run in group.members.runs}
     found: dict[str, list[str]] = {}
     usual = ranking.usual_source
@@ -145,7 +145,7 @@ def warnings(ranking: Ranking) -> list[str]:
         kinds += [("Only some of its episodes have the metric", id) for id in group.sparse]
         for kind, id in kinds:
             found.setdefault(kind, []).append(names[id])
-    lines = [f"{kind}: {listing(runs, MAX_NAMED, '; ')}" for kind, runs in found.items()]
+    lines = [f"{kind}: {listing(runs, MAX_LISTED, '; ')}" for kind, runs in found.items()]
     if any(group.whole for group in ranking.groups) and any(g.values and not g.whole for g in ranking.groups):
         lines.append("Groups that lack runs are ranked last, since their means are of the survivors.")
     if len({(g.members.folds, frozenset(run.fold for run in g.members.runs)) for g in ranking.groups if g.values}) > 1:

@@ -10,7 +10,7 @@ from typing import Any
 from perdure.config.goal import Goal
 from perdure.errors import BadInput
 from perdure.formatting import suggest
-from perdure.report.groups import Choices, Group, judge
+from perdure.report.groups import Choices, Group, fill_groups
 from perdure.report.statistics import LEVEL, Difference, compare, holm, probability_higher
 from perdure.results.groups import Members, rank_key
 
@@ -82,13 +82,13 @@ def group_json(group: Group) -> dict[str, Any]:
 
 def comparison_json(comparison: Comparison) -> dict[str, Any]:
     tested = vars(comparison.tested) | {"p": comparison.p, "p_unadjusted": comparison.tested.p}
-    judged = {"probability": comparison.probability, "verdict": comparison.verdict}
-    return {"a": comparison.a.name, "b": comparison.b.name} | tested | judged
+    verdict = {"probability": comparison.probability, "verdict": comparison.verdict}
+    return {"a": comparison.a.name, "b": comparison.b.name} | tested | verdict
 
 
 def rank(everyone: list[Members], goal: Goal | None, choices: Choices) -> Ranking:
     sign = 1 if goal is None or goal.maximise else -1
-    groups = judge(everyone, goal.metric if goal else None, choices)
+    groups = fill_groups(everyone, goal.metric if goal else None, choices)
     groups.sort(key=lambda g: rank_key(g.estimate.mean, goal, whole=g.whole, planned=g.members.planned))
     pairs, family = _pairs(groups, choices.baseline)
     comparisons = [

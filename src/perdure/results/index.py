@@ -108,7 +108,7 @@ class RunIndex:
             [entry for entry in entries.values() if entry.name.startswith(wanted) or entry.id.startswith(wanted)]
             for entries in (self.planned, self._others)
         )
-        matches = exact or planned or others or self._spelt_differently(wanted)
+        matches = exact or planned or others or self._spelled_differently(wanted)
         if len(matches) > 1:
             raise BadInput(f'"{wanted}" could be any of {listing((f"{e.name} ({e.id})" for e in matches), 10)}.')
         if not matches and self.plan is None:
@@ -130,7 +130,7 @@ class RunIndex:
         self.run_folders = self.folder.runs()
         vars(self).pop("_others", None)
 
-    def _spelt_differently(self, wanted: str) -> list[Entry]:
+    def _spelled_differently(self, wanted: str) -> list[Entry]:
         parts = name_parts(wanted)
         return [entry for entry in (self.planned | self._others).values() if name_parts(entry.name) == parts]
 

@@ -225,7 +225,7 @@ def _read_evaluation(
     history: History, status: Status, evaluation: Evaluation, code: CurrentCode
 ) -> tuple[Window, dict[str, Any]]:
     window = read_window(history, status, evaluation)
-    state, error = window.standing() if status.state is State.DONE else ("pending", None)
+    state, error = window.state() if status.state is State.DONE else ("pending", None)
     error = error or (replay_error(history.run) if window.unsaved else None)
     about = {"state": state, "error": error, "stale": evaluation_is_stale(window, code)}
     return window, about | {"episodes": window.accounts(), "metrics": window.metrics(), "sparse": window.sparse()}

@@ -1,4 +1,4 @@
-"""Whether the code that made a result has changed since, and what the user may do about it."""
+"""Whether the code that made a result has changed since, and what `--stale` does about it."""
 
 import contextlib
 from collections.abc import Iterable

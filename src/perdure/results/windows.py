@@ -41,7 +41,7 @@ def window_table(windows: Mapping[str, Window], stale: Collection[str]) -> str:
     for name, window in windows.items():
         accounts, sparse = window.accounts(), window.sparse()
         label = [name, f"{accounts['completed']:,}/{accounts['planned']:,}"]
-        remarks = ["stale"] * (name in stale) + [f"incomplete: {gap}" for gap in _gaps(window)]
+        remarks = (["stale"] if name in stale else []) + [f"incomplete: {gap}" for gap in _gaps(window)]
         for metric, figures in window.metrics().items() or [("-", {})]:
             cells = [number(figures[key]) if figures else "-" for key in ("mean", "min", "max")]
             remarks += [f"in only {sparse[metric]:,} of the episodes"] if metric in sparse else []

@@ -34,7 +34,7 @@ class RunningAttempt:
     beat: Heartbeat = field(default_factory=Heartbeat)
     progressed_at: float = 0.0
     dumped_at: float | None = None
-    #: While it is held still for heat: when that was last noted.
+    #: While it is suspended for heat: when that was last noted.
     cooling_at: float | None = None
     memory_kills: int = field(default_factory=processes.memory_kills)
 
@@ -50,7 +50,7 @@ class RunningAttempt:
         return claimed
 
     def cool(self, hot: bool) -> Stop | None:
-        """What to do to it, if that has changed. The time that it stands still counts towards no timeout."""
+        """What to do to it, if that has changed. The time that it is suspended counts towards no timeout."""
         now, before = self.clock(), self.cooling_at
         self.cooling_at = now if hot and self.start is not None and self.dumped_at is None else None
         if before is not None:

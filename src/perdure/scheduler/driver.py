@@ -35,7 +35,7 @@ PAUSED_PER_LOOK = 100
 
 BY_DESIGN = (Cause.PAUSE, Cause.FORK)
 
-#: Is shown how far each active task is, by its key.
+#: Is called with how far each active task is, by its key.
 Observer = Callable[[Mapping[str, int]], None]
 
 
@@ -74,7 +74,7 @@ class Driver:
         self._full_disk: tuple[int, float] | None = None
 
     def drive(self, tasks: list[Task]) -> dict[str, Outcome]:
-        """The outcomes by key, when all have settled, or when a signal has come and every worker has left."""
+        """The outcomes by key, when all have settled, or when a signal has come and every worker has exited."""
         for task in tasks:
             task.take_baseline()
         self._queue.extend(tasks)

@@ -32,6 +32,6 @@ class DriverSignals:
         self.seen.append(number)
 
     def check(self) -> None:
-        """Leave as the signal would have made this process leave."""
+        """Exit as the signal would have made this process exit."""
         if self.number is not None:
             raise KeyboardInterrupt() if self.number == signal.SIGINT else SystemExit(128 + self.number)

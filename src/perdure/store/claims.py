@@ -17,7 +17,10 @@ def claim(run: RunFolder, number: int, start: Start, journal: bytes = b"") -> At
             (prepared / layout.CHECKPOINTS).mkdir()
             (prepared / layout.SNAPSHOTS).mkdir()
             (prepared / layout.METRICS).touch()
-            files.write_file(prepared / layout.JOURNAL, [journal]) if journal else (prepared / layout.JOURNAL).touch()
+            if journal:
+                files.write_file(prepared / layout.JOURNAL, [journal])
+            else:
+                (prepared / layout.JOURNAL).touch()
             files.write_json(prepared / layout.START, start)
     except OSError:
         if not attempt.path.is_dir():

@@ -139,7 +139,7 @@ class Window:
         counts = {name: round(total * self.episodes) for name, total in totals.items()}
         return {name: count for name, count in counts.items() if count < len(self.means) * self.episodes}
 
-    def standing(self) -> tuple[str, str | None]:
+    def state(self) -> tuple[str, str | None]:
         """`pending`, `running`, `failed`, `partial` (all that was saved is evaluated) or `done`; and any error."""
         if self.problem is not None:
             return "failed", self.problem

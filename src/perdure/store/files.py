@@ -158,7 +158,10 @@ def sweep(folder: Path, *, shared: bool = False) -> None:
             pid = path.name.removeprefix(_own_prefix()).partition("-")[0]
             dead = pid.isdecimal() and not processes.is_running(int(pid))
             if not shared or dead or time.time() - path.stat().st_mtime > 86_400:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
 
 
 def has_room(folder: Path, size: int = 0) -> bool:

@@ -1,4 +1,4 @@
-"""What clients ask of a run, in its inbox, and what its worker made of that, in its journal.
+"""What clients ask of a run, in its inbox, and what its worker has applied, in its journal.
 
 The config at a step is a pure function of the first config and the journal.
 """

@@ -36,7 +36,7 @@ class WindowFile:
 
 
 class AttemptFolder:
-    """Written by one worker, ever. If that dies without a word, its driver adds the outcome."""
+    """Written by one worker, ever. If that dies before it has written an outcome, its driver adds one."""
 
     def __init__(self, path: Path, number: int) -> None:
         self.path = path
@@ -112,7 +112,7 @@ CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
 WINDOW = "window"
 SCORES = "scores.jsonl"
-#: A driver keeps changing it while it holds the worker stopped for heat, in place of the heartbeat.
+#: A driver keeps changing it while it has the worker suspended for heat, in place of the heartbeat.
 COOLING = "cooling"
 
 

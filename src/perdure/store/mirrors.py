@@ -1,4 +1,4 @@
-"""What each mirror has of each run. What is still to send is derived from that and from the run's files."""
+"""A ledger of what each mirror has of each run. What is still to send follows from that and the run's files."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,17 +68,17 @@ class Ledger:
 
     @classmethod
     def in_use(cls, campaign: CampaignFolder, kind: str) -> "Ledger | None":
-        standing = cls(campaign, kind, "").standing()
-        return cls(campaign, kind, standing.target) if standing else None
+        status = cls(campaign, kind, "").status()
+        return cls(campaign, kind, status.target) if status else None
 
-    def standing(self) -> MirrorStatus | None:
+    def status(self) -> MirrorStatus | None:
         try:
             return MirrorStatus.read(self.status_file)
         except Damaged:
             return None
 
     def note(self, error: str | None) -> None:
-        if self.standing() != (now := MirrorStatus(target=self.target, error=error)):
+        if self.status() != (now := MirrorStatus(target=self.target, error=error)):
             files.make_folder(self.path)
             files.write_json(self.status_file, now)
 
@@ -93,7 +93,7 @@ class Ledger:
         files.make_folder(self.path)
         files.write_json(self.path / f"{id}.json", Sent(target=self.target, **details))
 
-    def doubt(self, is_gone: Callable[[str, Sent], bool]) -> None:
+    def forget(self, is_gone: Callable[[str, Sent], bool]) -> None:
         for id in self._campaign.runs():
             if (sent := self.sent(id)) and is_gone(id, sent):
                 self.record(id, stamp=None, manifest=sent.manifest)
@@ -112,6 +112,6 @@ class Ledger:
     def shortfall(self) -> str | None:
         if not (count := len(self.behind())):
             return None
-        standing = self.standing()
-        why = f": {standing.error.rstrip('.')}" if standing and standing.error else ""
+        status = self.status()
+        why = f": {status.error.rstrip('.')}" if status and status.error else ""
         return f"{self.title} is behind on {counted(count, 'run')}{why}."

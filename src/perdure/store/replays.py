@@ -63,7 +63,7 @@ def create(run: RunFolder, folder: RunFolder, replay: Replay) -> None:
     folder.create(fill)
 
 
-def tidy(replay: RunFolder, *, trusted: bool) -> None:
+def clean_up(replay: RunFolder, *, trusted: bool) -> None:
     """Once it has ended, only its log and its trusted snapshots are of use."""
     for attempt in replay.attempts():
         for name in (layout.CHECKPOINTS, layout.SNAPSHOTS, *(() if trusted else (layout.WINDOW,))):

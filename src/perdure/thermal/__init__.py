@@ -1,1 +1,1 @@
-"""Holding work still while a GPU is too hot."""
+"""Suspending work while a GPU is too hot."""

@@ -12,7 +12,7 @@ class Brake:
 
     def __init__(self, leader: int) -> None:
         self._leader = leader
-        #: Remembered, since they are no longer found below the leader if that is killed while they stand still.
+        #: Remembered, since they are no longer found below the leader if that is killed while they are suspended.
         self._held: list[int] = []
         with processes.shutdown_signals_blocked():
             self._watchdog = subprocess.Popen(

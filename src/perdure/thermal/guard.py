@@ -1,4 +1,4 @@
-"""`perdure guard`: any command, held still while a GPU is too hot."""
+"""`perdure guard`: any command, suspended while a GPU is too hot."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""Likely mistakes in a loop, which would otherwise give a wrong result without a word."""
+"""Likely mistakes in a loop, which would otherwise silently give a wrong result."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Batches as a function of position, so that their whole state is one number."""
+"""`Batches`: each batch is a function of its position, so that their whole state is one number."""
 
 import contextlib
 import operator

@@ -75,7 +75,10 @@ class FollowerRun(Run[Any]):
             pass
         if order["step"] != (self._step if self._packed else None):
             raise BadInput(f"It ended at step {self._step}, and rank 0 at step {order['step'] or 0}. {_RULE}")
-        self._link.send("finished") if self._packed is None else self._link.send_state(self._packed)
+        if self._packed is None:
+            self._link.send("finished")
+        else:
+            self._link.send_state(self._packed)
 
     def _await(self, *wanted: str, name: str | None = None) -> Message:
         while True:

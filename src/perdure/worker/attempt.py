@@ -106,7 +106,7 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, shutdown: ShutdownS
         try:
             if damage is not None:
                 raise Failure(str(damage), Cause.DAMAGE)
-            outcome = _vouched_for(work.do(attempt, journal), job, run, inline)
+            outcome = _confirmed(work.do(attempt, journal), job, run, inline)
         except BaseException as error:
             outcome = _unfinished(error, job, run, work, shutdown)
         files.write_json(attempt / layout.OUTCOME, dataclasses.replace(outcome, seconds=heartbeat.seconds))
@@ -121,13 +121,13 @@ def _has_moved_on(history: History, job: AttemptJob) -> bool:
     return history.attempts[-1].number != job.number - 1 or (outcome is not None and outcome.state.finished)
 
 
-def _vouched_for(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool) -> Outcome:
+def _confirmed(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool) -> Outcome:
     if not inline:
         flush_open_files()
     missing = [name for name in (job.require if isinstance(job, TrainJob) else ()) if not (run.output / name).exists()]
     if missing and outcome.state is State.DONE:
         raise Failure(f'it ended cleanly, but did not write {listing(missing)}, which "require" lists')
-    files.sync_tree(run.output)  # The marker must not outlive the files that it vouches for.
+    files.sync_tree(run.output)  # After a power cut, a run that is done must still have its files.
     return outcome
 
 

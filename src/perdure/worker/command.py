@@ -25,7 +25,7 @@ from perdure.worker.work import MAX_RESULTS_BYTES, Failure, last_reported, plain
 RESULTS = "results.json"
 
 
-#: How long the programs under a wrapper script get to save, once the script itself has left.
+#: How long the programs under a wrapper script get to save, once the script itself has exited.
 STRAGGLER_SECONDS = 30
 LOOK_SECONDS = 0.2
 

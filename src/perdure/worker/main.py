@@ -1,4 +1,4 @@
-"""From a job to its reply, however the process was started."""
+"""A worker's life, from its job to its reply and its exit, however the process was started."""
 
 import atexit
 import contextlib

@@ -46,8 +46,8 @@ def follow(job: TrainJob, torch_setup: TorchSetup, link: Link) -> None:
 
 
 def main(link: Link) -> int:
-    orders = link.receive()
-    job, rank, scratch = TrainJob.parse(orders["job"]), orders["rank"], Path(orders["scratch"])
+    request = link.receive()
+    job, rank, scratch = TrainJob.parse(request["job"]), request["rank"], Path(request["scratch"])
     try:
         torch_setup = TorchSetup(job, rank)
         join_group(scratch, rank, job.processes, torch_setup.device)

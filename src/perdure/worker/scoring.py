@@ -1,4 +1,4 @@
-"""What an attempt at an evaluation does, whether its evaluator is a function or a command."""
+"""Checking and recording an evaluator's scores, whether it is a function or a command."""
 
 import json
 import math

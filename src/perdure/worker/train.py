@@ -261,7 +261,7 @@ class TrainWork:
 
     def close(self, outcome: Outcome) -> None:
         if self._replay is not None and (outcome.state.finished or outcome.cause is Cause.CONFIG):
-            replays.tidy(self._run, trusted=outcome.state.finished)
+            replays.clean_up(self._run, trusted=outcome.state.finished)
         elif outcome.state.finished and self._loop is not None and self._job.keep == 1:
             self._loop.saver.writer.prune(1)
         if outcome.state.finished:

@@ -54,7 +54,10 @@ def _write(path: Path, random: np.random.Generator, ill: bool) -> tuple[Points, 
         if centre is not None:
             stretch = random.uniform(0.92, 1.08, 3)
             outside = np.minimum(outside, np.linalg.norm((world - centre) * stretch, axis=-1) - diameter / 2)
-            nodules.append([*centre, diameter]) if diameter > 3 else specks.append([*centre, -1])
+            if diameter > 3:
+                nodules.append([*centre, diameter])
+            else:
+                specks.append([*centre, -1])
 
     values = _LUNG + (_TISSUE - _LUNG) * (0.5 - outside / 1.5).clip(0, 1) + random.normal(0, 40, outside.shape)
     filled = sitk.GetImageFromArray(values.astype(np.int16))

@@ -59,7 +59,7 @@ class CheckpointWriter:
     def prune(self, keep: int) -> None:
         history = History(self._run)
         if history.attempts[-1].number != self._attempt.number:
-            return  # The files are another attempt's to judge now.
+            return  # The files are another attempt's to prune now.
         kept = [file.path for file in history.checkpoints()[-keep:]]
         self._needs = {path: self._snapshots_of(path) for path in kept}
         needed = {*kept, *(history.snapshot(key) for keys in self._needs.values() for key in keys)}
