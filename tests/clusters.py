@@ -9,9 +9,8 @@ import tempfile
 from pathlib import Path
 
 import psutil
-import pytest
 
-from harness import until
+from harness import require_namespace, until
 
 #: Ray would find its own address by looking up the route to a public one.
 RAY = """
@@ -23,8 +22,8 @@ main()
 
 
 def require_own_host():
-    if not os.environ.get("PERDURE_TEST_OWN_HOST"):
-        pytest.skip("clusters run only where there is nothing but loopback: use make test-services, as root")
+    reason = "clusters run only where there is nothing but loopback: use make test-services, as root"
+    require_namespace(os.environ.get("PERDURE_TEST_OWN_HOST"), reason)
 
 
 def free_port():

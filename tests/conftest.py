@@ -1,5 +1,8 @@
+import gc
 import os
 import signal
+import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,7 +11,8 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("harness", "surface.recorded")
 
 import clusters  # noqa: E402
-from harness import Project, bits  # noqa: E402
+import warm  # noqa: E402
+from harness import Project, bits, require_namespace  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -16,13 +20,33 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts background commands with Ctrl-C ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+subprocess.Popen = warm.Popen
 # The tests and the processes that they start share what Numba compiles.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "numba"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks through all that has been imported.
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["PERDURE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_the_machine():
+    """Tests run side by side, where torch's own threads would only wait for each other."""
+    warm.template()  # Now, so that no test takes it for a process that it has left behind.
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def loopback_only():
+    only_loopback = [name for _, name in socket.if_nameindex()] == ["lo"]
+    require_namespace(only_loopback, "only loopback may exist: run under tests/loopback-only")
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import perdure
 
@@ -24,6 +25,12 @@ def until(condition, seconds=90):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
         time.sleep(0.01)
     return found
+
+
+def require_namespace(is_there, reason):
+    """CI must not pass for having skipped."""
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def alive(process):

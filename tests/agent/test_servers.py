@@ -6,7 +6,6 @@ import http.server
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import threading
@@ -18,10 +17,7 @@ import requests
 from harness import PERDURE, Project, alive, until
 from surface.recorded import assert_keys
 
-pytestmark = pytest.mark.skipif(
-    [name for _, name in socket.if_nameindex()] != ["lo"],
-    reason="only loopback may exist: run under tests/loopback-only",
-)
+pytestmark = pytest.mark.usefixtures("loopback_only")
 
 SCRIPT = [
     ("configure_training", {"learning_rate": 0.01, "dropout": 0.1, "augmentation": True}),

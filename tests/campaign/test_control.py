@@ -136,7 +136,7 @@ def test_a_steered_and_killed_run_equals_a_replay_of_its_journal_from_step_0(pro
     assert bits(run) == bits(oracle.inline().runs[0])
 
 
-def test_a_crash_at_any_point_of_a_steered_run_changes_nothing(project):
+def test_a_crash_at_any_point_of_a_steered_run_changes_nothing(project, tmp_path):
     project.f(tables="[config]\nsteps = 3\n[grid]\ntag = " + str(list(range(1, 26))))
     project.inline(pause_after=1)
     for run in (campaign := load(project)):
@@ -147,7 +147,9 @@ def test_a_crash_at_any_point_of_a_steered_run_changes_nothing(project):
     project.run()
     assert all(list(run.folder.parent.glob("crashed-*")) for run in project.runs())
     assert [[change["step"] for change in run.changes if change["values"]] for run in project.runs()] == [[2]] * 25
-    assert len({run.digest for run in project.runs()}) == 1
+    oracle = type(project)(tmp_path / "oracle").f(tables="[config]\nsteps = 3")
+    oracle.edit("f.py", "run.config.lr * 100", "(0.5 if step >= 2 else 0.01) * 100")
+    assert [bits(run) for run in project.runs()] == [bits(oracle.done_inline())] * 25
 
 
 def test_a_run_that_has_not_begun_is_steered_from_its_first_step(project):

@@ -1,3 +1,4 @@
+import warm
 from perdure.campaign.verify import kill_points
 
 
@@ -36,6 +37,7 @@ def test_a_total_that_only_the_results_show_is_found(project):
 
 
 def test_an_unseeded_generator_is_found_as_nondeterminism(project):
+    project.environment[warm.COLD] = "1"  # As users have it: each attempt in a new interpreter.
     source = "import os\ndef train(run):\n    for step in run.steps(2): run.log(noise=int.from_bytes(os.urandom(6)))"
     said = verdict(project.function(source), status=1)
     assert "first differs at step 1, in its metrics: noise." in said

@@ -52,7 +52,12 @@ def test_status_json_has_the_contracts_keys(finished):
     assert expected.items() <= run.items()
     assert {"id", "name", "experiment", "seconds", "digest"} <= set(run)
     assert run["window"] == {"planned": [], "evaluated": [], "missing": []}
-    assert all(os.path.isabs(path) and os.path.isfile(path) for path in run["checkpoints"])
+    (path,) = run["checkpoints"]
+    assert (os.path.basename(path), os.path.isabs(path), os.path.isfile(path)) == (
+        "000000002.final.safetensors",
+        True,
+        True,
+    )
 
 
 @pytest.mark.parametrize("command", [["status"], ["metrics"], ["run"]])

@@ -3,7 +3,6 @@
 import gzip
 import json
 import shutil
-import socket
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,10 +15,7 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 import perdure
 from harness import until
 
-isolated = pytest.mark.skipif(
-    [name for _, name in socket.if_nameindex()] != ["lo"],
-    reason="only loopback may exist: run under tests/loopback-only",
-)
+isolated = pytest.mark.usefixtures("loopback_only")
 
 
 def events(project, tag):

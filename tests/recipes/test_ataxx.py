@@ -250,9 +250,7 @@ def test_duel_plays_snapshots_and_levels(learnt):
 
 
 def test_python_ataxx_plays_a_whole_game_against_the_engine(learnt):
-    engine = ataxx.uai.UaiEngine(
-        [sys.executable, "-m", "perdure", "ataxx", "uai", str(learnt.file), "default@champion"]
-    )
+    engine = ataxx.uai.Engine([sys.executable, "-m", "perdure", "ataxx", "uai", str(learnt.file), "default@champion"])
     try:
         engine.uai()
         engine.uainewgame()

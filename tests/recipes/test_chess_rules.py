@@ -1,5 +1,6 @@
 """The move generator, against published counts and python-chess."""
 
+import functools
 import random
 import subprocess
 import sys
@@ -15,6 +16,11 @@ from perdure.recipes.chess.game import ChessGame, perft
 from perdure.recipes.chess.generator import Generator, Stream
 
 KIWIPETE = "r3k2r/p1ppqpb1/bn2pnp1/3PN3/1p2P3/2N2Q1p/PPPBBPPP/R3K2R w KQkq -"
+
+
+@functools.cache
+def uci(*move):
+    return chess.Move(*move).uci()
 
 
 def spelt(token_set):
@@ -63,7 +69,7 @@ def test_every_legal_set_and_outcome_is_that_of_python_chess(generator, count):
         for sequence, length, sets in zip(games.tokens.tolist(), games.lengths, games.legal, strict=True):
             board, bits = chess.Board(), np.unpackbits(sets, axis=1, bitorder="little").view(bool)
             for ply in range(length):
-                moves = {move.uci(): move for move in board.generate_legal_moves()}
+                moves = {uci(move.from_square, move.to_square, move.promotion): move for move in board.legal_moves}
                 assert spelt(bits[ply].nonzero()[0].tolist()) == moves.keys(), board.fen()
                 assert not outcome_of(board, moves, generator.max_ply)
                 board.push(moves[tokens.NAMES[sequence[1 + ply]]])

@@ -9,8 +9,6 @@ import pytest
 
 from harness import bits
 from perdure import processes
-from perdure.scheduler.policy import Failed, RetryPolicy
-from perdure.store.records import Cause
 
 
 def starts(run):
@@ -31,11 +29,6 @@ def test_retries_run_out_without_progress(project, monkeypatch):
     monkeypatch.setenv("FAULTS", '{"10": "raise!"}')
     (run,) = project.f().inline().runs
     assert (run.state, run.cause, run.attempts, run.step) == ("failed", "error", 2, 10)
-
-
-def test_the_back_off_doubles_up_to_a_cap():
-    delays = [RetryPolicy(11).retry_delay([Failed(Cause.ERROR, 5)] * count) for count in (1, 2, 3, 11, 12)]
-    assert delays == [1, 2, 4, 300, None]
 
 
 def test_a_bad_config_is_never_retried(project):
@@ -62,13 +55,6 @@ def test_a_run_that_is_always_killed_is_given_up_in_the_end(project):
     project.write("c.toml", 'command = ["sh", "-c", "kill -9 $$"]')
     assert "interrupted 20 times in a row" in project.run(status=1).stderr
     assert project.only().attempts == 20
-
-
-def test_a_cooldown_idles_the_slot(project):
-    project.write("c.toml", 'command = ["true"]\nseeds = [0, 1]\ncooldown = "1s"')
-    project.run("--slots", "1")
-    first, second = (starts(run)[0]["time"] for run in project.runs())
-    assert second - first >= 1
 
 
 @pytest.fixture

@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import until
+from perdure.errors import Damaged
 from perdure.processes import Process
 from perdure.store import claims, files
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
 from perdure.store.metrics import read_rows
-from perdure.store.records import Start
+from perdure.store.records import Outcome, Start, State
 
 
 def start(token="t", resumed=0):
@@ -83,3 +84,23 @@ def test_liveness():
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as child:
         zombie = Process(**json.load(child.stdout))
         until(lambda: zombie.is_alive() is False)
+
+
+def test_a_record_ignores_keys_that_it_does_not_know_at_any_depth(tmp_path):
+    data = dataclasses.asdict(start())
+    files.write_json(tmp_path / "start.json", data | {"later": 1, "owner": data["owner"] | {"later": 1}})
+    assert Start.read(tmp_path / "start.json") == start()
+
+
+def test_a_record_keeps_its_values_as_they_were_written(tmp_path):
+    last = {"count": 2**70, "flag": True, "loss": float("inf"), "\udc80": 1.0}
+    files.write_json(tmp_path / "outcome.json", Outcome(state=State.DONE, error="null", last=last))
+    outcome = Outcome.read(tmp_path / "outcome.json")
+    assert (outcome.error, repr(outcome.last)) == ("null", repr(last))
+
+
+@pytest.mark.parametrize("text", ["[]", "{}", '{"state": "gone"}', '{"state": "done", "step": []}'])
+def test_a_record_of_another_shape_is_damaged(tmp_path, text):
+    (tmp_path / "outcome.json").write_text(text)
+    with pytest.raises(Damaged, match=r"outcome\.json is damaged"):
+        Outcome.read(tmp_path / "outcome.json")

@@ -144,7 +144,7 @@ def test_the_ranks_shares_make_up_the_batch_that_one_process_gets(count, each, r
     data, shares = torch.arange(count) if tensors else Noisy(count), []
     for rank in range(ranks):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("perdure.training.batches.place", lambda rank=rank: (rank, ranks))
+            patch.setattr("perdure.training.data.place", lambda rank=rank: (rank, ranks))
             shares.append(take(perdure.Batches(data, each * ranks, seed), 8))
             whole = take(perdure.Batches(data, each * ranks, seed, shard=False), 8)
             with pytest.raises(perdure.BadInput, match="shared equally"):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from harness import alive, bits, until
+from harness import alive, bits, require_namespace, until
 
 #: A real second host, as far as a process can tell: its own name, and its own pids.
 ELSEWHERE = [
@@ -24,8 +24,7 @@ ELSEWHERE = [
 @pytest.fixture
 def elsewhere():
     tried = subprocess.run([*ELSEWHERE, "true"], capture_output=True, text=True)
-    if tried.returncode:
-        pytest.skip(f"tests may not make namespaces here: {tried.stderr}")
+    require_namespace(tried.returncode == 0, f"tests may not make namespaces here: {tried.stderr}")
     return ELSEWHERE
 
 
