@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from perdure.training.checkpoint.codec import Packed
-from perdure.training.checkpoint.digest import raw_bytes, tensor_hash
 from perdure.training.checkpoint.file import RANKS
+from perdure.training.state.codec import Packed
+from perdure.training.state.digest import raw_bytes, tensor_hash
 
 Message = dict[str, Any]
 

@@ -11,14 +11,14 @@ from perdure.config.schema import ConfigType
 from perdure.errors import BadInput, Interrupted
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
-from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.file import parts_of, read_state
 from perdure.training.checkpoint.snapshots import Snapshot, pinned_key, read_snapshot
-from perdure.training.checkpoint.state import GENERATORS, TrackedState
 from perdure.training.distributed import Link, Message, place
 from perdure.training.loop import CALLED_TWICE, Steps
 from perdure.training.rng import GlobalGenerators, seed_globals
 from perdure.training.run import Run
+from perdure.training.state.codec import Packed
+from perdure.training.state.tracked import GENERATORS, TrackedState
 
 _RULE = "All ranks must leave the loop at the same step, and none but rank 0 may call run.pin or run.best alone."
 

@@ -11,13 +11,13 @@ from typing import Any, NoReturn, Protocol
 from perdure.errors import BadInput, Interrupted
 from perdure.formatting import suggest
 from perdure.store.records import Cause, Handover
-from perdure.training.checkpoint.codec import Packed
-from perdure.training.checkpoint.digest import state_digest
 from perdure.training.checkpoint.file import Checkpoint
 from perdure.training.checkpoint.saver import Saver
 from perdure.training.checkpoint.snapshots import MODEL
 from perdure.training.checks import LoopChecks
 from perdure.training.distributed import Followers, Link, RankLost
+from perdure.training.state.codec import Packed
+from perdure.training.state.digest import state_digest
 from perdure.training.steering import Steering
 
 #: How often the loop flushes its rows and looks outside.

@@ -7,8 +7,8 @@ from perdure import processes
 from perdure.store import layout
 from perdure.store.layout import AttemptFolder
 from perdure.store.metrics import RowWriter
-from perdure.training.checkpoint.digest import part_hashes
 from perdure.training.loop import Loop
+from perdure.training.state.digest import part_hashes
 
 
 @dataclass

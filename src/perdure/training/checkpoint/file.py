@@ -18,8 +18,8 @@ from perdure.store import files, forks
 from perdure.store.checkpoint_header import MAX_HEADER, METADATA_KEY
 from perdure.store.history import History
 from perdure.store.records import FORMAT, check_format
-from perdure.training.checkpoint.codec import DTYPES, Packed
-from perdure.training.checkpoint.digest import raw_bytes, tensor_hash
+from perdure.training.state.codec import DTYPES, Packed
+from perdure.training.state.digest import raw_bytes, tensor_hash
 
 #: Where a checkpoint holds the other ranks' state. No keyword argument can have this name.
 RANKS = "(ranks)"

@@ -8,14 +8,14 @@ from typing import Any
 
 from perdure.config.goal import Goal
 from perdure.store.layout import AttemptFolder, RunFolder
-from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.file import Checkpoint, parts_of
 from perdure.training.checkpoint.snapshots import MODEL, Snapshots
-from perdure.training.checkpoint.state import GENERATORS, TrackedState
 from perdure.training.checkpoint.window import WindowPlan, WindowSaver
 from perdure.training.checkpoint.writer import CheckpointWriter
 from perdure.training.metrics import Log
 from perdure.training.rng import GlobalGenerators
+from perdure.training.state.codec import Packed
+from perdure.training.state.tracked import GENERATORS, TrackedState
 
 #: With this much unsaved work, the step before the last is saved, so that a crash after the loop costs one step.
 WORTH_SAVING_SECONDS = 10.0

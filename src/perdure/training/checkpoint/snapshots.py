@@ -13,11 +13,11 @@ from perdure.formatting import listing, suggest
 from perdure.store.checkpoint_header import read_about
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
-from perdure.training.checkpoint import codec
-from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.file import parts_of, read_state
-from perdure.training.checkpoint.state import has_state_dict
 from perdure.training.checkpoint.writer import CheckpointWriter
+from perdure.training.state import codec
+from perdure.training.state.codec import Packed
+from perdure.training.state.tracked import has_state_dict
 
 MODEL = "model"
 #: Most snapshots are replaced before any checkpoint names them, so this many wait in memory for the next one.

@@ -10,8 +10,8 @@ from perdure.store import files, layout
 from perdure.store.checkpoint_header import read_about
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
-from perdure.training.checkpoint.codec import Packed
 from perdure.training.checkpoint.file import Checkpoint, write_state
+from perdure.training.state.codec import Packed
 
 
 class CheckpointWriter:

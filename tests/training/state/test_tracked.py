@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import perdure
-from perdure.training.checkpoint.digest import state_digest
-from perdure.training.checkpoint.state import TrackedState
+from perdure.training.state.digest import state_digest
+from perdure.training.state.tracked import TrackedState
 
 
 def resumed(set_up, advance, before=3, after=4):

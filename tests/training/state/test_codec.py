@@ -16,9 +16,9 @@ from hypothesis.extra import numpy as npst
 
 import perdure
 from perdure.errors import Damaged
-from perdure.training.checkpoint import codec
-from perdure.training.checkpoint.digest import state_digest
 from perdure.training.checkpoint.file import read_state, write_state
+from perdure.training.state import codec
+from perdure.training.state.digest import state_digest
 
 
 @st.composite

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 from perdure.errors import BadInput
 from perdure.formatting import listing
-from perdure.training.checkpoint import codec
-from perdure.training.checkpoint.codec import Packed, Slot, join, unsaveable
 from perdure.training.rng import KINDS, get_state, set_state
+from perdure.training.state import codec
+from perdure.training.state.codec import Packed, Slot, join, unsaveable
 
 #: No keyword argument can have this name.
 GENERATORS = "(generators)"

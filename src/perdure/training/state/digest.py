@@ -7,7 +7,7 @@ import torch
 import xxhash
 
 from perdure.config.values import canonical
-from perdure.training.checkpoint.codec import Packed, join
+from perdure.training.state.codec import Packed, join
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
