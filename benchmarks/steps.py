@@ -52,7 +52,7 @@ def main():
     found = ratios(sides, 25)
     for name, (seconds, ratio) in found.items():
         print(f"{name:12} {1e3 * seconds / STEPS:.2f} ms  {ratio:.2f}x")
-    return 0 if verdict("Perdure's ratio", found["Perdure"][1], 1.10) else 1
+    return 0 if verdict("Perdure's ratio", found["Perdure"][1], 1.05) else 1
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ def test_the_classify_recipe_is_exact(project):
 def test_a_forgotten_optimizer_is_found_as_untracked_state(project):
     project.f().edit("f.py", "optimizer=optimizer, ", "")
     said = verdict(project, "--steps", "3", status=1)
-    assert "first differs at step 2, after a resume from step 1, in its state: model/0.weight" in said
-    assert "looks like untracked state" in said
+    assert "first differs at step 2, after a resume from step 1, in its state: model." in said
+    assert '- "optimizer" (made at f.py:' in said
 
 
 def test_a_total_that_only_the_results_show_is_found(project):
@@ -33,7 +33,48 @@ def test_a_total_that_only_the_results_show_is_found(project):
     )
     said = verdict(project.function(source), status=1)
     assert "in its results: total." in said
-    assert "looks like untracked state" in said
+    assert "- the sum over run.steps (train.py:5) gets only the steps since the last resume" in said
+
+
+def test_state_that_no_search_can_find_is_still_called_untracked(project):
+    source = """
+        import os
+        def train(run):
+            for step in run.steps(2):
+                os.environ["DOTS"] = os.environ.get("DOTS", "") + "."
+                run.log(dots=len(os.environ["DOTS"]))
+        """
+    assert "in its metrics: dots.\nThis looks like untracked state" in verdict(project.function(source), status=1)
+
+
+FILES = """
+    import time, numpy
+    def train(run):
+        model, average, clock = torch.nn.Linear(1, 1), torch.zeros(1), dict()
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in run.steps(2, model=model, optimizer=optimizer, {given}):
+            model(torch.ones(1)).backward()
+            optimizer.step()
+            average.lerp_(model.bias.data, 0.1)
+            {more}
+        torch.save(dict(model=model.state_dict(), optimizer=optimizer.state_dict()), run.folder / "last.pt")
+        numpy.savez(run.folder / "bias.npz", model.bias.data)
+        torch.save(average, run.folder / "average.pt")
+        (run.folder / "train.log").write_text(str(time.time()))
+    """
+
+
+def test_an_average_that_is_only_written_to_a_file_is_found(project):
+    said = verdict(project.function(FILES.format(given="", more="")), status=1)
+    assert "in its files: average.pt." in said
+    assert '- "average" (made at train.py:' in said
+
+
+def test_parts_that_are_not_meant_to_be_exact_can_be_left_out(project):
+    more = "clock['now'] = time.time(); run.log({'time/now': time.time()}); (run.folder / f'{time.time()}.txt').touch()"
+    project.function(FILES.format(given="average=average, clock=clock", more=more))
+    said = verdict(project, "--ignore", "clock.now", "--ignore", "time", "--ignore", "*.txt", status=0)
+    assert "This leaves out clock.now, time, *.txt." in said
 
 
 def test_an_unseeded_generator_is_found_as_nondeterminism(project):

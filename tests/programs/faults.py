@@ -36,3 +36,12 @@ def happen(moment, run=None):
         time.sleep(600)
     else:
         os.killpg(0, getattr(signal, action))
+
+
+def kill_once(run, step, at=7, saved=4):
+    """A SIGKILL in mid-step, in the runs whose config asks for it, once an earlier step's checkpoint is on disk."""
+    attempts = run.folder.parent / "attempts"
+    if run.config.kill and step == at and len(list(attempts.glob("0*"))) == 1:
+        while not any(attempts.glob(f"*/checkpoints/{saved:09d}.*")):
+            time.sleep(0.005)
+        os.kill(os.getpid(), signal.SIGKILL)

@@ -8,6 +8,7 @@ import pytest
 
 import perdure
 from harness import Project, bits, until
+from perdure.store.records import FORMAT
 
 
 @pytest.fixture(scope="module")
@@ -81,9 +82,9 @@ def test_a_damaged_record_fails_its_run_alone(copy):
 @pytest.mark.parametrize("name", ["plan.json", "*/spec.json"])
 def test_a_newer_format_is_refused_and_left_alone(copy, name):
     (path,) = copy.root.glob(f"runs/c/{name}")
-    path.write_text(json.dumps({"format": 2, "unknown": "shape"}))
+    path.write_text(json.dumps({"format": FORMAT + 1, "unknown": "shape"}))
     before = {file: file.stat().st_mtime_ns for file in copy.root.glob("runs/**/*")}
-    assert "has format 2, from a newer Perdure" in copy.cli("status", "c.toml", status=2).stderr
+    assert f"has format {FORMAT + 1}, from a newer Perdure" in copy.cli("status", "c.toml", status=2).stderr
     with pytest.raises(perdure.BadInput, match="Upgrade Perdure"):
         copy.inline(force=True)
     assert {file: file.stat().st_mtime_ns for file in copy.root.glob("runs/**/*")} == before

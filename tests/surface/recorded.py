@@ -38,7 +38,10 @@ def arguments(name, function):
     for place, parameter in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
         how = "by name" if parameter.kind is parameter.KEYWORD_ONLY else f"in place {place}"
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
-        yield f"{name}({parameter.name}{' = a function' if inspect.isfunction(parameter.default) else default}) {how}"
+        start = f"{name}({parameter.name}{' = a function' if inspect.isfunction(parameter.default) else default}) "
+        # `**state` moves back when a keyword is added, which no caller can tell. Its first line stands.
+        recorded = RECORD.read_text().splitlines() if parameter.kind is parameter.VAR_KEYWORD else []
+        yield next((line for line in recorded if line.startswith(start)), start + how)
 
 
 def members(name, value):

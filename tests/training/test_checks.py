@@ -63,3 +63,43 @@ def test_a_fork_is_told_which_of_its_values_its_parents_state_has_replaced(proje
     written(project, top).inline()
     perdure.load(project.file).fork("default", {"lr": 0.5, "steps": 9}, at=3, train=False)
     assert dict(re.findall(r'"(\w+)"', warning) for warning in project.inline().runs[1].warnings) == undone
+
+
+def test_a_fork_is_told_of_values_that_set_up_applies_in_any_form(project):
+    source = """
+        def train(run):
+            dropout = torch.nn.Dropout(run.config.dropout)
+            model = torch.nn.Sequential(torch.nn.Linear(2, 2), dropout, torch.nn.Linear(2, 1))
+            model[0].requires_grad_(not run.config.freeze)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=run.config.lr, weight_decay=run.config.decay)
+            for step in run.steps(6, model=model, optimizer=optimizer):
+                optimizer.param_groups[0]["lr"] = run.config.lr / step
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+                run.log(dropout=model[1].p)
+        """
+    campaign = project.function(source, "config = { freeze = false, decay = 0.1, lr = 0.01, dropout = 0.0 }").inline()
+    forks = {"freeze": True, "decay": 0.2, "lr": 0.02, "dropout": 0.5}
+    for field, value in forks.items():
+        campaign.fork("default", {field: value}, at=3, train=False)
+    runs = {field: run for run in project.inline() for field, value in forks.items() if run.config[field] == value}
+    told = {field: [re.findall(r'"(\w+)"', warning) for warning in run.warnings] for field, run in runs.items()}
+    assert told == {"freeze": [["freeze", "model"]], "decay": [["decay", "optimizer"]], "lr": [], "dropout": []}
+    assert [row["dropout"] for row in runs["dropout"].metrics()] == [0, 0, 0, 0.5, 0.5, 0.5]
+
+
+def test_a_fork_gets_its_parents_settings_even_where_the_loop_never_changed_them(project):
+    source = """
+        def train(run):
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=run.config.lr)
+            group = optimizer.param_groups[0]
+            for step in run.steps(4, model=model, optimizer=optimizer):
+                run.log(rate=group["lr"], same=group is optimizer.param_groups[0])
+        """
+    project.function(source, "config.lr = 0.5\ncheckpoints.every = 2").inline().fork(
+        "default", {"lr": 0.25}, at=2, train=False
+    )
+    fork = project.inline().runs[1]
+    assert [(row["rate"], row["same"]) for row in fork.metrics()] == [(0.5, 1)] * 4
+    assert [re.findall(r'"(\w+)"', warning) for warning in fork.warnings] == [["lr", "optimizer"]]

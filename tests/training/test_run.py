@@ -8,6 +8,8 @@ import torch
 from perdure.store.metrics import RowWriter, read_lines
 from perdure.training.metrics import Rows
 
+TO_STEP_4 = ["    model.bias.data += 1", "    if step == 4: break"]
+
 
 def one_run(project, body, toml=""):
     source = "def train(run):\n    model = torch.nn.Linear(1, 1)\n" + "".join(f"    {line}\n" for line in body)
@@ -20,6 +22,24 @@ def test_break_records_the_state_at_the_loops_end(project, steps):
     body += [f"for step in {steps}:", "    torch.nn.init.constant_(model.bias, step)", "    if step == 4: break"]
     run = one_run(project, [*body, "torch.nn.init.constant_(model.bias, -1)"])
     assert (run.state, run.step, run.steps, run.weights()["bias"]) == ("done", 4, 9, 4)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        ["steps = iter(run.steps(4, model=model))", "while next(steps, None): model.bias.data += 1"],
+        ["def each(steps): yield from steps", "for step in each(iter(run.steps(9, model=model))):", *TO_STEP_4],
+        [
+            "def each(steps):",
+            "    for step in steps: yield step",
+            "for step in each(run.steps(9, model=model)):",
+            *TO_STEP_4,
+        ],
+    ],
+)
+def test_the_checks_neither_keep_the_steps_open_nor_take_them_for_state(project, loop):
+    run = one_run(project, ["model.bias.data.zero_()", *loop, "torch.nn.init.constant_(model.bias, -1)"])
+    assert (run.step, run.weights()["bias"], run.warnings) == (4, 4, [])
 
 
 def test_rows_gather_a_steps_values_and_those_around_the_loop(project):
@@ -75,7 +95,7 @@ def test_a_value_on_a_device_is_copied_when_logged_and_read_only_at_the_flush(tm
         (["for step in list(run.steps(5, model=model)): run.log(a=step)"], "uses up the steps"),
         (["run.steps(2)"], "returned without looping"),
         (["run.steps(2.5)"], "a whole number of steps"),
-        (["run.steps(2, things={'a': [object()]})"], '"things/a/0" is a object'),
+        (["run.steps(2, things={'a': [iter([1])]})"], '"things/a/0" is a list_iterator'),
         (["run.steps(2, loader=torch.utils.data.DataLoader([1]))"], "Use perdure.Batches"),
         (["run.steps(2, model=model, snapshot=['modle'])"], 'Did you mean "model"?'),
         (["run.log(loss=torch.ones(2))"], '"loss" is a Tensor of shape (2,)'),
@@ -87,7 +107,7 @@ def test_a_value_on_a_device_is_copied_when_logged_and_read_only_at_the_flush(tm
         (["return {'model': model}"], 'The result "model" is a Linear'),
         (["raise SystemExit(0)"], "done only when its function returns"),
         (["run.config.lr"], 'The campaign gives no "lr"'),
-        (["box = {}", "for step in run.steps(2, box=box):", "    box['new'] = model", "    break"], "not there when"),
+        (["box = {}", "for step in run.steps(2, box=box):", "    box['new'] = iter([1])"], '"box/new" is a list_iter'),
     ],
 )
 def test_misuse_fails_the_run_with_a_mend(project, body, said):
@@ -174,16 +194,16 @@ def test_a_late_import_does_not_shift_the_generator(project):
         (
             [
                 "schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1)",
-                "for step in run.steps(2, model=model, schedule=schedule): run.log(a=1)",
+                "for step in run.steps(2, model=model, schedule=schedule): schedule.step(); run.log(a=1)",
             ],
-            'given "schedule" but not its optimizer',
+            '"schedule.optimizer" changes in the loop',
         ),
         (
             [
-                "optimizer = torch.optim.SGD(model.parameters()); torch.optim.lr_scheduler.StepLR(optimizer, 1)",
-                "for step in run.steps(2, model=model, optimizer=optimizer): run.log(a=1)",
+                "optimizer = torch.optim.SGD(model.parameters()); rate = torch.optim.lr_scheduler.StepLR(optimizer, 1)",
+                "for step in run.steps(2, model=model, optimizer=optimizer): rate.step(); run.log(a=1)",
             ],
-            'given "optimizer" but not its scheduler',
+            "Give it to run.steps, as rate=rate",
         ),
     ],
 )

@@ -88,7 +88,7 @@ def test_a_program_that_exits_0_on_a_signal_is_not_done_and_resumes_by_itself(pr
     driver.signal_group(signal.SIGTERM)
     driver.wait(143)
     assert project.only().state == "interrupted"
-    assert project.run().stdout.split()[-1] == "4.00"
+    assert project.run().stdout.splitlines()[-1].split()[:3] == ["default", "1/1", "4.00"]
     assert [(row["step"], row["first"]) for row in project.only().metrics()] == [(1, 1), (2, 2), (3, 2), (4, 2)]
 
 

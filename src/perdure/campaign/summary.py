@@ -12,6 +12,7 @@ from perdure.results.index import RunIndex
 from perdure.results.record import RunRecord, is_complete, is_finished, last_logged, stored
 from perdure.results.windows import episodes_line
 from perdure.scheduler.progress import Progress
+from perdure.store.exactness import MARKS
 from perdure.store.records import Cause, State
 
 #: How many failed runs are listed at the end.
@@ -131,4 +132,5 @@ def _remarks(runs: list[RunRecord]) -> str:
         "evaluated by older code" for run in runs if run.evaluation and run.evaluation["stale"] and not run.stale
     )
     counts += Counter("steered and left out" if _left_out(run) else "steered" for run in runs if run.steered)
+    counts += Counter(MARKS[run.exactness] for run in runs if run.exactness in MARKS)
     return ", ".join(f"{count} {what}" for what, count in counts.items())

@@ -2,18 +2,18 @@
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from perdure.campaign.differences import Comparer, Mismatch
 from perdure.campaign.session import Session
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import label
-from perdure.config.values import Values, canonical, flatten
+from perdure.config.values import Values, flatten
 from perdure.engines.devices import slots_for
 from perdure.engines.engine import Engine
 from perdure.engines.local import FreshEngine
@@ -23,9 +23,9 @@ from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
 from perdure.scheduler.tasks import train_job
 from perdure.store import files, layout
+from perdure.store.exactness import Finding, read_evidence
 from perdure.store.history import History
-from perdure.store.layout import AttemptFolder, CampaignFolder, RunFolder
-from perdure.store.metrics import Row, read_lines, read_rows
+from perdure.store.layout import CampaignFolder, RunFolder
 from perdure.store.records import Outcome, Spec
 
 NEVER = 2**62
@@ -35,19 +35,17 @@ _UNTRACKED = (
     "Something that one step leaves for the next is not given to run.steps: look for an optimizer, a scheduler, an "
     "iterator over the data, a random generator, a counter or a running total."
 )
+_FOUND = "Trained straight, the run repeats itself. It differs after a resume, because of untracked state:"
+_IN_FILES = (
+    "Trained straight, the run repeats itself. After a resume, the steps since the checkpoint write their files again, "
+    "so a file that they append to gets those lines twice. Use run.log, or leave the file out with --ignore."
+)
 _ONLY_AFTER_A_RESUME = "\nIt failed only after a resume, so it may depend on state that run.steps is not given."
 _NONDETERMINISM = (
     "This looks like nondeterminism: the run differs from itself even without a kill. Look for a generator that is "
-    "not seeded from run.seed, the clock (log times with run.log_system), threads, or a nondeterministic kernel."
+    "not seeded from run.seed, the clock (log times with run.log_system), threads, or a nondeterministic kernel. "
+    "Use --ignore for a part that is not meant to be exact."
 )
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    step: int
-    #: Paths in the state, or names of metrics or results.
-    names: list[str]
-    kind: str
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,9 @@ def kill_points(steps: int) -> list[int]:
     return sorted({step for step in (steps // 3, 2 * steps // 3, steps - 1) if 1 <= step < steps})
 
 
-def verify(path: Path, run: str | None, steps: int | None, overrides: Values) -> Verification:
+def verify(
+    path: Path, run: str | None, steps: int | None, overrides: Values, ignore: Sequence[str] = ()
+) -> Verification:
     file = read_campaign(path)
     if file.settings.train is None:
         raise file.error("a command is completed once, not exactly, so there is nothing to verify.")
@@ -92,12 +92,12 @@ def verify(path: Path, run: str | None, steps: int | None, overrides: Values) ->
             file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, session.signals, progress
         )
         try:
-            return _compare(trainings, session.engine, fresh)
+            return _compare(trainings, session.engine, fresh, ignore)
         except _Unfinished as error:
             return Verification(False, str(error))
 
 
-def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine) -> Verification:
+def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine, ignore: Sequence[str]) -> Verification:
     name = trainings.spec.name
     straight, outcome = trainings.train("straight", usual, [])
     if outcome.digest is None:
@@ -108,25 +108,48 @@ def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine) -> Verificat
             f"{name} ends after {counted(outcome.step, 'step')}, which leaves no room for a kill."
         )
     killed, _ = trainings.train("with kills", fresh, points)
-    difference = first_difference(straight, killed)
+    comparer, findings = Comparer(straight, ignore), _findings(straight, killed)
+    difference = comparer.first_difference(killed)
     if difference is None:
-        return Verification(
-            True,
+        verdict = (
             f"{name} is exact: killed and resumed from steps {listing(points)}, it has the same state at each of "
-            f"{outcome.step:,} steps, and the same metrics and results.",
+            f"{outcome.step:,} steps, and the same metrics, results and files."
         )
+        verdict += f" This leaves out {listing(ignore)}." if ignore else ""
+        risks = [finding for finding in findings if not finding.differs]
+        return Verification(True, verdict + _listed("These did no harm here, but may in another resume:", risks))
     if difference.step <= points[0]:
         return Verification(False, f"{_describe(name, difference, [])}\n{_NONDETERMINISM}")
     again, _ = trainings.train("straight again, to find the cause", fresh, [])
-    if (unrepeatable := first_difference(straight, again)) is not None:
+    if (unrepeatable := comparer.first_difference(again)) is not None:
         return Verification(False, f"{_describe(name, unrepeatable, [])}\n{_NONDETERMINISM}")
-    return Verification(False, f"{_describe(name, difference, points)}\n{_UNTRACKED}")
+    cause = _listed(_FOUND, findings) or "\n" + (_IN_FILES if difference.kind == "files" else _UNTRACKED)
+    return Verification(False, _describe(name, difference, points) + cause)
+
+
+def _findings(*trainings: History) -> list[Finding]:
+    """Without those that only say that rows differ, which the comparison here says better."""
+    found = dict.fromkeys(finding for history in trainings for finding in read_evidence(history).findings)
+    return [finding for finding in found if not finding.of_rows]
+
+
+def _listed(heading: str, findings: list[Finding]) -> str:
+    return "".join([f"\n{heading}", *(f"\n- {finding.text}." for finding in findings)]) if findings else ""
 
 
 def _describe(name: str, difference: Mismatch, points: list[int]) -> str:
     resumed = [f", after a resume from step {point}" for point in points if point < difference.step][-1:]
     where = f"{name} is not exact. It first differs at step {difference.step}{''.join(resumed)}"
-    return f"{where}, in its {difference.kind}: {listing(difference.names, 8)}."
+    names = _by_object(difference.names) if difference.kind == "state" else difference.names
+    return f"{where}, in its {difference.kind}: {listing(names, 8)}."
+
+
+def _by_object(paths: list[str]) -> list[str]:
+    """An object's name in place of a list of its weights."""
+    below: dict[str, list[str]] = {}
+    for path in paths:
+        below.setdefault(path.partition("/")[0], []).append(path)
+    return [some[0] if len(some) == 1 else name for name, some in below.items()]
 
 
 @dataclass
@@ -154,61 +177,6 @@ class _Trainings:
                 break
         if outcome is None or not outcome.state.finished:
             tail = files.tail(run.attempt(number) / layout.LOG, 3000).decode(errors="replace").rstrip()
-            hint = _ONLY_AFTER_A_RESUME if number > 1 else ""
+            hint = _ONLY_AFTER_A_RESUME + _listed("It has found:", _findings(History(run))) if number > 1 else ""
             raise _Unfinished(f"{self.spec.name} failed when trained {how}, in attempt {number}:\n\n{tail}{hint}")
         return History(RunFolder(self.scratch.set_aside(run))), outcome
-
-
-def first_difference(straight: History, other: History) -> Mismatch | None:
-    """`straight` has one attempt. At one step, state is reported before metrics, and those before results."""
-    found = [_in_state(straight.attempts[0], attempt) for attempt in other.attempts]
-    found += [_in_metrics(straight, other), _at_the_end(_outcome(straight), _outcome(other))]
-    return min(filter(None, found), key=lambda difference: difference.step, default=None)
-
-
-def _outcome(history: History) -> Outcome:
-    outcome = history.attempts[-1].outcome()
-    assert outcome is not None
-    return outcome
-
-
-def _states(attempt: AttemptFolder) -> Iterator[tuple[int, dict[str, str | None]]]:
-    hashes: dict[str, str | None] = {}
-    for row in read_lines(attempt / layout.TRACE):
-        hashes.update(row["changed"])
-        yield row["step"], hashes
-
-
-def _in_state(straight: AttemptFolder, other: AttemptFolder) -> Mismatch | None:
-    reference = _states(straight)
-    for step, hashes in _states(other):
-        expected = next((found for at, found in reference if at == step), None)
-        if expected is None:
-            return None  # It went on for longer, which its outcome shows.
-        if names := [name for name in expected | hashes if expected.get(name) != hashes.get(name)]:
-            return Mismatch(step, names, "state")
-    return None
-
-
-def _in_metrics(straight: History, other: History) -> Mismatch | None:
-    absent: Row = {}
-    for ours, theirs in itertools.zip_longest(read_rows(straight), read_rows(other), fillvalue=absent):
-        if names := _differing(ours, theirs):
-            step = min(row["step"] for row in (ours, theirs) if row)
-            return Mismatch(step, [name for name in names if name != "step"] or names, "metrics")
-    return None
-
-
-def _at_the_end(ours: Outcome, theirs: Outcome) -> Mismatch | None:
-    step = min(ours.step, theirs.step)
-    if (ours.state, ours.step) != (theirs.state, theirs.step):
-        return Mismatch(step, [f"{end.state} at step {end.step}" for end in (ours, theirs)], "ending")
-    if ours.digest != theirs.digest:
-        return Mismatch(step, ["the final state"], "state")
-    names = _differing(ours.results or {}, theirs.results or {})
-    return Mismatch(step, names, "results") if names else None
-
-
-def _differing(ours: dict[str, object], theirs: dict[str, object]) -> list[str]:
-    """By their spelling, so that NaN equals NaN."""
-    return [name for name in ours | theirs if canonical(ours.get(name)) != canonical(theirs.get(name))]

@@ -16,6 +16,7 @@ from perdure.formatting import duration, number, printable, spreadsheet_cell, st
 from perdure.results.index import RunIndex
 from perdure.results.record import RunRecord, as_json, is_finished, stored
 from perdure.slurm.queue import describe_job
+from perdure.store.exactness import MARKS
 from perdure.store.layout import log_files
 from perdure.store.mirrors import KINDS, Ledger
 from perdure.store.records import State
@@ -64,6 +65,7 @@ def _status_row(run: RunRecord, metrics: list[str]) -> list[str]:
     step = f"{run.step}/{run.steps}" if run.steps is not None else str(run.step or "")
     values = ["" if (value := run.value(metric)) is None else number(value) for metric in metrics]
     marks = [mark for mark, applies in (("stale", run.stale), ("steered", run.steered)) if applies]
+    marks += [MARKS[run.exactness]] if run.exactness in MARKS else []
     marks += [describe_job(run.state, **run.job)] if run.job else []
     if run.hub and run.hub["behind"]:
         marks += ["not on the Hub yet" if run.hub["step"] is None else f"the Hub has step {run.hub['step']}"]

@@ -92,10 +92,16 @@ def verify(
     run: Annotated[str | None, typer.Argument(metavar="RUN", help="Which run. By default, the first.")] = None,
     steps: Annotated[int | None, typer.Option(help="End the loop after this many steps.")] = None,
     assignments: options.Set = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Leave out a part of the state, a metric, a result or a file. It may have *."
+        ),
+    ] = None,
 ) -> None:
-    """Check that a run resumes exactly. It trains in scratch space, and names the first state that a kill changes."""
+    """Check that a run resumes exactly. It trains in scratch space, and names what a kill changes and why."""
     from perdure.campaign import verify
 
-    verdict = verify.verify(file, run, steps, from_dotted(parse_assignments(assignments or [])))
+    verdict = verify.verify(file, run, steps, from_dotted(parse_assignments(assignments or [])), ignore or [])
     print(printable(verdict.text))
     raise typer.Exit(0 if verdict.exact else 1)

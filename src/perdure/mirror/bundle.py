@@ -33,6 +33,8 @@ _PART = re.compile(r"[^./\\:\x00-\x1f\ud800-\udfff][^/\\:\x00-\x1f\ud800-\udfff]
 _OF_AN_ATTEMPT = (
     layout.START,
     layout.SOURCES,
+    layout.EXACTNESS,
+    layout.SET_UP,
     layout.JOURNAL,
     layout.METRICS,
     layout.SYSTEM_METRICS,

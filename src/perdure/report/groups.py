@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from perdure.report.statistics import Estimate, Place, Sample, estimate
 from perdure.results.groups import Members
 from perdure.results.record import RunRecord, value_and_source
+from perdure.store.exactness import Exactness
 from perdure.store.records import State
 
 #: Squares of larger values would overflow.
@@ -45,6 +46,9 @@ class Group:
     @property
     def whole(self) -> bool:
         return len(self.values) == len(self.members.runs)
+
+    def with_exactness(self, exactness: Exactness) -> list[str]:
+        return [run.id for run in self.members.runs if run.exactness == exactness]
 
     @functools.cached_property
     def sample(self) -> Sample:

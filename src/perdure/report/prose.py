@@ -9,6 +9,7 @@ from perdure.formatting import counted, listing, number, suggest
 from perdure.report.groups import Group
 from perdure.report.ranking import Comparison, Ranking
 from perdure.results.groups import metric_names
+from perdure.store.exactness import DOUBTS, MARKS, Exactness
 
 #: Runs that one note names. The JSON has them all.
 MAX_LISTED = 12
@@ -18,6 +19,10 @@ _SOURCES = {
     "window": "the mean of its final window",
     "partial window": "the mean of a final window that lacks snapshots",
     "last": "its last logged value",
+}
+_INEXACT = {
+    Exactness.DIFFERS: "Known to differ from an uninterrupted run",
+    Exactness.AT_RISK: "At risk of differing after a resume (its warnings say why)",
 }
 
 
@@ -72,6 +77,7 @@ def _remarks(group: Group, usual: str | None) -> str:
     lists = {"missing": list(group.missing), "diverged": group.diverged, "stale": group.stale, "by another source": odd}
     lists["steered and counted"] = [id for id in group.steered if id in group.values]
     lists["steered and left out"] = [id for id in group.steered if id not in group.values]
+    lists |= {MARKS[kind]: group.with_exactness(kind) for kind in DOUBTS}
     return ", ".join(f"{len(ids)} {what}" for what, ids in lists.items() if ids)
 
 
@@ -143,6 +149,7 @@ def warnings(ranking: Ranking) -> list[str]:
         odd = ((id, source) for id, source in group.sources.items() if source != usual or source == "partial window")
         kinds += [(f"Counted by {_SOURCES[source]}", id) for id, source in odd]
         kinds += [("Only some of its episodes have the metric", id) for id in group.sparse]
+        kinds += [(words, id) for kind, words in _INEXACT.items() for id in group.with_exactness(kind)]
         for kind, id in kinds:
             found.setdefault(kind, []).append(names[id])
     lines = [f"{kind}: {listing(runs, MAX_LISTED, '; ')}" for kind, runs in found.items()]

@@ -13,6 +13,7 @@ from perdure.formatting import suggest
 from perdure.report.groups import Choices, Group, fill_groups
 from perdure.report.statistics import LEVEL, Difference, compare, holm, probability_higher
 from perdure.results.groups import Members, rank_key
+from perdure.store.exactness import DOUBTS
 
 #: With more groups than this, only the first is compared with the others.
 MAX_ALL_PAIRS = 50
@@ -72,6 +73,7 @@ class Ranking:
 def group_json(group: Group) -> dict[str, Any]:
     counts = {"name": group.name, "planned": len(group.members.runs), "n": len(group.values)}
     named = {"missing": list(group.missing), "diverged": group.diverged, "stale": group.stale, "steered": group.steered}
+    named |= {kind.name.lower(): group.with_exactness(kind) for kind in DOUBTS}
     each = {
         "folds": group.members.folds if group.sample.overlap else None,
         "values": group.values,

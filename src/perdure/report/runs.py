@@ -8,6 +8,7 @@ from perdure.config.values import Values, flatten, lookup
 from perdure.formatting import duration, strict_json
 from perdure.results.record import RunRecord
 from perdure.store import files
+from perdure.store.exactness import MARKS
 from perdure.store.history import History
 from perdure.store.layout import RunFolder, log_files
 
@@ -31,7 +32,8 @@ def brief(run: RunRecord) -> dict[str, Any]:
     """What the matrix needs."""
     keys = ("id", "name", "seed", "fold", "state", "step", "steps", "stale", "steered")
     error = run.error or (run.evaluation or {}).get("error")
-    return {key: getattr(run, key) for key in keys} | {"time": duration(run.seconds), "error": error and error[:500]}
+    worded = {"time": duration(run.seconds), "error": error and error[:500], "exact": MARKS.get(run.exactness)}
+    return {key: getattr(run, key) for key in (*keys, "exactness")} | worded
 
 
 def details(run: RunRecord, history: History | None) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from perdure.config.window import Evaluation
 from perdure.errors import BadInput, Damaged
 from perdure.results.stale import evaluation_is_stale, is_stale
 from perdure.store.evaluations import Window, episode_rows, read_window
+from perdure.store.exactness import Exactness
 from perdure.store.history import History
 from perdure.store.inbox import Command
 from perdure.store.layout import RunFolder
@@ -80,6 +81,11 @@ class RunRecord:
     job: dict[str, str] | None = field(default=None, repr=False)
     #: With a Hub: the `step` of its newest checkpoint there, and whether the Hub is `behind`.
     hub: dict[str, Any] | None = field(default=None, repr=False)
+    #: Whether it has the bits of an uninterrupted run: "promised", "confirmed" by a resume, "at risk", "differs", or
+    #: "not promised".
+    exactness: str = field(default=Exactness.PROMISED.value, repr=False)
+    #: Each resume's `attempt` and `step`, how many rows `matched` the attempt before, and `differs_at` with `metrics`.
+    resumes: list[dict[str, Any]] = field(default_factory=list, repr=False)
     #: The run's own files: `run.folder`. None before its first attempt.
     folder: Path | None = field(repr=False)
     _stored: StoredRun = field(repr=False, compare=False)
@@ -216,9 +222,17 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluati
         if window
         else {"planned": [], "evaluated": [], "missing": []},
         evaluation=evaluated,
+        exactness=_exactness(spec, status).value,
+        resumes=status.evidence.resumes,
         folder=run.output if run else None,
         _stored=StoredRun(run, spec, outcome, window),
     )
+
+
+def _exactness(spec: Spec | None, status: Status) -> Exactness:
+    is_command = spec is not None and spec.identity.command is not None
+    has_no_loop = status.state.finished and status.steps is None
+    return Exactness.NOT_PROMISED if is_command or has_no_loop else status.evidence.exactness
 
 
 def _read_evaluation(

@@ -14,6 +14,7 @@ from perdure.config.fingerprints import Sources
 from perdure.config.values import canonical
 from perdure.processes import Process
 from perdure.store import claims, files, layout
+from perdure.store.exactness import Checked, read_checked
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.store.metrics import Row, read_rows
@@ -69,6 +70,10 @@ def _copy(parent: History, checkpoint: CheckpointFile, fork: RunFolder) -> None:
     for name, system in ((layout.METRICS, False), (layout.SYSTEM_METRICS, True)):
         files.write_file(attempt / name, _chunks(rows_up_to(parent, step, system=system)))
     files.write_json(attempt / layout.SOURCES, sources)
+    with contextlib.suppress(FileNotFoundError):
+        _copy_file(segments[-1].attempt / layout.SET_UP, attempt / layout.SET_UP)
+    if findings := [finding for segment in segments for finding in read_checked(segment.attempt).findings]:
+        files.write_json(attempt / layout.EXACTNESS, Checked(findings=findings))
     files.write_json(attempt / layout.OUTCOME, Outcome(state=State.INTERRUPTED, cause=Cause.FORK, step=step))
 
 

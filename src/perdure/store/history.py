@@ -1,6 +1,7 @@
 """Which parts of which attempts make up a run's one history."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,11 +35,12 @@ class History:
                 self.segments.insert(0, Segment(attempt, start, start.resumed, limit))
                 limit = start.resumed
 
-    def checkpoints(self) -> list[CheckpointFile]:
-        """Oldest first."""
+    def checkpoints(self, among: Collection[int] | None = None) -> list[CheckpointFile]:
+        """Oldest first. `among` has the numbers of the only attempts that may have any."""
         return [
             checkpoint
             for segment in self.segments
+            if among is None or segment.attempt.number in among
             for checkpoint in segment.attempt.checkpoints()
             if checkpoint.step < segment.last or (checkpoint.step == segment.last and not checkpoint.final)
         ]

@@ -16,7 +16,7 @@ from perdure.config.values import Values
 from perdure.errors import BadInput, Damaged
 from perdure.store import files, layout
 from perdure.store.history import History
-from perdure.store.layout import RunFolder
+from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.records import Record
 
 MAX_COMMANDS = 10_000
@@ -110,9 +110,11 @@ def is_held(commands: Sequence[Command], history: History) -> bool:
 
 def read_journal(history: History) -> list[Command]:
     """Each attempt begins with a copy of the journal so far, so the highest one's is the whole of it."""
-    if not history.attempts:
-        return []
-    path = history.attempts[-1] / layout.JOURNAL
+    return journal_of(history.attempts[-1]) if history.attempts else []
+
+
+def journal_of(attempt: AttemptFolder) -> list[Command]:
+    path = attempt / layout.JOURNAL
     try:
         # What follows the last newline is a torn entry, which was never applied.
         return [Command.parse(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]

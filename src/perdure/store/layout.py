@@ -84,6 +84,11 @@ class AttemptFolder:
     def snapshot(self, key: str) -> Path:
         return self / SNAPSHOTS / f"{key}.safetensors"
 
+    def saved_files(self) -> list[Path]:
+        """Its checkpoints and snapshots."""
+        found = ((kind, name) for kind in (CHECKPOINTS, SNAPSHOTS) for name in files.names_in(f"{self.path}/{kind}"))
+        return [self / kind / name for kind, name in found if name.endswith(".safetensors")]
+
     def window_file(self, step: int, digest: str) -> Path:
         return self / WINDOW / f"{step:09d}-{digest}.safetensors"
 
@@ -101,6 +106,10 @@ HEARTBEAT = "heartbeat"
 JOURNAL = "journal.jsonl"
 SOURCES = "sources.json"
 LOG = "log.txt"
+#: What the attempt has found about exactness, if anything.
+EXACTNESS = "exactness.json"
+#: The small values of the state as set-up made it, which a fork compares with its own.
+SET_UP = "setup.json"
 METRICS = "metrics.jsonl"
 SYSTEM_METRICS = "system.jsonl"
 #: Rows that a function logged outside `run.steps`.

@@ -1,10 +1,12 @@
 """Metric rows on disk: appended by one attempt, and read back with each step once."""
 
+import bisect
+import contextlib
 import json
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +91,25 @@ def last_reported_step(path: Path) -> int:
     """From the end of the file alone, since it is read at every heartbeat."""
     rows = filter(None, map(parse_row, reversed(files.tail(path, 65_536).split(b"\n"))))
     return int(next(rows, {"step": 0})["step"])
+
+
+def rows_after(path: Path, step: int) -> Generator[Row, None, None]:
+    """Of one attempt's loop, up to its first broken line. It does not read the rows before, which may be millions."""
+
+    def go_to_line_from(offset: int) -> None:
+        file.seek(max(0, offset - 1))
+        if offset:
+            file.readline(MAX_LINE)
+
+    def step_from(offset: int) -> float:
+        go_to_line_from(offset)
+        row = parse_row(file.readline(MAX_LINE))
+        return math.inf if row is None else row["step"]
+
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        go_to_line_from(bisect.bisect_right(range(files.size_of(path)), float(step), key=step_from))
+        while (row := parse_row(file.readline(MAX_LINE))) is not None:
+            yield row
 
 
 def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from perdure.errors import BadInput, Damaged, Interrupted
 from perdure.processes import Process
 from perdure.store.files import read_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 def check_format(found: object, path: Path | str) -> None:
@@ -95,6 +95,11 @@ class Spec(Record):
     goal: str | None
     #: For a fork: its parent's `id` and `step`, and a hash of the parent's `rows` up to `rows_until`.
     parent: dict[str, Any] | None = None
+
+    @property
+    def seeds_late_imports(self) -> bool:
+        """In format 1 a module that the loop imports draws from the run's streams, and its digests depend on that."""
+        return self.format >= 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.store import layout
+from perdure.store.exactness import Evidence, read_evidence
 from perdure.store.forks import INHERITED
 from perdure.store.history import History
 from perdure.store.inbox import Command, Inbox, Kind, is_held, read_journal
@@ -29,6 +30,7 @@ class Status:
     checkpoints: list[CheckpointFile] = field(default_factory=list)
     outcome: Outcome | None = None
     warnings: list[str] = field(default_factory=list)
+    evidence: Evidence = field(default_factory=Evidence)
     #: All that it was told, in order: as the journal has it, or else as the inbox does.
     commands: list[Command] = field(default_factory=list)
     #: The ids of those that its worker has yet to journal.
@@ -78,6 +80,9 @@ def _of_attempts(history: History) -> Status:
     step = max(reports[-1].step, start.resumed or 0)
     if state is State.INTERRUPTED and (steps is not None or history.resumable()):
         step = history.resume_step()
+    evidence = read_evidence(history)
+    warnings = [warning for record in (*history.starts, *reports) for warning in record.warnings]
+    warnings += [finding.text for finding in evidence.findings]
     return Status(
         state=state,
         step=step,
@@ -87,7 +92,8 @@ def _of_attempts(history: History) -> Status:
         attempts=len(history.attempts),
         checkpoints=history.checkpoints(),
         outcome=outcome,
-        warnings=list(dict.fromkeys(warning for record in (*history.starts, *reports) for warning in record.warnings)),
+        warnings=[warning for warning in dict.fromkeys(warnings) if warning not in evidence.silenced],
+        evidence=evidence,
     )
 
 

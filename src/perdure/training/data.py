@@ -2,7 +2,6 @@
 
 import contextlib
 import operator
-import random
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,13 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import xxhash
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from perdure import processes
 from perdure.errors import BadInput
 from perdure.training.distributed import place
-from perdure.training.rng import GlobalGenerators
+from perdure.training.rng import GlobalGenerators, seed_from_text
 
 Collate = Callable[[list[Any]], Any]
 #: The position of a batch's first sample in the endless stream, and its samples' indices.
@@ -163,6 +161,11 @@ class Batches:
         self._offset, self.size = state["offset"], state.get("size", self._first_size)
 
 
+def dataset_of(batches: Batches) -> Any:
+    """None if it slices tensors."""
+    return batches._loader and batches._loader.dataset  # noqa: SLF001
+
+
 def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:
     if isinstance(column, np.ndarray):  # Indexed where it lies, since it may be a read-only map of a large file.
         return torch.from_numpy(column[indices.numpy()])
@@ -224,17 +227,14 @@ class _Keyed(Dataset[tuple[Request, Any]]):
         start, indices = request
         samples = []
         for position, index in enumerate(indices, start):
-            # Separate bits for each: all three are Mersenne Twisters, and one seed could give them one stream.
-            key = xxhash.xxh3_128_intdigest(f"{self.seed}/{position}".encode())
-            random.seed(key >> 64)
-            np.random.seed(key >> 32 & 0xFFFFFFFF)
-            torch.default_generator.manual_seed(key & 0xFFFFFFFF)
+            seed_from_text(f"{self.seed}/{position}")
             samples.append(self.dataset[index])
         return request, self.collate(samples)
 
 
 class KeyedLoader:
     def __init__(self, dataset: Any, seed: int, workers: int, collate: Collate | None) -> None:
+        self.dataset = dataset
         self._keyed = _Keyed(dataset, seed, collate or default_collate)
         self._workers = workers
         #: The workers' iterator, if they have started. Collected as part of a cycle, it would lose its queues first,

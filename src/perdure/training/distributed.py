@@ -37,16 +37,16 @@ class Link:
     def receive(self) -> Message:
         return dict(json.loads(self._read()))
 
-    def send_state(self, state: Packed) -> None:
-        """Only the tensors that differ from rank 0's travel."""
-        self.send("state", tree=state.tree, hashes=_hashes(state))
+    def send_state(self, state: Packed, lost: Sequence[str] = ()) -> None:
+        """Only the tensors that differ from rank 0's travel. `lost` is what this rank's restore did not bring back."""
+        self.send("state", tree=state.tree, hashes=_hashes(state), lost=lost)
         for name in self.receive()["names"]:
             tensor = state.tensors[name]
             self.send("tensor", dtype=str(tensor.dtype).removeprefix("torch."), shape=list(tensor.shape))
             self._write(raw_bytes(tensor))
 
-    def receive_state(self, known: dict[str, str]) -> Packed:
-        """Without the tensors whose hashes are `known`."""
+    def receive_state(self, known: dict[str, str]) -> tuple[Packed, list[str]]:
+        """The state without the tensors whose hashes are `known`, and what was lost."""
         offer = self.receive()
         names = [name for name, digest in offer["hashes"].items() if known.get(name) != digest]
         self.send("wanted", names=names)
@@ -55,7 +55,7 @@ class Link:
             about = self.receive()
             tensors[name] = torch.empty(about["shape"], dtype=getattr(torch, about["dtype"]), device="cpu")
             raw_bytes(tensors[name])[:] = self._read()
-        return Packed(offer["tree"], tensors)
+        return Packed(offer["tree"], tensors), offer["lost"]
 
     def _write(self, data: bytes | memoryview) -> None:
         try:
@@ -73,10 +73,13 @@ class Link:
 class Followers:
     """The other ranks, as rank 0 sees them. A run of one process has none."""
 
-    def __init__(self, links: Sequence[Link], shared: Callable[[], Message]) -> None:
+    def __init__(
+        self, links: Sequence[Link], shared: Callable[[], Message], on_lost: Callable[[list[str], int], None]
+    ) -> None:
         """`shared` gives what all ranks must agree on: the config and the pins."""
         self.links = list(links)
         self._shared = shared
+        self._on_lost = on_lost
         self._told: Message = {}
 
     def tell(self, what: str, **details: Any) -> None:
@@ -93,7 +96,8 @@ class Followers:
             return own
         known, tensors, trees = _hashes(own), dict(own.tensors), []
         for rank, link in enumerate(self.links, 1):
-            theirs, prefix = link.receive_state(known), f"{RANKS}/{rank}/"
+            (theirs, lost), prefix = link.receive_state(known), f"{RANKS}/{rank}/"
+            self._on_lost(lost, rank)
             tensors |= {prefix + name: tensor for name, tensor in theirs.tensors.items()}
             trees.append([rank, _renamed(theirs.tree, theirs.tensors, prefix)])
         return Packed(own.tree | {"pairs": [*own.tree["pairs"], [RANKS, {"t": "dict", "pairs": trees}]]}, tensors)
@@ -108,6 +112,5 @@ def _renamed(node: Any, names: Collection[str], prefix: str) -> Any:
         return [_renamed(item, names, prefix) for item in node]
     if not isinstance(node, dict):
         return node
-    if node.get("name") in names:
-        return node | {"name": prefix + node["name"]}
-    return {key: _renamed(value, names, prefix) for key, value in node.items()}
+    renamed = {key: _renamed(value, names, prefix) for key, value in node.items()}
+    return renamed | {"name": prefix + node["name"]} if node.get("name") in names else renamed

@@ -16,7 +16,7 @@ from perdure.training.checkpoint.snapshots import Snapshot, pinned_key, read_sna
 from perdure.training.distributed import Link, Message, place
 from perdure.training.loop import CALLED_TWICE, Steps
 from perdure.training.rng import GlobalGenerators, seed_globals
-from perdure.training.run import Run
+from perdure.training.run import Run, split_ignore
 from perdure.training.state.codec import Packed
 from perdure.training.state.tracked import GENERATORS, TrackedState
 
@@ -32,6 +32,8 @@ class FollowerRun(Run[Any]):
         self._state: TrackedState | None = None
         self._packed: Packed | None = None
         self._pins: dict[str, str] = {}
+        self._lost: list[str] = []
+        self.is_in_loop = False
         start = self._await("start")
         self._step: int = start["step"]
         self._checkpoint: str | None = start["checkpoint"]
@@ -40,33 +42,36 @@ class FollowerRun(Run[Any]):
     def config(self) -> Any:
         return self._config
 
-    def steps(self, n: int, /, *, snapshot: Sequence[str] = (), **state: Any) -> Steps:
+    def steps(self, n: int, /, *, snapshot: Sequence[str] = (), ignore: Any = (), **state: Any) -> Steps:
         if self._state is not None:
             raise BadInput(CALLED_TWICE)
-        self._state = TrackedState({**state, GENERATORS: GlobalGenerators(cuda=self.device.type == "cuda")})
+        names, state = split_ignore(ignore, state)
+        self._state = TrackedState({**state, GENERATORS: GlobalGenerators(cuda=self.device.type == "cuda")}, names)
         self._capture()
         return Steps(self._iterate(self._state), n - self._step, lambda: None)
 
     def _iterate(self, state: TrackedState) -> Generator[int, None, None]:
         rank = place()[0]
         if self._checkpoint is not None:
-            state.restore(parts_of(read_state(Path(self._checkpoint))[0])[rank])
+            self._lost = state.restore(parts_of(read_state(Path(self._checkpoint))[0])[rank])
         else:
             # Set-up drew what rank 0 drew, so the weights begin the same. Dropout and noise must not.
             seed_globals(int(np.random.SeedSequence(self.seed, spawn_key=(rank,)).generate_state(1)[0]))
+        self.is_in_loop = True
         try:
             while (order := self._await("next", "end", "gather")["what"]) != "end":
                 if order == "gather":
-                    self._link.send_state(self._capture())
+                    self._link.send_state(self._capture(), self._lost)
                 else:
                     self._step += 1
                     yield self._step
         finally:
+            self.is_in_loop = False
             self._capture()
 
     def _capture(self) -> Packed:
         assert self._state is not None
-        self._packed = self._state.capture(self._packed)
+        self._packed = self._state.capture()
         return self._packed
 
     def finish(self) -> None:
@@ -78,7 +83,7 @@ class FollowerRun(Run[Any]):
         if self._packed is None:
             self._link.send("finished")
         else:
-            self._link.send_state(self._packed)
+            self._link.send_state(self._packed, self._lost)
 
     def _await(self, *wanted: str, name: str | None = None) -> Message:
         while True:

@@ -16,6 +16,7 @@ from perdure.training.checkpoint.saver import Saver
 from perdure.training.checkpoint.snapshots import MODEL
 from perdure.training.checks import LoopChecks
 from perdure.training.distributed import Followers, Link, RankLost
+from perdure.training.exactness.checks import ExactnessChecks
 from perdure.training.state.codec import Packed
 from perdure.training.state.digest import state_digest
 from perdure.training.steering import Steering
@@ -40,6 +41,13 @@ class Shutdown(Protocol):
     asked: bool
 
     def poll(self) -> bool: ...
+
+
+class Observer(Protocol):
+    def on_boundary(self, loop: "Loop") -> bool:
+        """It ends the loop by returning True."""
+
+    def on_finish(self, step: int, state: Packed) -> None: ...
 
 
 class Steps:
@@ -84,18 +92,26 @@ class Loop:
     """Its life is `prepare`, `begin`, an `end_step` for each step, and `finish` once the function has returned."""
 
     def __init__(
-        self, saver: Saver, resume: Checkpoint | None, steering: Steering, shutdown: Shutdown, links: Sequence[Link]
+        self,
+        saver: Saver,
+        resume: Checkpoint | None,
+        steering: Steering,
+        exactness: ExactnessChecks,
+        shutdown: Shutdown,
+        links: Sequence[Link],
     ) -> None:
         self.saver = saver
         self.steering = steering
         self.checks = LoopChecks(steering, saver)
-        self.followers = Followers(links, lambda: {"values": steering.values, "pins": dict(saver.snapshots.pins)})
+        self.exactness = exactness
+        self.followers = Followers(
+            links, lambda: {"values": steering.values, "pins": dict(saver.snapshots.pins)}, exactness.on_lost
+        )
         self.phase = Phase.SETUP
         #: The step under way, and the last one completed.
         self.step = self.completed = resume.step if resume else 0
         self.total: int | None = None
-        #: Called after each step. It ends the loop by returning True.
-        self.observer: Callable[[Loop], bool] | None = None
+        self.observer: Observer | None = None
         self._resume = resume
         self._shutdown = shutdown
         self._poll_at = 0.0
@@ -104,7 +120,7 @@ class Loop:
     def start_followers(self) -> None:
         self.followers.tell("start", step=self.step, checkpoint=self._resume and str(self._resume.path))
 
-    def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str]) -> Steps:
+    def prepare(self, total: int, objects: Mapping[str, Any], snapshot: Sequence[str], ignore: Sequence[str]) -> Steps:
         if self.total is not None:
             raise BadInput(CALLED_TWICE)
         for name in snapshot:
@@ -117,7 +133,8 @@ class Loop:
             if self.step == self.steering.forked_at:
                 hint = "Fork it again with more steps, or at an earlier step."
             raise BadInput(f"run.steps was given {total} steps, but the run has already done {self.step}. {hint}")
-        self.saver.track(objects, snapshot, total)
+        self.exactness.findings.ignore(ignore)
+        self.saver.track(objects, snapshot, total, ignore)
         self.checks.check_state(objects, has_snapshots=MODEL in objects or bool(snapshot))
         self.total = total
         return Steps(self._iterate(), total - self.step, self.checks.on_list if objects else lambda: None)
@@ -137,8 +154,9 @@ class Loop:
     def begin(self) -> bool:
         """Restore the checkpoint, if there is one. Returns whether there is a step to do, which is then `step`."""
         resume, self._resume = self._resume, None
-        with self.checks.restoring() if resume else contextlib.nullcontext():
-            self.saver.begin(resume)
+        lost = self.saver.begin(resume)
+        if self.exactness.earlier is not None:
+            self.checks.on_restore(self.exactness.earlier.attempt)
         self.phase = Phase.LOOP
         if self._shutdown.poll():
             raise Interrupted
@@ -147,16 +165,22 @@ class Loop:
         if self.steering.holds(self.step):
             raise Handover(Cause.PAUSE)
         self.steering.saved(self.step)
+        assert self.total is not None
+        self.exactness.begin(self.step, self.total, lost)
         return self._go_on(self.step != self.total)
 
     def end_step(self) -> bool:
         """Returns whether there is a further step to do. Raises `Interrupted`, after saving, to end the attempt."""
         self._complete_step()
+        if self.step >= self.exactness.due:
+            self.exactness.look(self.step)
         return self._go_on(not self._ends_at_boundary())
 
     def _complete_step(self) -> None:
         self.saver.end_step(self.step)
         self.completed = self.step
+        if self.checks.replaced:
+            self.checks.after_first_step_of_fork()
 
     def _go_on(self, goes_on: bool) -> bool:
         if goes_on:
@@ -172,7 +196,7 @@ class Loop:
         assert total is not None
         if step == steering.replay_until:
             self._save_and_raise(Handover(Cause.FORK))
-        observed_end = self.observer is not None and self.observer(self)
+        observed_end = self.observer is not None and self.observer.on_boundary(self)
         if observed_end or step == total or saver.out_of_patience:
             return True
         now = time.monotonic()
@@ -204,7 +228,10 @@ class Loop:
         return self.followers.gather(self.saver.capture())
 
     def save(self) -> None:
-        self.saver.save(self.step, self.capture())
+        self.exactness.look(self.step)
+        state = self.capture()
+        self.exactness.on_capture()
+        self.saver.save(self.step, state)
 
     def _save_and_raise(self, reason: Interrupted) -> NoReturn:
         self.save()
@@ -216,6 +243,7 @@ class Loop:
         if self.phase is not Phase.LOOP:
             return
         try:
+            self.exactness.on_early_end(self.step)
             self._complete_step()
             if self._shutdown.poll():
                 raise Interrupted  # The function may have left its loop because it saw the signal itself.
@@ -228,6 +256,8 @@ class Loop:
     def _end(self) -> None:
         self.saver.capture()
         self.saver.log.flush()
+        self.exactness.on_capture()
+        self.exactness.end()
         self.phase = Phase.ENDED
 
     def _abandon(self, error: BaseException) -> None:
@@ -243,6 +273,8 @@ class Loop:
                 self._end()
         if self._failure is not None:
             raise self._failure
+        if not alone:
+            self.exactness.on_return()
         if self.phase is Phase.SETUP:
             self._finish_without_steps()
             return None
@@ -261,6 +293,8 @@ class Loop:
                 f"The replay of the fork's parent ended at step {self.step}, before step {replay_until}. "
                 "The code has changed since, or is not exact: see perdure verify."
             )
+        if self.observer is not None:
+            self.observer.on_finish(self.step, state)
         saver.log.close_row(self.step)
         saver.save(self.step, state, final=True)
         saver.writer.wait()
@@ -277,6 +311,10 @@ class Loop:
         log.flush()
         log.sync()
 
+    def warnings(self) -> list[str]:
+        return self.checks.warnings(self.completed) + self.exactness.findings.texts
+
     def close(self) -> None:
         self.phase = Phase.ABANDONED if self.phase is Phase.LOOP else self.phase
+        self.exactness.end()
         self.saver.close()

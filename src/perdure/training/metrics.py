@@ -2,7 +2,7 @@
 
 import numbers
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ class Rows:
         #: The last row that was closed, and a name that was logged twice for one row.
         self.previous: Row = {}
         self.repeated: str | None = None
+        #: Given the rows that have just been written.
+        self.on_flush: Callable[[list[Row]], None] = lambda rows: None
         self._closed: list[Row] = []
         self._names: set[str] = set()
         self._on_device = False
@@ -58,6 +60,7 @@ class Rows:
             self.last.update(row)
         self.last.pop("step", None)
         self.writer.append(rows)
+        self.on_flush(rows)
 
 
 def _checked_name(name: object) -> str:

@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 import random
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 KINDS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState, torch.Generator)
 
@@ -37,29 +39,66 @@ def set_state(generator: Any, state: Any) -> None:
             bits.seed_seq.spawn(behind)
 
 
+def describe_generator(generator: Any) -> dict[str, Any]:
+    """What `make_generator` needs to make one of the same kind, ready for `set_state`."""
+    if isinstance(generator, torch.Generator):
+        return {"device": generator.device}
+    if isinstance(generator, np.random.RandomState):
+        return {"bits": get_state(generator)["bit_generator"], "seed": {}}
+    if isinstance(generator, random.Random):
+        return {}
+    bits = getattr(generator, "bit_generator", generator)
+    # Generators that it spawns are seeded from these.
+    seed = {name: getattr(bits.seed_seq, name, None) for name in ("entropy", "spawn_key", "pool_size")}
+    return {"bits": type(bits).__name__, "seed": seed if bits.seed_seq is not None else {}}
+
+
+def make_generator(kind: type[Any], description: dict[str, Any]) -> Any:
+    if "bits" not in description:
+        return kind(**description)
+    bit_kinds = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
+    bits = bit_kinds[description["bits"]](np.random.SeedSequence(**description["seed"]))
+    return bits if issubclass(kind, np.random.BitGenerator) else kind(bits)
+
+
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
 
 
-@contextlib.contextmanager
-def imports_draw_nothing() -> Iterator[None]:
-    """Undo what an import draws from Python's global generator, as rich does.
+def seed_from_text(text: str) -> None:
+    """Seed the global generators of the CPU."""
+    # Separate bits for each: all three are Mersenne Twisters, and one seed could give them one stream.
+    key = xxhash.xxh3_128_intdigest(text.encode())
+    random.seed(key >> 64)
+    np.random.seed(key >> 32 & 0xFFFFFFFF)
+    torch.default_generator.manual_seed(key & 0xFFFFFFFF)
 
-    A late import happens once in each process, and a cache may make it needless, so it would shift the stream at a
-    different point in each attempt. Python has no public hook around an import, hence the private one.
+
+@contextlib.contextmanager
+def imports_draw_nothing(in_loop: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """Keep what an import draws out of the run's random streams.
+
+    An import happens once in each process, and a cache may make it needless, so it would shift the streams at a
+    different point in each attempt. Python's generator is always put back, since rich draws from it. While `in_loop`,
+    all three are, and the module draws from streams that are seeded by its name, so it gets the same numbers in every
+    attempt. Python has no public hook around an import, hence the private one.
     """
     machinery: Any = importlib._bootstrap  # noqa: SLF001
     find_and_load, thread = machinery._find_and_load, threading.get_ident()  # noqa: SLF001
+    generators = GlobalGenerators()
 
-    def shielded(*arguments: Any) -> Any:
-        state = random.getstate()
-        try:
-            return find_and_load(*arguments)
-        finally:
-            if threading.get_ident() == thread:
-                random.setstate(state)
+    def shielded(name: str, *arguments: Any) -> Any:
+        if threading.get_ident() != thread:
+            return find_and_load(name, *arguments)
+        with contextlib.ExitStack() as afterwards:
+            if in_loop() and name not in sys.modules:
+                afterwards.callback(generators.load_state_dict, generators.state_dict())
+                seed_from_text(name)
+            else:
+                afterwards.callback(random.setstate, random.getstate())
+            return find_and_load(name, *arguments)
 
     machinery._find_and_load = shielded  # noqa: SLF001
     try:

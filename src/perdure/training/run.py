@@ -53,15 +53,17 @@ class Run(Generic[ConfigT]):
             hint = f" Did you mean run.config.{name}?" if is_setting else " Its settings are in run.config."
             raise AttributeError(f'A run has no "{name}".{hint}')
 
-    def steps(self, n: int, /, *, snapshot: Sequence[str] = (), **state: Any) -> Steps:
+    def steps(self, n: int, /, *, snapshot: Sequence[str] = (), ignore: Any = (), **state: Any) -> Steps:
         """Restore `state` and the global generators, then yield the steps still to do, from 1 to `n`.
 
         Pass everything that one step leaves for the next: anything with `state_dict` and `load_state_dict`, a
-        random generator, a tensor, an array, or a dict or list. Snapshots hold the state named `model`, and those
-        named in `snapshot`.
+        random generator, a tensor, an array, a dict or list, or a plain Python object. Whatever else the loop carries
+        gets a warning, unless `ignore` has its name, as in `ignore=("cache", "model.last_output")`. Snapshots hold
+        the state named `model`, and those named in `snapshot`.
         """
         names = [snapshot] if isinstance(snapshot, str) else list(snapshot)
-        return self._loop.prepare(_whole(n, "run.steps takes a whole number of steps"), state, names)
+        ignored, state = split_ignore(ignore, state)
+        return self._loop.prepare(_whole(n, "run.steps takes a whole number of steps"), state, names, ignored)
 
     def log(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Add numbers and one-element tensors to this step's row.
@@ -127,6 +129,15 @@ class Run(Generic[ConfigT]):
     def _require_loop(self, method: str) -> None:
         if self._loop.phase is not Phase.LOOP:
             raise BadInput(f"run.{method} can only be called inside the loop over run.steps.")
+
+
+def split_ignore(ignore: Any, state: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
+    """The names to ignore, and the state. State may itself be called "ignore", so a list or a set is both."""
+    if isinstance(ignore, str):
+        return [ignore], state
+    has_names = isinstance(ignore, tuple | list | set | frozenset) and all(isinstance(name, str) for name in ignore)
+    is_state = not (has_names and isinstance(ignore, tuple | frozenset))
+    return sorted(ignore) if has_names else [], state | {"ignore": ignore} if is_state else state
 
 
 def _whole(value: Any, rule: str) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from perdure.config.identity import Identity
@@ -21,6 +22,7 @@ from perdure.store.inbox import (
     earliest_change,
     hold_step,
     journal_bytes,
+    journal_of,
     send_command,
     steered_values,
 )
@@ -142,6 +144,16 @@ class Steering:
             self._pause_after = None
         steps = [self.stop_after, self._pause_after, self._hold, self._coming[0][0] - 1 if self._coming else None]
         self.due = min(step for step in steps if step is not None)
+
+    def last_step_shared_with(self, other: AttemptFolder) -> Callable[[], float]:
+        """A function that gives the last step before a change which that attempt knew nothing of."""
+        known = {entry.id for entry in journal_of(other)}
+
+        def last_step() -> float:
+            new = [entry for entry in self._journal if entry.id not in known]
+            return min((step - 1 for step, _ in steered_values(new)), default=math.inf)
+
+        return last_step
 
     def holds(self, completed: int) -> bool:
         return self._hold is not None and completed >= self._hold

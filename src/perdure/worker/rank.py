@@ -39,7 +39,8 @@ def follow(job: TrainJob, torch_setup: TorchSetup, link: Link) -> None:
         function = load_function(code, job.preload, name)
         follower = FollowerRun(run, torch_setup.device, ConfigType(config_class(function)), link)
         seed_globals(follower.seed)
-        with imports_draw_nothing():
+        seeds_imports = run.spec().seeds_late_imports
+        with imports_draw_nothing(lambda: seeds_imports and follower.is_in_loop):
             function(follower)
         flush_open_files()
         follower.finish()

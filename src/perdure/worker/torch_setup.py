@@ -27,6 +27,15 @@ def load_function(code: UserCode, preload: list[str], name: str, *, evaluator: b
     return code.function(name, "function", "snapshot") if evaluator else code.function(name, "train", "run")
 
 
+def _processor_model() -> str:
+    """Math libraries choose their kernels by the maker and the caches too, and not by the instruction set alone."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as about:
+        for line in about:
+            if line.startswith(("model name", "CPU part")):
+                return line.partition(":")[2].strip()
+    return platform.processor()
+
+
 class TorchSetup:
     def __init__(self, job: AttemptJob, rank: int | None = None) -> None:
         """Each rank of a run with several has the GPU of its own number."""
@@ -44,6 +53,7 @@ class TorchSetup:
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "device": f"cuda ({torch.cuda.get_device_name()})" if self.cuda else cpu,
+            "processor": _processor_model(),
             "threads": str(self._job.threads),
             "deterministic": str(self._job.deterministic).lower(),
         }

@@ -16,6 +16,7 @@ from perdure.config.window import check_size
 from perdure.errors import Diverged, Interrupted
 from perdure.formatting import listing
 from perdure.store import files, forks, layout, replays
+from perdure.store.exactness import Finding
 from perdure.store.history import History
 from perdure.store.inbox import Command, Inbox, Kind, read_journal
 from perdure.store.layout import AttemptFolder, RunFolder
@@ -25,12 +26,15 @@ from perdure.training.checkpoint.file import Checkpoint, open_newest, parts_of
 from perdure.training.checkpoint.saver import Saver, SaveSettings
 from perdure.training.checkpoint.window import prune_window
 from perdure.training.distributed import Link
+from perdure.training.exactness.checks import Earlier, ExactnessChecks
+from perdure.training.exactness.findings import Findings
 from perdure.training.loop import Loop, Phase
 from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.training.run import Run
 from perdure.training.steering import Steering
 from perdure.worker.distributed import GRACE_SECONDS, RankGroup
 from perdure.worker.jobs import TrainJob
+from perdure.worker.output import note
 from perdure.worker.signals import ShutdownSignals
 from perdure.worker.torch_setup import TorchSetup, load_function
 from perdure.worker.usercode import UserCode, config_class
@@ -62,6 +66,9 @@ class TrainWork:
         self._refusal: Failure | None = None
         self._replay = Replay.read(run.replay_file)
         self._resume: Checkpoint | None = None
+        self._earlier: Earlier | None = None
+        #: What speaks against exactness before the function has been called.
+        self._found: list[Finding] = []
         self._loop: Loop | None = None
         self._recorded: Sources | None = None
 
@@ -73,15 +80,20 @@ class TrainWork:
         resumed, parent = self._resume.step if self._resume else 0, self._spec.parent
         at_fork = parent is not None and resumed == parent["step"]
         if parent and at_fork and forks.rows_digest(history, parent["rows_until"])[1] != parent["rows"]:
-            warnings.append(
+            text = (
                 "the replay of its parent logged other rows than the parent did: the code has changed, or is not exact"
             )
+            self._found.append(Finding(text, differs=True))
         try:
             warnings += self._form_group()
         except Failure as refusal:
             self._refusal = refusal
-            return resumed, warnings
-        return resumed, warnings + (_differences(history, resumed, self.environment()) if resumed else [])
+        if resumed and self._refusal is None:
+            saved_by = next(segment for segment in history.segments if resumed <= segment.last)
+            edits = CurrentCode(Path(self._job.root), {}).changes(saved_by.attempt.sources())
+            self._earlier = Earlier(saved_by.attempt, edited=bool(edits))
+            self._found += _changes_of_machine(saved_by.start.environment, self.environment(), resumed)
+        return resumed, warnings + [finding.text for finding in self._found]
 
     def _form_group(self) -> list[str]:
         """Returns a warning if it has fallen back to one process. From then on the run stays with one."""
@@ -185,7 +197,7 @@ class TrainWork:
             last=last,
             best=loop.saver.snapshots.best,
             pins=loop.saver.snapshots.pins,
-            warnings=loop.checks.warnings(loop.completed) + skipped,
+            warnings=loop.warnings() + skipped,
         )
 
     def _make_loop(self, attempt: AttemptFolder, journal: list[Command], kind: ConfigType) -> Loop:
@@ -195,9 +207,12 @@ class TrainWork:
         steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
         goal = Goal.parse(self._spec.goal) if self._spec.goal else None
         settings = SaveSettings(job.every, job.keep, goal, identity.patience, self._torch.cuda, self._window)
-        loop = Loop(
-            Saver(self._run, attempt, settings, self._record_sources), resume, steering, self._shutdown, self._links
-        )
+        saver = Saver(self._run, attempt, settings, self._record_sources)
+        findings = Findings(attempt, lambda text: note(f"perdure: {text}"))
+        for finding in self._found:
+            findings.keep(finding)
+        exactness = ExactnessChecks(findings, steering, saver, self._earlier)
+        loop = Loop(saver, resume, steering, exactness, self._shutdown, self._links)
         loop.observer = None if job.probe is None else Probe(attempt, **job.probe)
         self._resume = None  # So that its mapped file is let go once it has been restored.
         return loop
@@ -208,7 +223,10 @@ class TrainWork:
         run: Run[Any] = Run(self._spec.identity, self._torch.device, self._run.output, loop)
         seed_globals(run.seed)
         try:
-            with imports_draw_nothing(), self._together():
+            with (
+                imports_draw_nothing(lambda: self._spec.seeds_late_imports and loop.phase is Phase.LOOP),
+                self._together(),
+            ):
                 loop.start_followers()
                 return plain_results(function(run)), None
         except Diverged as error:
@@ -253,7 +271,7 @@ class TrainWork:
             step=loop.saver.log.loose_step if loop.total is None and not loop.completed else loop.completed,
             steps=loop.total,
             saved=loop.saver.writer.saved,
-            warnings=loop.checks.warnings(loop.completed),
+            warnings=loop.warnings(),
         )
 
     def bytes_needed(self) -> int:
@@ -268,8 +286,7 @@ class TrainWork:
             prune_window(self._run)
 
 
-def _differences(history: History, resumed: int, now: dict[str, str]) -> list[str]:
-    before = next(segment for segment in history.segments if resumed <= segment.last).start.environment
+def _changes_of_machine(before: dict[str, str], now: dict[str, str], resumed: int) -> list[Finding]:
     changes = [f"{name} {before[name]} -> {value}" for name, value in now.items() if before.get(name, value) != value]
     flag = f"resumed at step {resumed} across a change ({listing(changes)}), so it may differ from an uninterrupted run"
-    return [flag] if changes else []
+    return [Finding(flag)] if changes else []

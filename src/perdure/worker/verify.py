@@ -8,6 +8,7 @@ from perdure.store import layout
 from perdure.store.layout import AttemptFolder
 from perdure.store.metrics import RowWriter
 from perdure.training.loop import Loop
+from perdure.training.state.codec import Packed
 from perdure.training.state.digest import part_hashes
 
 
@@ -23,14 +24,21 @@ class Probe:
         self._trace = RowWriter(self.attempt / layout.TRACE)
         self._previous: dict[str, str] = {}
 
-    def __call__(self, loop: Loop) -> bool:
-        hashes = {path: value[:12] for path, value in part_hashes(loop.capture())}
+    def _record(self, step: int, state: Packed) -> None:
+        hashes = {path: value[:12] for path, value in part_hashes(state)}
         # Only what has changed, since most of a large model's parts are often frozen.
         changed = {
             path: hashes.get(path) for path in hashes | self._previous if hashes.get(path) != self._previous.get(path)
         }
         self._previous = hashes
-        self._trace.append([{"step": loop.step, "changed": changed}])
+        self._trace.append([{"step": step, "changed": changed}])
+
+    def on_finish(self, step: int, state: Packed) -> None:
+        """As a further step, since a loop that ends by `break` has not passed its last boundary."""
+        self._record(step + 1, state)
+
+    def on_boundary(self, loop: Loop) -> bool:
+        self._record(loop.step, loop.capture())
         if loop.step == self.save_at:
             loop.save()
         if loop.step == self.kill_at:

@@ -160,10 +160,10 @@ function windowsSection() {
 
 function cell(run, label) {
   const share = run.steps && !["done", "pending"].includes(run.state) ? Math.floor((100 * run.step) / run.steps) : null;
-  const flags = present([run.stale && "stale", run.steered && "steered"]);
+  const flags = present([run.stale && "stale", run.steered && "steered", run.exact]);
   const title = present([run.name, [run.state, ...flags].join(", "), run.steps && `step ${run.step} of ${run.steps}`, run.error]).join("\n");
   const words = run.state === "running" && share !== null ? `${share}%` : run.state;
-  const link = runLink(run, label && el("small", null, label), words, run.steered && " ◆", run.stale && " ↺");
+  const link = runLink(run, label && el("small", null, label), words, run.steered && " ◆", run.stale && " ↺", run.exactness === "differs" && " ≠");
   for (const [name, value] of Object.entries({ class: `cell ${run.state}`, title, style: `--share:${share ?? 0}%` })) link.setAttribute(name, value);
   return link;
 }
@@ -175,11 +175,12 @@ function matrixSection() {
     const runs = group.runs.slice(0, MAX_CELLS).map((id) => byId.get(id));
     const seeded = runs.some((run) => run.seed !== runs[0].seed) || runs[0].fold === null;
     const label = (run) => present([run.fold !== null && `fold ${run.fold}`, seeded && `seed ${run.seed}`]).join(" · ");
-    const cells = runs.map((run) => keep(`cell/${place}/${run.id}`, [run.state, run.step, run.steered, run.stale, run.error], () => cell(run, label(run))));
+    const cells = runs.map((run) => keep(`cell/${place}/${run.id}`, [run.state, run.step, run.steered, run.stale, run.exactness, run.error], () => cell(run, label(run))));
     return box(`row/${place}`, "div", "row", text(`row/${place}/name`, "div", "name", group.name), box(`row/${place}/cells`, "div", "cells", cells));
   });
   const narrow = groups.length > 3 && groups.every((group) => group.runs.length <= 3 && group.name.length <= 30);
-  const key = [view.runs.some((run) => run.steered) && "◆ Steered.", view.runs.some((run) => run.stale) && "↺ Stale.", room < 0 && `The first ${MAX_CELLS} runs.`];
+  const key = [view.runs.some((run) => run.steered) && "◆ Steered.", view.runs.some((run) => run.stale) && "↺ Stale.",
+    view.runs.some((run) => run.exactness === "differs") && "≠ Known to differ from an uninterrupted run.", room < 0 && `The first ${MAX_CELLS} runs.`];
   return rows.length > 0 && section("runs", "Runs", null, box("matrix", "div", narrow ? "matrix two" : "matrix", rows), text("runs/key", "p", "faint", present(key).join(" ")));
 }
 

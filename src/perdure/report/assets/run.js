@@ -71,7 +71,7 @@ function runPage(run) {
   };
   const [curves, window] = [charts("curves", state.log), charts("window", false)];
   const facts = [
-    `step ${run.step}${run.steps === null ? "" : ` of ${run.steps}`}`, run.time, run.id, run.stale && "stale", run.steered && "steered",
+    `step ${run.step}${run.steps === null ? "" : ` of ${run.steps}`}`, run.time, run.id, run.stale && "stale", run.steered && "steered", run.exact,
     run.best && `best at step ${run.best.step}`, run.parent && `forked at step ${run.parent.step}`,
   ];
   const episodes = run.evaluation?.episodes;

@@ -16,9 +16,12 @@ from perdure.training.metrics import Log
 from perdure.training.rng import GlobalGenerators
 from perdure.training.state.codec import Packed
 from perdure.training.state.tracked import GENERATORS, TrackedState
+from perdure.training.state.weights import PLAIN_WEIGHTS, PlainWeights, is_plain
 
 #: With this much unsaved work, the step before the last is saved, so that a crash after the loop costs one step.
 WORTH_SAVING_SECONDS = 10.0
+#: The rows of this many steps after a checkpoint are written at once, so that a resume has some to compare.
+FLUSHED_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -43,34 +46,44 @@ class Saver:
             before_commit()
 
         self._run = run
-        self._attempt = attempt
+        self.attempt = attempt
         self.settings = settings
         self.log = Log(attempt)
         self.writer = CheckpointWriter(run, attempt, settings.keep, make_durable)
         self.snapshots = Snapshots(run, self.writer, {})
         self._window = WindowSaver(attempt, self.writer, {}, ())
         self.state = TrackedState({})
-        #: The last capture. The next one overwrites its tensors.
-        self.captured: Packed | None = None
         self._saved_at = 0.0
+        self._flush_until = 0
 
-    def track(self, objects: Mapping[str, Any], in_snapshots: Sequence[str], total: int) -> None:
-        self.state = TrackedState({**objects, GENERATORS: GlobalGenerators(cuda=self.settings.cuda)})
-        self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
+    @property
+    def captured(self) -> Packed | None:
+        """The last capture. The next one overwrites its tensors."""
+        return self.state.captured
+
+    def track(self, objects: Mapping[str, Any], in_snapshots: Sequence[str], total: int, ignore: Sequence[str]) -> None:
         kept = {name: value for name, value in objects.items() if name == MODEL or name in in_snapshots}
+        given = {**objects, GENERATORS: GlobalGenerators(cuda=self.settings.cuda)}
+        if plain := {name: value for name, value in kept.items() if is_plain(value)}:
+            given[PLAIN_WEIGHTS] = PlainWeights(plain)
+        self.state = TrackedState(given, ignore)
+        self.capture()  # What cannot be saved is refused now, and not at the first checkpoint.
         self.snapshots = Snapshots(self._run, self.writer, kept)
-        self._window = WindowSaver(self._attempt, self.writer, kept, self.settings.window(total))
+        self._window = WindowSaver(self.attempt, self.writer, kept, self.settings.window(total))
 
-    def begin(self, resume: Checkpoint | None) -> None:
+    def begin(self, resume: Checkpoint | None) -> list[str]:
+        """Returns the paths of what did not come back as it was saved."""
+        lost = []
         if resume is None:
             self.log.close_row(0)
         else:
-            self.state.restore(parts_of(resume.state)[0])
+            lost = self.state.restore(parts_of(resume.state)[0])
             self.snapshots.restore(resume.about)
             self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
             if self.out_of_patience:
                 self.snapshots.waited = 0  # A fork of a run that patience ended.
         self._saved_at = time.monotonic()
+        return lost
 
     def end_step(self, step: int) -> None:
         """Take the snapshots that this step is due, and close its row."""
@@ -80,6 +93,8 @@ class Saver:
         if step in self._window.steps:
             self._window.save(step)
         self.log.close_row(step)
+        if step <= self._flush_until:
+            self.log.flush()
 
     @property
     def out_of_patience(self) -> bool:
@@ -93,15 +108,14 @@ class Saver:
     def capture(self) -> Packed:
         """This process's own state."""
         self.writer.wait()
-        self.captured = self.state.capture(self.captured)
-        return self.captured
+        return self.state.capture()
 
     def save(self, step: int, state: Packed, *, final: bool = False) -> None:
         """The checkpoint is written in the background."""
         self.log.flush()
         about = self.snapshots.commit() | {"last": dict(self.log.exact.last)}
         self.writer.write(Checkpoint(step, state, about), final=final)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._flush_until = time.monotonic(), step + FLUSHED_STEPS
 
     def bytes_needed(self) -> int:
         """The least that one more checkpoint takes."""

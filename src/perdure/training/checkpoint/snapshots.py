@@ -17,7 +17,7 @@ from perdure.training.checkpoint.file import parts_of, read_state
 from perdure.training.checkpoint.writer import CheckpointWriter
 from perdure.training.state import codec
 from perdure.training.state.codec import Packed
-from perdure.training.state.tracked import has_state_dict
+from perdure.training.state.weights import PLAIN_WEIGHTS, pack
 
 MODEL = "model"
 #: Most snapshots are replaced before any checkpoint names them, so this many wait in memory for the next one.
@@ -79,6 +79,8 @@ def weights_of(snapshot: Snapshot, name: str) -> dict[str, torch.Tensor]:
             f'There is no state named "{name}" in these weights, which have: {held}. '
             f'The best and the pins hold "{MODEL}", and what snapshot=(...) lists in run.steps.'
         )
+    if snapshot.state[name] is None:
+        raise BadInput(f'"{name}" has no state dict. To read its numbers, list it in snapshot=(...) in run.steps.')
     return _flat(snapshot.state[name], name)
 
 
@@ -121,12 +123,10 @@ def pinned_key(pins: Mapping[str, str], name: str) -> str:
     return pins[name]
 
 
-def pack(objects: Mapping[str, Any]) -> Packed:
-    return codec.encode(dict(objects), adapt=lambda value, _: value.state_dict() if has_state_dict(value) else value)
-
-
 def _unpack(step: int, packed: Packed) -> Snapshot:
-    return Snapshot(step, codec.decode(packed, to_cpu=True))
+    state = codec.decode(packed, to_cpu=True)
+    state |= state.pop(PLAIN_WEIGHTS, {})
+    return Snapshot(step, state)
 
 
 class Snapshots:

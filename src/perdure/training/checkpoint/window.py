@@ -9,9 +9,10 @@ from perdure.store.evaluations import saved_snapshots
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.training.checkpoint.file import write_state
-from perdure.training.checkpoint.snapshots import MODEL, pack
+from perdure.training.checkpoint.snapshots import MODEL
 from perdure.training.checkpoint.writer import CheckpointWriter
 from perdure.training.state.digest import state_digest
+from perdure.training.state.weights import pack
 
 #: From the loop's length, the steps to save.
 WindowPlan = Callable[[int], Collection[int]]

@@ -40,6 +40,9 @@ DTYPES = {
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size, "deque": deque}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter, "default": defaultdict}
 _FACTORIES: dict[str, type | None] = {"int": int, "float": float, "list": list, "dict": dict, "set": set, "none": None}
+CONTAINER_TYPES = frozenset({list, set, deque, bytearray, np.ndarray, np.memmap, *_MAPPINGS.values()})
+#: Nodes that only a loop's checkpoint has. See `capture`.
+OBJECT_TAGS = frozenset({"slot", "origin", "address", "object", "named", "method", "weak"})
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORY_TAGS: dict[Any, str] = {factory: tag for tag, factory in _FACTORIES.items()}
 
@@ -51,36 +54,41 @@ class Packed:
     tensors: dict[str, torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Slot:
-    """The content of an object that is restored in place. `origin` says which object that is."""
-
-    origin: str
-    value: Any
-    extra: Any = None
-
-
-def unsaveable(path: str, what: str, hint: str) -> BadInput:
-    return BadInput(f'The state at "{path}" is {what}, which cannot be saved. {hint}')
+class Unsaveable(BadInput):
+    def __init__(self, path: str, what: str, hint: str) -> None:
+        super().__init__(f'The state at "{path}" is {what}, which cannot be saved. {hint}')
+        self.path = path
+        self.what = what
+        self.hint = hint
 
 
 def join(path: str, key: object) -> str:
     return f"{path}/{key}" if path else str(key)
 
 
-def encode(
-    value: Any, *, adapt: Callable[[Any, str], Any] | None = None, reuse: Mapping[str, torch.Tensor] | None = None
-) -> Packed:
-    """Copy a value. `adapt` may replace any part of it; the tensors of `reuse` are overwritten where they fit."""
-    encoder = _Encoder(adapt, reuse or {})
-    return Packed(encoder.node(value, "", 0), encoder.tensors)
+def encode(value: Any, *, reuse: Mapping[str, torch.Tensor] | None = None) -> Packed:
+    """Copy a value. The tensors of `reuse` are overwritten where they fit."""
+    return Encoder(reuse).pack(value)
 
 
-class _Encoder:
-    def __init__(self, adapt: Callable[[Any, str], Any] | None, reuse: Mapping[str, torch.Tensor]) -> None:
-        self.adapt = adapt
-        self.reuse = reuse
+def is_saveable(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary tensor, dense or sparse."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
+        return False
+    dtype = tensor.dtype
+    has_layout = tensor.layout is torch.strided or tensor.is_sparse
+    return has_layout and (dtype in DTYPES or (dtype.is_complex and dtype.to_real() in DTYPES))
+
+
+class Encoder:
+    """Copies plain data. A subclass that knows about other objects overrides `compound`."""
+
+    def __init__(self, reuse: Mapping[str, torch.Tensor] | None = None) -> None:
+        self.reuse = reuse or {}
         self.tensors: dict[str, torch.Tensor] = {}
+
+    def pack(self, value: Any) -> Packed:
+        return Packed(self.node(value, "", 0), self.tensors)
 
     def node(self, value: Any, path: str, depth: int) -> Any:
         kind = type(value)
@@ -91,13 +99,13 @@ class _Encoder:
         if kind is float:
             return value if math.isfinite(value) else {"t": "float", "hex": struct.pack(">d", value).hex()}
         if depth > MAX_DEPTH:
-            raise unsaveable(f"{path[:80]}...", f"nested more than {MAX_DEPTH} deep", "Does it contain itself?")
-        if self.adapt is not None:
-            value = self.adapt(value, path)
-            kind = type(value)
-        if kind is Slot:
-            content, extra = self.node(value.value, path, depth + 1), self.node(value.extra, path, depth + 1)
-            return {"t": "slot", "origin": value.origin, "value": content, "extra": extra}
+            raise Unsaveable(f"{path[:80]}...", f"nested more than {MAX_DEPTH} deep", "Does it contain itself?")
+        return self.compound(value, path, depth)
+
+    def compound(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return self.tensor(value, path)
         if kind is list:
             return self.items(value, path, depth)
         if _TAGS.get(kind) in _SEQUENCES:
@@ -106,8 +114,6 @@ class _Encoder:
             return node | {"maxlen": value.maxlen} if kind is deque else node
         if _TAGS.get(kind) in _MAPPINGS:
             return self.mapping(value, path, depth)
-        if isinstance(value, torch.Tensor):
-            return self.tensor(value, path)
         if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
             return self.array(value, path)
         return self.other(value, path)
@@ -120,30 +126,37 @@ class _Encoder:
 
     def mapping(self, value: Any, path: str, depth: int) -> dict[str, Any]:
         # Pairs, since JSON would turn an optimizer's integer keys into text, and it would load without its moments.
-        pairs = [[self.node(k, path, depth + 1), self.node(v, join(path, k), depth + 1)] for k, v in value.items()]
+        pairs = [
+            [self.node(key, path, depth + 1), self.node(item, self.key_path(path, key, index), depth + 1)]
+            for index, (key, item) in enumerate(value.items())
+        ]
         node = {"t": _TAGS[type(value)], "pairs": pairs}
         if type(value) is defaultdict:
-            if value.default_factory not in _FACTORY_TAGS:
-                raise unsaveable(path, "a defaultdict with a function of its own", "Make it before the loop.")
-            node["factory"] = _FACTORY_TAGS[value.default_factory]
+            node["factory"] = _FACTORY_TAGS.get(value.default_factory) or self.factory(value.default_factory, path)
         if hasattr(value, "_metadata"):  # A module's state dict carries its layers' versions here.
             node["metadata"] = self.node(value._metadata, path, depth + 1)  # noqa: SLF001
         return node
 
+    def key_path(self, path: str, key: Any, index: int) -> str:
+        return join(path, key)
+
+    def factory(self, function: Any, path: str) -> Any:
+        raise Unsaveable(path, "a defaultdict with a function of its own", "Make it before the loop.")
+
     def tensor(self, value: torch.Tensor, path: str) -> dict[str, Any]:
-        if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
-            raise unsaveable(path, "a lazy parameter without a shape", "Call the model once before run.steps.")
-        plain = type(value) in (torch.Tensor, torch.nn.Parameter) and not (value.is_meta or value.is_nested)
-        if plain and value.is_sparse:
-            parts = {name: self.tensor(part, f"{path}/{name}") for name, part in _sparse_parts(value).items()}
-            return {"t": "sparse", "shape": list(value.shape), "coalesced": value.is_coalesced(), **parts}
-        stored_as = value.dtype.to_real() if value.is_complex() else value.dtype
-        if not plain or value.layout != torch.strided or stored_as not in DTYPES:
+        if not is_saveable(value):
+            if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+                raise Unsaveable(path, "a lazy parameter without a shape", "Call the model once before run.steps.")
             what = f"a {type(value).__name__} of {value.dtype} and {value.layout} on {value.device}"
-            raise unsaveable(path, what, "Keep it as an ordinary tensor.")
+            raise Unsaveable(path, what, "Keep it as an ordinary tensor.")
+        if value.is_sparse:
+            parts = {name: self.tensor(part, f"{path}/{name}") for name, part in sparse_parts(value).items()}
+            return {"t": "sparse", "shape": list(value.shape), "coalesced": value.is_coalesced(), **parts}
         node: dict[str, Any] = {"t": "tensor"}
         if not value.is_cpu:
             node["device"] = value.device.type
+            if value.is_cuda and value.device.index != torch.cuda.current_device():
+                node["index"] = value.device.index
         if value.requires_grad and value.is_leaf:
             node["requires_grad"] = True
         if not value.is_contiguous():
@@ -151,7 +164,8 @@ class _Encoder:
             order = sorted(range(value.dim()), key=lambda axis: -value.stride()[axis])
             if value.permute(order).is_contiguous():
                 node["order"] = order
-        value = value.detach()
+        if value.requires_grad:
+            value = value.detach()
         if value.is_complex():
             node["complex"] = True
             value = torch.view_as_real(value.resolve_conj())
@@ -160,7 +174,7 @@ class _Encoder:
 
     def array(self, value: Any, path: str) -> dict[str, Any]:
         if value.dtype.hasobject:
-            raise unsaveable(path, "an array of Python objects", "Use a list, or an array of numbers.")
+            raise Unsaveable(path, "an array of Python objects", "Use a list, or an array of numbers.")
         node = {"dtype": self.node(np.lib.format.dtype_to_descr(value.dtype), path, 0)}
         if isinstance(value, np.generic):
             return {"t": "scalar", "hex": value.tobytes().hex(), **node}
@@ -171,13 +185,15 @@ class _Encoder:
     def other(self, value: Any, path: str) -> dict[str, Any]:
         if type(value) in (bytes, bytearray):
             return {"t": type(value).__name__, "name": self.keep(_byte_tensor(np.frombuffer(value, "u1").copy()), path)}
+        if type(value) is range:
+            return {"t": "range", "bounds": [value.start, value.stop, value.step]}
         if type(value) is complex:
             return {"t": "complex", "hex": struct.pack(">dd", value.real, value.imag).hex()}
         for tag, kind in (("dtype", torch.dtype), ("device", torch.device), ("path", Path)):
             if isinstance(value, kind):
                 return {"t": tag, "text": str(value)}
-        hint = "Give its class state_dict and load_state_dict, or keep its values in a dict."
-        raise unsaveable(path, f"a {type(value).__qualname__}", hint)
+        hint = "Hold it in an object whose state_dict and load_state_dict save and restore it."
+        raise Unsaveable(path, f"a {type(value).__qualname__}", hint)
 
     def keep(self, value: torch.Tensor, path: str) -> str:
         name = path.encode(errors="backslashreplace").decode()
@@ -191,7 +207,7 @@ class _Encoder:
         return name
 
 
-def _sparse_parts(value: torch.Tensor) -> dict[str, torch.Tensor]:
+def sparse_parts(value: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"indices": value._indices(), "values": value._values()}  # noqa: SLF001
 
 
@@ -199,48 +215,76 @@ def _byte_tensor(flat: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(flat.view(np.uint8)) if flat.nbytes else torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
-def decode(packed: Packed, *, fill: Callable[[Slot], Any] | None = None, to_cpu: bool = False) -> Any:
-    """New values that share no memory with `packed`. Each `Slot` becomes what `fill` returns, or else its content."""
+def decode(packed: Packed, *, to_cpu: bool = False) -> Any:
+    """New values that share no memory with `packed`."""
+    return Decoder(packed, to_cpu=to_cpu).build(packed.tree)
 
-    def build(node: Any) -> Any:
-        if isinstance(node, list):
-            return [build(item) for item in node]
-        if not isinstance(node, dict):
+
+class Decoder:
+    """Gives plain data: each object becomes its state dict, or else a dict of its attributes."""
+
+    def __init__(self, packed: Packed, *, to_cpu: bool = False) -> None:
+        self.tensors = packed.tensors
+        self.to_cpu = to_cpu
+        #: The nodes of the values that are held in several places, and those values once they have been made.
+        self.shared: list[Any] = packed.tree.get("shared", []) if isinstance(packed.tree, dict) else []
+        self.made: dict[int | None, Any] = {}
+
+    def build(self, node: Any) -> Any:
+        if type(node) is list:
+            return [self.build(item) if type(item) in (dict, list) else item for item in node]
+        if type(node) is not dict:
             return node
+        if node["t"] != "ref":
+            return self.compound(node, None)
+        number = node["number"]
+        if number not in self.made:
+            self.made[number] = self.compound(self.shared[number], number)
+        return self.made[number]
+
+    def compound(self, node: dict[str, Any], number: int | None) -> Any:
+        """What can hold itself is put in `made` under its `number` before it is filled."""
         tag = node["t"]
-        if tag == "slot":
-            slot = Slot(node["origin"], build(node["value"]), build(node["extra"]))
-            return slot.value if fill is None else fill(slot)
-        if tag == "deque":
-            return deque(build(node["items"]), node["maxlen"])
-        if tag in _SEQUENCES:
-            return _SEQUENCES[tag](build(node["items"]))
-        if tag in _MAPPINGS:
-            mapping = defaultdict(_FACTORIES[node["factory"]]) if tag == "default" else _MAPPINGS[tag]()
-            for key, value in node["pairs"]:
-                mapping[build(key)] = build(value)
-            if "metadata" in node:
-                mapping._metadata = build(node["metadata"])  # type: ignore[union-attr]  # noqa: SLF001
-            return mapping
         if tag == "tensor":
-            return _tensor(node, packed.tensors[node["name"]], to_cpu)
+            return _tensor(node, self.tensors[node["name"]], self.to_cpu)
+        if tag in _MAPPINGS:
+            return self.mapping(node, number)
+        if tag in ("list", "deque"):
+            self.made[number] = sequence = deque[Any]((), node["maxlen"]) if tag == "deque" else list[Any]()
+            sequence.extend(self.build(node["items"]))
+            return sequence
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](self.build(node["items"]))
         if tag == "sparse":
-            parts = build(node["indices"]), build(node["values"]), node["shape"]
+            parts = self.build(node["indices"]), self.build(node["values"]), node["shape"]
             return torch.sparse_coo_tensor(*parts, is_coalesced=node["coalesced"], check_invariants=False)
-        raw = packed.tensors[node["name"]].numpy().data if "name" in node else bytes.fromhex(node.get("hex", ""))
+        if tag in OBJECT_TAGS:
+            self.made[number] = None  # Plain data has no place for an object that holds itself.
+            return self.build(next((node[key] for key in ("value", "content", "attributes") if key in node), None))
+        raw = self.tensors[node["name"]].numpy().data if "name" in node else bytes.fromhex(node.get("hex", ""))
         if tag in ("array", "scalar"):
-            dtype, order = np.lib.format.descr_to_dtype(build(node["dtype"])), "F" if node.get("fortran") else "C"
+            dtype = np.lib.format.descr_to_dtype(self.build(node["dtype"]))
+            order = "F" if node.get("fortran") else "C"
             array = np.ndarray(node.get("shape", ()), dtype, raw if len(raw) else None, order=order)  # type: ignore[arg-type]
             return array.copy("K") if tag == "array" else array[()]
         return _SIMPLE[tag](node, raw)
 
-    return build(packed.tree)
+    def mapping(self, node: dict[str, Any], number: int | None) -> Any:
+        self.made[number] = mapping = _MAPPINGS[node["t"]]()
+        if (factory := node.get("factory")) is not None:
+            mapping.default_factory = _FACTORIES[factory] if isinstance(factory, str) else self.build(factory)
+        for key, value in node["pairs"]:
+            mapping[self.build(key)] = self.build(value)
+        if "metadata" in node:
+            mapping._metadata = self.build(node["metadata"])  # noqa: SLF001
+        return mapping
 
 
 _SIMPLE: dict[str, Callable[[dict[str, Any], Any], Any]] = {
     "int": lambda node, raw: int(node["text"], 16),
     "float": lambda node, raw: struct.unpack(">d", raw)[0],
     "complex": lambda node, raw: complex(*struct.unpack(">dd", raw)),
+    "range": lambda node, raw: range(*node["bounds"]),
     "bytes": lambda node, raw: bytes(raw),
     "bytearray": lambda node, raw: bytearray(raw),
     "dtype": lambda node, raw: getattr(torch, node["text"].removeprefix("torch.")),
@@ -256,6 +300,10 @@ def _tensor(node: dict[str, Any], stored: torch.Tensor, to_cpu: bool) -> torch.T
     device = node.get("device", "cpu")
     if to_cpu or (device == "cuda" and not torch.cuda.is_available()):
         device = "cpu"
-    order = node.get("order", range(stored.dim()))
-    tensor = torch.empty_permuted(stored.shape, list(order), dtype=stored.dtype, device=device).copy_(stored)
-    return tensor.requires_grad_(node.get("requires_grad", False))
+    elif "index" in node and node["index"] < torch.cuda.device_count():
+        device = f"cuda:{node['index']}"
+    if "order" in node:
+        tensor = torch.empty_permuted(stored.shape, node["order"], dtype=stored.dtype, device=device).copy_(stored)
+    else:
+        tensor = stored.to(device, copy=True)
+    return tensor.requires_grad_() if "requires_grad" in node else tensor

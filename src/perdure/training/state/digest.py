@@ -1,6 +1,8 @@
 """Hashes of packed state: one for each part, so that a difference has a name, and one for the whole."""
 
-from collections.abc import Iterator
+import ctypes
+import marshal
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -9,10 +11,18 @@ import xxhash
 from perdure.config.values import canonical
 from perdure.training.state.codec import Packed, join
 
+#: Keys that format 1 did not have. Leaving them out keeps its digests, which replays must reach.
+_NOT_IN_DIGEST = ("is", "view", "grad", "parameter", "index")
+
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """A contiguous CPU tensor's memory, without a copy."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    if tensor.nbytes == 0:
+        return memoryview(bytearray())
+    # Through NumPy this takes several times as long, which counts with thousands of small tensors.
+    memory = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    memory.tensor = tensor  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")
 
 
 def tensor_hash(tensor: torch.Tensor) -> str:
@@ -23,33 +33,97 @@ def tensor_hash(tensor: torch.Tensor) -> str:
     return digest.hexdigest()
 
 
-def part_hashes(packed: Packed) -> Iterator[tuple[str, str]]:
-    """The path and hash of each tensor and of each plain value."""
+class _Parts:
+    """Walks a tree, and yields the path and node of each tensor and of each plain value."""
 
-    def walk(node: Any, path: str) -> Iterator[tuple[str, str]]:
-        items = node if isinstance(node, list) else node.get("items", []) if isinstance(node, dict) else []
-        if any(isinstance(item, dict | list) for item in items):
-            for index, item in enumerate(items):
-                yield from walk(item, join(path, index))
-        elif not isinstance(node, dict):
-            yield path, xxhash.xxh3_128_hexdigest(canonical(node).encode())
-        elif node["t"] == "slot":
-            yield from walk(node["value"], path)
+    def __init__(self, sections: Collection[str]) -> None:
+        self._sections = sections
+        self._inside: set[int] = set()
+        #: Once the tree is known to hold objects or a cycle, each shared node is walked once, and is in here.
+        self._walked: set[int] | None = None
+
+    def walk(self, node: Any, path: str, shared: list[Any]) -> Iterator[tuple[str, Any]]:
+        tag = node["t"] if type(node) is dict else None
+        if tag == "tensor":
+            yield path, node
+        elif tag == "ref":
+            yield from self._follow(shared[node["number"]], path, shared)
+        elif tag in ("slot", "attributes", "expected") or (tag == "object" and "value" in node):
+            yield from self.walk(node["value"], path, shared)
             if node["extra"] is not None:
-                yield from walk(node["extra"], path)
-        elif node["t"] == "sparse":
-            yield from walk(node["indices"], join(path, "indices"))
-            yield from walk(node["values"], join(path, "values"))
-        elif node.get("pairs"):
-            for key, value in node["pairs"]:
-                yield from walk(value, join(path, key if isinstance(key, str) else canonical(key)))
+                yield from self.walk(node["extra"], path, shared)
+        elif tag == "object":
+            self._walked = self._walked or set()
+            for key in ("generator", "content", "attributes"):
+                if key in node:
+                    yield from self.walk(node[key], path, shared)
+        elif tag in ("method", "weak"):
+            yield from self.walk(node["of"], path, shared)
+        elif tag == "sparse":
+            yield from self.walk(node["indices"], join(path, "indices"), shared)
+            yield from self.walk(node["values"], join(path, "values"), shared)
+        elif tag is not None and node.get("pairs"):
+            yield from self._pairs(node, path, node.get("shared", shared))
         else:
-            content = node | {"name": tensor_hash(packed.tensors[node["name"]])} if "name" in node else node
-            yield path, xxhash.xxh3_128_hexdigest(canonical(content).encode())
+            items = node if type(node) is list else node.get("items", []) if tag else []
+            if any(type(item) in (dict, list) for item in items):
+                for index, item in enumerate(items):
+                    yield from self.walk(item, join(path, index), shared)
+            else:
+                yield path, items if tag == "list" else node
 
-    return walk(packed.tree, "")
+    def _pairs(self, node: Any, path: str, shared: list[Any]) -> Iterator[tuple[str, Any]]:
+        for key, value in node["pairs"]:
+            name = key if type(key) is str else key["origin"] if _is_origin(key) else canonical(key)
+            yield from self.walk(value, join(path, name), shared)
+        for change in (change for section in self._sections for change in node.get(section, [])):
+            origin = (shared[change["number"]] if change["t"] == "ref" else change)["origin"]
+            yield from self.walk(change, join(path, origin), shared)
+
+    def _follow(self, node: Any, path: str, shared: list[Any]) -> Iterator[tuple[str, Any]]:
+        if id(node) in self._inside:
+            self._walked = self._walked or set()
+        if id(node) in self._inside or id(node) in (self._walked or ()):
+            yield path, {"t": "ref"}
+            return
+        self._inside.add(id(node))
+        if self._walked is not None:
+            self._walked.add(id(node))
+        yield from self.walk(node, path, shared)
+        self._inside.remove(id(node))
+
+
+def _is_origin(node: Any) -> bool:
+    return type(node) is dict and node["t"] in ("origin", "address")
+
+
+def parts(packed: Packed, *, hidden: bool = False) -> Iterator[tuple[str, Any]]:
+    """`hidden` adds the attributes that state dicts leave out."""
+    return _Parts(["plain", "hidden"] if hidden else ["plain"]).walk(packed.tree, "", [])
+
+
+def part_hashes(packed: Packed, *, hidden: bool = False, without: Collection[str] = ()) -> Iterator[tuple[str, str]]:
+    """The path and hash of each part. The keys in `without` are left out of each node."""
+    left_out = {*_NOT_IN_DIGEST, *without}
+    for path, node in parts(packed, hidden=hidden):
+        if type(node) is dict:
+            node = {key: value for key, value in node.items() if key not in left_out}
+            if "name" in node:
+                node["name"] = tensor_hash(packed.tensors[node["name"]])
+        yield path, xxhash.xxh3_128_hexdigest(canonical(node).encode())
 
 
 def state_digest(packed: Packed) -> str:
     """Blind to the order of keys, which loading an optimizer may change."""
     return xxhash.xxh3_128_hexdigest(canonical(sorted(part_hashes(packed))).encode())
+
+
+def missing_parts(saved: Packed, restored: Packed) -> list[str]:
+    """The paths of the parts of `saved` that `restored` does not have the same, on whichever device."""
+    if marshal.dumps(saved.tree, 2) == marshal.dumps(restored.tree, 2) and all(
+        tensor_hash(saved.tensors[name]) == tensor_hash(tensor) for name, tensor in restored.tensors.items()
+    ):
+        return []
+    found = set(part_hashes(restored, hidden=True, without=["device"]))
+    lost = (part for part in part_hashes(saved, hidden=True, without=["device"]) if part not in found)
+    return list(dict.fromkeys(path for path, _ in lost))

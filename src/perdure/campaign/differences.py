@@ -1,0 +1,125 @@
+"""Where two trainings of one run first differ: in their state, rows, results or files."""
+
+import fnmatch
+import hashlib
+import itertools
+import pickletools
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.config.values import canonical
+from perdure.store import layout
+from perdure.store.exactness import is_ignored
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder
+from perdure.store.metrics import Row, read_lines, read_rows
+from perdure.store.records import Outcome
+
+#: Files in `run.folder` that record times, and are never the same twice.
+LOGS = ("*tfevents*", "*.log", "wandb", "mlruns", "*__pycache__*")
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    step: int
+    #: Paths in the state, or names of metrics, results or files.
+    names: list[str]
+    kind: str
+
+
+class Comparer:
+    def __init__(self, straight: History, ignore: Sequence[str]) -> None:
+        """`straight` has one attempt. `ignore` has names, and patterns as a shell has them."""
+        self._straight = straight
+        self._ignore = list(ignore)
+
+    def first_difference(self, other: History) -> Mismatch | None:
+        """At one step, state is reported before metrics, and those before results and files."""
+        found = [self._in_state(attempt, _outcome(other).step) for attempt in other.attempts]
+        found += [self._in_metrics(other), self._at_the_end(other)]
+        return min(filter(None, found), key=lambda difference: difference.step, default=None)
+
+    def _differing(self, ours: dict[str, object], theirs: dict[str, object], also: Iterable[str] = ()) -> list[str]:
+        """By their spelling, so that NaN equals NaN."""
+        patterns = [*self._ignore, *also]
+        names = [name for name in ours | theirs if canonical(ours.get(name)) != canonical(theirs.get(name))]
+        names = [name for name in names if not is_ignored(name, patterns)]
+        return [name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
+
+    def _in_state(self, other: AttemptFolder, last: int) -> Mismatch | None:
+        reference = _states(self._straight.attempts[0])
+        for step, hashes in _states(other):
+            expected = next((found for at, found in reference if at == step), None)
+            if expected is None:
+                return None  # It went on for longer, which its outcome shows.
+            if expected != hashes and (names := self._differing(expected, hashes)):
+                return Mismatch(min(step, last), names, "state")
+        return None
+
+    def _in_metrics(self, other: History) -> Mismatch | None:
+        absent: Row = {}
+        for ours, theirs in itertools.zip_longest(read_rows(self._straight), read_rows(other), fillvalue=absent):
+            if names := self._differing(ours, theirs):
+                step = min(row["step"] for row in (ours, theirs) if row)
+                return Mismatch(step, [name for name in names if name != "step"] or names, "metrics")
+        return None
+
+    def _at_the_end(self, other: History) -> Mismatch | None:
+        ours, theirs = _outcome(self._straight), _outcome(other)
+        step = min(ours.step, theirs.step)
+        if (ours.state, ours.step) != (theirs.state, theirs.step):
+            return Mismatch(step, [f"{end.state} at step {end.step}" for end in (ours, theirs)], "ending")
+        if names := self._differing(ours.results or {}, theirs.results or {}):
+            return Mismatch(step, names, "results")
+        names = self._differing(_files_in(self._straight.run.output), _files_in(other.run.output), LOGS)
+        return Mismatch(step, names, "files") if names else None
+
+
+def _outcome(history: History) -> Outcome:
+    outcome = history.attempts[-1].outcome()
+    assert outcome is not None
+    return outcome
+
+
+def _states(attempt: AttemptFolder) -> Iterator[tuple[int, dict[str, object]]]:
+    hashes: dict[str, object] = {}
+    for row in read_lines(attempt / layout.TRACE):
+        hashes.update(row["changed"])
+        yield row["step"], hashes
+
+
+def _files_in(folder: Path) -> dict[str, object]:
+    return {path.relative_to(folder).as_posix(): _content(path) for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def _content(path: Path) -> object:
+    """A hash. Of an archive, such as `torch.save` and `numpy.savez` write, it is of the members and not their dates."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [member for member in archive.infolist() if not member.filename.endswith("/serialization_id")]
+            return {
+                member.filename: _values_in(archive.read(member))
+                if member.filename.endswith("/data.pkl")
+                else member.CRC
+                for member in members
+            }
+    except (zipfile.BadZipFile, ValueError):
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _values_in(pickled: bytes) -> str:
+    """A hash of its operations, which are read and not run. Equal text may or may not have been one object."""
+    digest, text = hashlib.sha256(), None
+    memo: dict[object, object] = {}
+    for operation, argument, _ in pickletools.genops(pickled):
+        if operation.name.endswith("PUT"):
+            memo[argument] = text
+            continue
+        text = memo.get(argument) if operation.name.endswith("GET") else None
+        text = argument if "UNICODE" in operation.name else text
+        # What else is held in two places is told from its place in the structure.
+        digest.update(repr(text or (operation.name[-3:] == "GET" or (operation.name, argument))).encode())
+    return digest.hexdigest()

@@ -1,0 +1,218 @@
+"""When each check runs in the life of a loop. None of them ever fails a run."""
+
+import contextlib
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from perdure.formatting import listing
+from perdure.store.layout import AttemptFolder
+from perdure.training.checkpoint.saver import Saver
+from perdure.training.exactness import messages, statements
+from perdure.training.exactness.bytecode import Instruction, nested_code, program_of
+from perdure.training.exactness.carried import CarriedState
+from perdure.training.exactness.findings import Findings
+from perdure.training.exactness.rows import RowComparison
+from perdure.training.exactness.variables import Call, is_generator, user_frames
+from perdure.training.state import objects
+from perdure.training.state.graph import MAX_OBJECTS
+from perdure.training.steering import Steering
+
+#: Looks at the loop's variables may take this long, and this share of the loop's time.
+FREE_SECONDS = 0.25
+SHARE = 0.01
+
+_TORCH_SETTINGS: dict[str, Callable[[], object]] = {
+    "torch.set_default_dtype": torch.get_default_dtype,
+    "torch.set_float32_matmul_precision": torch.get_float32_matmul_precision,
+    "torch.set_num_threads": torch.get_num_threads,
+    "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
+}
+#: Classes with a state dict that does not bring back the same batches.
+_INEXACT = {
+    "torchdata.stateful_dataloader": "a StatefulDataLoader, which draws other random numbers after a resume",
+    "datasets.iterable_dataset": "a streaming data set, whose state leaves out its shuffle buffer",
+}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The attempt that wrote the checkpoint from which this one goes on."""
+
+    attempt: AttemptFolder
+    #: Whether the code has been edited since.
+    edited: bool
+
+
+class ExactnessChecks:
+    def __init__(self, findings: Findings, steering: Steering, saver: Saver, earlier: Earlier | None) -> None:
+        self.findings = findings
+        self.earlier = earlier
+        self._steering = steering
+        self._saver = saver
+        #: `look` has nothing to do before this step.
+        self.due: float = math.inf
+        self._carried: CarriedState | None = None
+        self._comparison: RowComparison | None = None
+        #: The frame of the `for` statement, and that statement's instruction.
+        self._statement: tuple[Call, Instruction] | None = None
+        self._first = self._total = self._looked = 0
+        self._began = self._spent = 0.0
+        self._torch_settings: dict[str, object] = {}
+        self._sets: dict[str, int] = {}
+        self._unclean_exit: str | None = None
+
+    @contextlib.contextmanager
+    def _never_failing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._carried = None
+            self.findings.add(f"the search for state that is not saved has failed ({error!r:.120}): use perdure verify")
+
+    def begin(self, step: int, total: int, lost: list[str]) -> None:
+        """At the boundary before this attempt's first step. `lost` is what its restore did not bring back."""
+        self._first, self._looked, self._total = step, step, total
+        self.on_lost(lost)
+        if self.earlier is not None:
+            last_step = self._steering.last_step_shared_with(self.earlier.attempt)
+            self._comparison = RowComparison(
+                self.earlier.attempt, step, self.findings, last_step, edited=self.earlier.edited
+            )
+            self._saver.log.exact.on_flush = self._comparison.compare
+            self.findings.write()
+        with self._never_failing():
+            self._check_given()
+            self._sets = self._saver.state.sets
+            self._watch_frames()
+            self._torch_settings = _torch_settings()
+        self.due, self._began = step + 1, time.monotonic()
+
+    def on_lost(self, paths: list[str], rank: int = 0) -> None:
+        if paths:
+            names = [messages.dotted(path) for path in paths]
+            of_rank = f" on rank {rank}" if rank else ""
+            text = f"the resume from step {self._first} did not bring back {listing(names, 4)}{of_rank} as it was saved"
+            self.findings.add(text, names[0], differs=True)
+
+    def _check_given(self) -> None:
+        origins = self._saver.state.origins
+        for origin in (group.root for group in origins.groups):
+            for package, what in _INEXACT.items():
+                if objects.comes_from(type(origin.value), [package]):
+                    name = messages.dotted(origin.path)
+                    self.findings.add(f'"{name}" is {what}. Use perdure.Batches for an exact resume', name)
+        if origins.cut_at is not None:
+            name = messages.dotted(origins.cut_at)
+            text = f'"{name}" leads to over {MAX_OBJECTS:,} objects, and changes in the rest are not saved'
+            self.findings.add(f"{text}. Keep large data in tensors or arrays", name)
+
+    def _watch_frames(self) -> None:
+        frames, users = user_frames(sys._getframe())  # noqa: SLF001
+        for frame in frames:
+            if wrapper := statements.counting_wrapper(frame):
+                self.findings.add(messages.of_wrapper(*wrapper), wrapper[0])
+            if not is_generator(frame):
+                if collector := statements.collector(frame, through_generator=frame is not frames[0]):
+                    self.findings.add(messages.of_collector(*collector), collector[0])
+                self._statement = Call.of(frame), statements.current_instruction(frame)
+                break
+        also = {messages.CONFIG: self._steering.config}
+        self._carried = CarriedState(frames, users, self._saver.state.origins, ignore=self.findings.ignored, also=also)
+
+    def look(self, step: int) -> None:
+        """At the boundaries after 1, 2, 4, 8 ... steps, before each checkpoint, and at the last two."""
+        if step == self._looked:
+            return
+        began, done = time.monotonic(), step - self._first
+        follows_a_look, wants_next_step = self._looked == step - 1, False
+        if self._spent <= FREE_SECONDS + SHARE * (began - self._began):
+            self._looked = step
+            with self._never_failing():
+                self._check_torch_settings()
+                if self._carried is not None:
+                    for found in self._carried.look(follows_a_look=follows_a_look, is_last=step == self._total):
+                        is_given = self._saver.state.origins.covers(found.value)
+                        self.findings.add(messages.of_variable(found, is_given=is_given), found.name)
+                    wants_next_step = self._carried.wants_next_step and (not follows_a_look or done < 64)
+            self._spent += time.monotonic() - began
+        doubled = self._first + (1 << done.bit_length())
+        self.due = step + 1 if wants_next_step or step >= self._total - 1 else min(doubled, self._total - 1)
+
+    def _check_torch_settings(self) -> None:
+        if torch.backends.cudnn.benchmark:
+            text = (
+                "torch.backends.cudnn.benchmark is on, so on a GPU each attempt may choose other kernels. Leave it off"
+            )
+            self.findings.add(text, "cudnn.benchmark")
+        for name, value in _torch_settings().items():
+            if self._torch_settings.get(name, value) != value:
+                self.findings.add(
+                    f"the loop calls {name}, which a resume does not repeat. Call it before the loop", name
+                )
+
+    def on_capture(self) -> None:
+        """What saving the state has shown."""
+        state = self._saver.state
+        for problem in state.left_out:
+            self.findings.add(messages.of_left_out(problem), messages.dotted(problem.path))
+        changed = [path for path, items in state.sets.items() if self._sets.get(path, 0) not in (items, -1)]
+        if changed and self._carried is not None:
+            self._sets = self._sets | dict.fromkeys(changed, -1)  # No hash is -1, so each is judged once.
+            with self._never_failing():
+                self._check_sets(changed, self._carried)
+        self.findings.write()
+
+    def _check_sets(self, paths: list[str], carried: CarriedState) -> None:
+        scope, by_path = carried.scope, self._saver.state.origins.by_path
+        called = [program_of(each).instructions for code in scope.functions for each in nested_code(code)]
+        instructions = [each for some in (scope.instructions, *called) for each in some]
+        for path in paths[:100]:
+            names = {path.rpartition("/")[2], scope.names.get(id(by_path[path].value), "") if path in by_path else ""}
+            if use := statements.use_of_order(instructions, names):
+                name = messages.dotted(path)
+                text = f'"{name}" is a set whose order is used at {use.place}, and a resume may change that order'
+                self.findings.add(f"{text}. Use sorted({name.rpartition('.')[2]}), a list or a dict", name)
+
+    def on_early_end(self, step: int) -> None:
+        """The loop has let go of its steps, or the function has returned while it holds them."""
+        if self._comparison is not None:
+            self._comparison.limit = step - 1  # An exception may have cut this step's row short.
+        if self._statement is None:
+            return
+        (call, boundary), where = self._statement, f"at step {step} of {self._total}"
+        at = statements.current_instruction(frame) if (frame := call.frame()) else None
+        if at is None or at.operation.startswith("RETURN"):
+            self._unclean_exit = (
+                f"the loop ({boundary.place}) was left {where} while a variable held its iterator, so the final state "
+                "is that at the function's end. Loop over run.steps directly"
+            )
+        elif boundary.operation == "FOR_ITER" and not statements.is_clean_exit(at, boundary):
+            self._unclean_exit = (
+                f"an exception from {at.place} ended the loop {where}, and the function caught it, so the run counts "
+                "as done. Let it pass to have the run retried, or use break to end early on purpose"
+            )
+
+    def on_return(self) -> None:
+        """The function has returned, and so has caught whatever ended its loop."""
+        if self._unclean_exit is not None:
+            self.findings.add(self._unclean_exit)
+
+    def end(self) -> None:
+        """Let go of what the loop's variables held."""
+        self._carried, self._statement, self.due = None, None, math.inf
+        if self._comparison is not None:
+            self._comparison.close()
+        self.findings.write()
+
+
+def _torch_settings() -> dict[str, object]:
+    settings = {}
+    for name, read in _TORCH_SETTINGS.items():
+        with contextlib.suppress(RuntimeError):  # Torch refuses to give a precision that was set in two ways.
+            settings[name] = read()
+    return settings

@@ -1,0 +1,60 @@
+"""The warnings about state, each with its fix."""
+
+from collections.abc import Iterator
+
+from perdure.training.exactness.carried import Carried, How
+from perdure.training.state.codec import Unsaveable
+
+CONFIG = "run.config"
+
+_WRAPPERS = {
+    "enumerate": "counts from its start again after a resume. Use the step that run.steps yields",
+    "islice": "counts from its start again after a resume, so the run would train too long. Give run.steps the number",
+    "zip": "begins its other iterators again after a resume. Give run.steps a perdure.Batches, and call next() on it",
+}
+
+
+def of_variable(found: Carried, *, is_given: bool) -> str:
+    name = found.name
+    if name == CONFIG:
+        return f"the loop changes {CONFIG}, which a resume makes anew. Keep the value in a dict that run.steps is given"
+    verb = "assigned" if found.how is How.REBOUND else "used"
+    places = [f"made at {found.made_at}"] * bool(found.made_at) + [f"{verb} at {found.used_at}"] * bool(found.used_at)
+    subject = f'"{name}"' + (f" ({', '.join(places)})" if places else "")
+    key = name.rpartition(".")[2]
+    if found.how is How.REBOUND and is_given:
+        problem = "was given to run.steps, but the loop binds the name to a new object, which is not saved"
+        fix = "Change it in place, or keep it in a dict that run.steps is given"
+    elif found.how is How.REBOUND and not isinstance(found.value, Iterator):
+        problem = "is carried from step to step, but is not saved"
+        fix = f'Keep it in a dict that run.steps is given, as state["{key}"]'
+    elif found.how is How.CHANGED and not isinstance(found.value, Iterator):
+        problem = "changes in the loop" + (f", in {found.part}," if found.part != name else ",") + " but is not saved"
+        fix = f"Give it to run.steps, as {key}={name}" if name.isidentifier() else "Give it to run.steps"
+    elif found.part != name or not isinstance(found.value, Iterator):
+        problem = f"{'holds' if found.part != name else 'is'} an iterator or a simulator whose state cannot be saved"
+        fix = "Give run.steps an object whose state_dict and load_state_dict save it"
+    else:
+        problem = "is an iterator, which a resume begins again"
+        fix = "Use perdure.Batches for data, and give that to run.steps"
+    return f'{subject} {problem}. {fix}; or, if it cannot affect the result, pass ignore="{name}"'
+
+
+def of_wrapper(name: str, place: str) -> str:
+    return f"{name} around run.steps ({place}) {_WRAPPERS.get(name, _WRAPPERS['zip'])}"
+
+
+def of_collector(name: str, place: str) -> str:
+    return (
+        f"the {name} over run.steps ({place}) gets only the steps since the last resume. "
+        "Use a for loop, and gather the values in a list that run.steps is given"
+    )
+
+
+def of_left_out(problem: Unsaveable) -> str:
+    name = dotted(problem.path)
+    return f'"{name}" is {problem.what}, so it cannot be saved, and a resume will lack it. {problem.hint.rstrip(".")}'
+
+
+def dotted(path: str) -> str:
+    return path.replace("/", ".")

@@ -1,0 +1,319 @@
+"""The variables that a loop can reach: its frames' own, and those of the user's functions, classes and modules."""
+
+import functools
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, Self
+
+from perdure.training.exactness.bytecode import Instruction, nested_code, program_of
+from perdure.training.exactness.flow import Flow, Use
+from perdure.training.state import objects
+from perdure.training.state.objects import Kind
+
+#: The value of a variable that has none.
+UNBOUND: Any = object()
+
+
+class UserModules:
+    """Tells the user's code from libraries'. The package of the training function is the user's wherever it lies."""
+
+    def __init__(self, entry: str) -> None:
+        parts = entry.split(".")
+        self._own = ".".join(parts[:2] if parts[0] == "perdure" else parts[:1]) + "."
+
+    def __contains__(self, module: object) -> bool:
+        name = str(module)
+        return f"{name}.".startswith(self._own) or not _is_library(name)
+
+
+def _is_library(name: str) -> bool:
+    if name.partition(".")[0] in (*sys.stdlib_module_names, "perdure"):
+        return True
+    file = vars(sys.modules[name]).get("__file__") if name in sys.modules else None
+    top = sys.modules.get(name.partition(".")[0])
+    file = file or (vars(top).get("__file__") if top else None) or ""
+    return "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+
+
+def user_frames(frame: FrameType | None) -> tuple[list[FrameType], UserModules]:
+    """From this one out to the training function."""
+    frames = []
+    while frame is not None and not _module_of(frame).startswith("perdure.worker"):
+        frames.append(frame)
+        frame = frame.f_back
+    # The outermost may be a library's decorator.
+    names = [_module_of(each) for each in reversed(frames)]
+    entry = next((name for name in names if name.startswith("perdure.recipes") or not _is_library(name)), names[0])
+    users = UserModules(entry)
+    return [each for each in frames if _module_of(each) in users and not _is_in_perdure(each)], users
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_in_perdure(frame: FrameType) -> bool:
+    return _module_of(frame).startswith("perdure.training")
+
+
+def is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+@dataclass(frozen=True)
+class Call:
+    """Stands for a frame without keeping it alive. Its variables may hold the steps, which must close when it ends."""
+
+    number: int
+    code: CodeType
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Self:
+        return cls(id(frame), frame.f_code)
+
+    def frame(self) -> FrameType | None:
+        """None unless it is among this thread's callers."""
+        frame = inspect.currentframe()
+        while frame is not None and not (id(frame) == self.number and frame.f_code is self.code):
+            frame = frame.f_back
+        return frame
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 the frame keeps this dict, which would keep each step's tensors alive. A debugger would
+    # write an empty one back.
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
+        snapshot.clear()
+    return found
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    #: Its value now, or `UNBOUND`.
+    get: Callable[[], Any]
+    #: How a frame of the loop uses it. None if only called functions do.
+    use: Use | None = None
+    #: Where set-up assigned it, if that is known.
+    made_at: Instruction | None = None
+    #: The called functions that name it, with the name that they use.
+    named_by: list[tuple[CodeType, str]] = field(default_factory=list)
+
+    def _called_uses(self) -> list[Use]:
+        uses = (_uses_in(each).get(name) for code, name in self.named_by for each in nested_code(code))
+        return [use for use in uses if use is not None]
+
+    def is_read_before_assigned(self) -> bool:
+        """Asked only of one that has changed, since it takes an analysis of each function that names it."""
+        uses = self._called_uses()
+        return self.use is not None or not uses or any(use.is_live for use in uses)
+
+    def assigned_at(self) -> Instruction | None:
+        return next(filter(None, (use.assigned_at for use in filter(None, [self.use, *self._called_uses()]))), None)
+
+    def read_at(self) -> Instruction | None:
+        reads = [use.read_at for use in filter(None, [self.use, *self._called_uses()])]
+        last = self.name.rpartition(".")[2]
+        mentions = (
+            each for code, _ in self.named_by for each in program_of(code).instructions if each.argument == last
+        )
+        return next(filter(None, reads), None) or next(mentions, None)
+
+
+def _uses_in(code: CodeType) -> dict[str, Use]:
+    return Flow(program_of(code), None).uses()
+
+
+class Scope:
+    """Collects variables. Each is handed out once by `take_new`."""
+
+    def __init__(self, frames: list[FrameType], users: UserModules) -> None:
+        self.users = users
+        self._calls = [Call.of(frame) for frame in frames]
+        self._variables: dict[object, Variable] = {}
+        self._new: list[Variable] = []
+        self._followed: dict[int, object] = {}
+        #: Modules that the code imports when it runs, which are not there yet, with that code.
+        self._awaited: list[tuple[str, CodeType]] = []
+        self._values = [locals_of(frame) for frame in frames]
+        #: What the frames call each object, which is the best name for it wherever it is found.
+        self.names = {id(value): name for values in self._values[::-1] for name, value in values.items()}
+        #: The instructions of the frames that are still to run, and the functions that these can call.
+        self.instructions: list[Instruction] = []
+        self.functions: list[CodeType] = []
+        #: Attributes, such as "self.loss", that each step assigns before it reads them.
+        self.temporaries: list[str] = []
+        for index, frame in enumerate(frames):
+            self._add_frame(index, frame)
+
+    def refresh(self) -> None:
+        """Read the frames again, and take in the modules that have been imported since."""
+        self._values = [locals_of(frame) if (frame := call.frame()) else {} for call in self._calls]
+        awaited, self._awaited = self._awaited, []
+        for name, code in awaited:
+            self._import(name, code)
+
+    def forget_values(self) -> None:
+        """So that no temporary stays alive between two looks."""
+        self._values = []
+
+    def take_new(self) -> list[Variable]:
+        new, self._new = self._new, []
+        return new
+
+    def _add_frame(self, index: int, frame: FrameType) -> None:
+        code, scope, values = frame.f_code, frame.f_globals, self._values[index]
+        program = program_of(code)
+        boundary = program.at(frame.f_lasti)
+        own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        visible = {name: scope[name] for name in code.co_names if name in scope and name not in own} | values
+        constants = {name for name, value in visible.items() if _is_constant(value)}
+        called = {name: _read_through(value, frame) for name, value in visible.items() if type(value) is FunctionType}
+        flow = Flow(program, boundary, constants, called)
+        self.instructions += flow.instructions
+        made = {each.argument: each for each in program.instructions if _is_set_up(each, boundary)}
+        for name, use in flow.uses().items():
+            if "." in name:
+                self.temporaries += [name] if use.assigned_at and not use.is_live else []
+            elif name in own:
+                get = functools.partial(self._local, index, name)
+                self._add((id(frame), name), Variable(name, get, use, made.get(name)))
+            elif name in scope or use.assigned_at:
+                self._add((id(scope), name), Variable(name, functools.partial(scope.get, name, UNBOUND), use))
+        for each in flow.instructions:
+            if isinstance(each.argument, CodeType):
+                self._add_globals(each.argument, scope)
+            elif each.operation == "IMPORT_NAME":
+                self._import(each.argument, code)
+            elif each.operation == "load" and isinstance(visible.get(each.argument), ModuleType):
+                self._add_module(visible[each.argument], code)
+
+    def _local(self, index: int, name: str) -> Any:
+        return self._values[index].get(name, UNBOUND)
+
+    def _add(self, key: object, variable: Variable, *named_by: tuple[CodeType, str]) -> None:
+        if key not in self._variables:
+            self._variables[key] = variable
+            self._new.append(variable)
+        self._variables[key].named_by += named_by
+
+    def _add_entry(self, table: Mapping[str, Any], owner: object, name: str, label: str, code: CodeType) -> None:
+        self._add((id(owner), name), Variable(label, functools.partial(table.get, name, UNBOUND)), (code, name))
+
+    def follow(self, value: Any) -> list[Any]:
+        """Take in the variables of a function or a class. Returns the other objects that it leads to."""
+        if id(value) in self._followed:
+            return []
+        self._followed[id(value)] = value
+        if isinstance(value, MethodType):
+            return [value.__self__, value.__func__]
+        if isinstance(value, functools.partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if isinstance(value, type):
+            return self._add_class(value) if value.__module__ in self.users else []
+        if isinstance(value, FunctionType) and value.__globals__.get("__name__") in self.users:
+            self._add_function(value)
+        wrapped = inspect.getattr_static(value, "__wrapped__", None) if callable(value) else None
+        return [wrapped] if isinstance(wrapped, FunctionType) else []
+
+    def _add_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        self._add_globals(code, function.__globals__)
+        holder = next((call.number for call in self._calls if _shares_cells(call.code, code)), None)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            key = (holder, name) if (holder, name) in self._variables else id(cell)
+            self._add(key, Variable(name, functools.partial(_content_of, cell)), (code, name))
+        positional = code.co_varnames[: code.co_argcount][::-1]
+        defaults = dict(zip(positional, (function.__defaults__ or ())[::-1], strict=False))
+        for table in (defaults, function.__kwdefaults__ or {}, vars(function)):
+            for name in (name for name in table if not name.startswith("__")):
+                self._add_entry(table, function, name, f"{function.__name__}.{name}", code)
+
+    def _add_globals(self, code: CodeType, scope: dict[str, Any]) -> None:
+        self.functions.append(code)
+        for name in _names_in(code):
+            if name in scope and not name.startswith("__"):
+                self._add_entry(scope, scope, name, name, code)
+                if isinstance(scope[name], ModuleType):
+                    self._add_module(scope[name], code)
+
+    def _import(self, name: str, code: CodeType) -> None:
+        if name in sys.modules:
+            self._add_module(sys.modules[name], code)
+        else:
+            self._awaited.append((name, code))
+
+    def _add_module(self, module: ModuleType, code: CodeType) -> None:
+        if module.__name__ in self.users:
+            table = vars(module)
+            for name in (name for name in _names_in(code) if name in table and not name.startswith("__")):
+                is_new = (id(table), name) not in self._variables
+                self._add_entry(table, table, name, f"{module.__name__}.{name}", code)
+                if is_new and isinstance(table[name], ModuleType):
+                    self._add_module(table[name], code)
+
+    def _add_class(self, cls: type) -> list[Any]:
+        found: list[Any] = list(cls.__bases__)
+        for name, value in vars(cls).items():
+            if isinstance(value, FunctionType):
+                found.append(value)
+            elif isinstance(value, staticmethod | classmethod):
+                found.append(value.__func__)
+            elif isinstance(value, property):
+                found += filter(None, [value.fget, value.fset])
+            elif not name.startswith("__") and not hasattr(type(value), "__get__") and name != "_abc_impl":
+                get = functools.partial(vars(cls).get, name, UNBOUND)
+                self._add((id(cls), name), Variable(f"{cls.__name__}.{name}", get))
+        return found
+
+
+def _is_set_up(each: Instruction, boundary: Instruction) -> bool:
+    return each.operation == "store" and each.offset < boundary.offset
+
+
+def _content_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Of globals and of attributes alike. One too many does no harm, since only what changes is reported."""
+    return iter(dict.fromkeys(name for each in nested_code(code) for name in each.co_names))
+
+
+def _shares_cells(outer: CodeType, code: CodeType) -> bool:
+    return any(each is code for each in nested_code(outer))
+
+
+def _read_through(function: FunctionType, frame: FrameType) -> set[str]:
+    """The frame's variables that a function reads, itself or through the functions that it calls by name."""
+    found: set[str] = set()
+    functions = [function]
+    for each in functions:
+        code, named = each.__code__, {}
+        if each.__globals__ is frame.f_globals:
+            local = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
+            named = {name: each.__globals__.get(name) for name in _names_in(code) if name not in local}
+            found.update(name for name in named if name in frame.f_code.co_names)
+        if _shares_cells(frame.f_code, code):
+            named |= dict(zip(code.co_freevars, map(_content_of, each.__closure__ or ()), strict=True))
+            found.update(code.co_freevars)
+        inner = [*named.values(), vars(each).get("__wrapped__")]
+        functions += [value for value in inner if type(value) is FunctionType and value not in functions]
+    return found
+
+
+def _is_constant(value: object) -> bool:
+    """Whether a condition on it or on its attributes is the same in each step, as one on the config is."""
+    cls = type(value)
+    is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    is_config = is_frozen or cls.__name__.endswith(("Config", "Namespace", "Args"))
+    return is_config or objects.kind_of(value) in (Kind.VALUE, Kind.INERT, Kind.TUPLE)
