@@ -24,10 +24,13 @@ class Segment:
 class History:
     """The highest attempt is the authority. An older one counts up to the lowest step that a later one resumed from."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunFolder, before: "History | None" = None) -> None:
+        """With `before`, only the attempts that have begun since are read."""
         self.run = run
-        self.attempts = run.attempts()
-        self.starts = [attempt.start() for attempt in self.attempts]
+        self.attempts: list[AttemptFolder] = [*before.attempts] if before else []
+        new = run.attempts(after=self.attempts[-1].number if self.attempts else -1)
+        self.attempts += new
+        self.starts: list[Start] = [*(before.starts if before else ()), *(attempt.start() for attempt in new)]
         self.segments: list[Segment] = []
         limit = math.inf
         for attempt, start in zip(reversed(self.attempts), reversed(self.starts), strict=True):

@@ -201,9 +201,9 @@ class RunFolder:
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self.path / f"{ATTEMPTS}/{number:04d}", number)
 
-    def attempts(self) -> list[AttemptFolder]:
+    def attempts(self, after: int = -1) -> list[AttemptFolder]:
         numbers = sorted(int(name) for name in files.names_in(f"{self.path}/{ATTEMPTS}") if name.isdecimal())
-        return [self.attempt(number) for number in numbers]
+        return [self.attempt(number) for number in numbers if number > after]
 
     def latest_outcome(self) -> Outcome | None:
         return next((attempt.outcome() for attempt in self.attempts()[-1:]), None)

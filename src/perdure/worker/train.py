@@ -76,6 +76,7 @@ class TrainWork:
         return self._torch.environment() | {"processes": str(1 + len(self._links))}
 
     def open(self, history: History) -> tuple[int, list[str]]:
+        self._history = history
         self._resume, warnings = open_newest(history, skip=self._step_to_redo(history))
         resumed, parent = self._resume.step if self._resume else 0, self._spec.parent
         at_fork = parent is not None and resumed == parent["step"]
@@ -207,7 +208,7 @@ class TrainWork:
         steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
         goal = Goal.parse(self._spec.goal) if self._spec.goal else None
         settings = SaveSettings(job.every, job.keep, goal, identity.patience, self._torch.cuda, self._window)
-        saver = Saver(self._run, attempt, settings, self._record_sources)
+        saver = Saver(self._history, attempt, settings, self._record_sources)
         findings = Findings(attempt, lambda text: note(f"perdure: {text}"))
         for finding in self._found:
             findings.keep(finding)

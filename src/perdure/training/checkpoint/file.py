@@ -1,5 +1,6 @@
 """Checkpoints and snapshots on disk: one safetensors file each, with a tree and a checksum in its metadata."""
 
+import itertools
 import json
 import struct
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from perdure.store import files, forks
 from perdure.store.checkpoint_header import MAX_HEADER, METADATA_KEY
 from perdure.store.history import History
 from perdure.store.records import FORMAT, check_format
-from perdure.training.state.codec import DTYPES, Packed
+from perdure.training.state.codec import DTYPES, Packed, without_collections
 from perdure.training.state.digest import raw_bytes, tensor_hash
 
 #: Where a checkpoint holds the other ranks' state. No keyword argument can have this name.
@@ -46,18 +47,19 @@ def write_state(path: Path, packed: Packed, about: dict[str, Any]) -> None:
     content["checksum"] = _checksum(content, packed)
     header: dict[str, Any] = {"__metadata__": {METADATA_KEY: json.dumps(content, separators=(",", ":"))}}
     # Wide types first, so that every tensor is aligned when the file is mapped.
-    tensors = sorted(packed.tensors.items(), key=lambda item: -item[1].element_size())
+    tensors = dict(sorted(packed.tensors.items(), key=lambda item: -item[1].element_size()))
     offset = 0
-    for name, tensor in tensors:
-        span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+    for name, tensor in tensors.items():
+        span = (offset, offset := offset + tensor.nbytes)
+        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tuple(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER:
         raise BadInput("The state holds over 100 MB of Python numbers and text. Keep large data in tensors or arrays.")
-    files.write_file(path, [struct.pack("<Q", len(text)) + text, *(raw_bytes(tensor) for _, tensor in tensors)])
+    files.write_file(path, itertools.chain([struct.pack("<Q", len(text)) + text], map(raw_bytes, tensors.values())))
 
 
+@without_collections()
 def read_state(path: Path) -> tuple[Packed, dict[str, Any]]:
     """The verified content, mapped from the file and not yet copied. Raises `Damaged`."""
     try:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.config.goal import Goal
-from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.store.history import History
+from perdure.store.layout import AttemptFolder
 from perdure.training.checkpoint.file import Checkpoint, parts_of
 from perdure.training.checkpoint.snapshots import MODEL, Snapshots
 from perdure.training.checkpoint.window import WindowPlan, WindowSaver
@@ -39,18 +40,18 @@ class Saver:
     """Until `track` is called, it has no state to save."""
 
     def __init__(
-        self, run: RunFolder, attempt: AttemptFolder, settings: SaveSettings, before_commit: Callable[[], None]
+        self, before: History, attempt: AttemptFolder, settings: SaveSettings, before_commit: Callable[[], None]
     ) -> None:
         def make_durable() -> None:
             self.log.sync()
             before_commit()
 
-        self._run = run
+        self._run = before.run
         self.attempt = attempt
         self.settings = settings
         self.log = Log(attempt)
-        self.writer = CheckpointWriter(run, attempt, settings.keep, make_durable)
-        self.snapshots = Snapshots(run, self.writer, {})
+        self.writer = CheckpointWriter(before, attempt, settings.keep, make_durable)
+        self.snapshots = Snapshots(before.run, self.writer, {})
         self._window = WindowSaver(attempt, self.writer, {}, ())
         self.state = TrackedState({})
         self._saved_at = 0.0

@@ -9,7 +9,7 @@ from typing import Any
 from perdure.errors import Damaged
 from perdure.store.checkpoint_header import read_about
 from perdure.store.history import History
-from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
+from perdure.store.layout import AttemptFolder, CheckpointFile
 from perdure.training.checkpoint.file import Checkpoint, write_state
 from perdure.training.state.codec import Packed
 
@@ -17,8 +17,9 @@ from perdure.training.state.codec import Packed
 class CheckpointWriter:
     """One background thread does the writes in the order given. Its errors come back at `check` and `wait`."""
 
-    def __init__(self, run: RunFolder, attempt: AttemptFolder, keep: int, before_commit: Callable[[], None]) -> None:
-        self._run = run
+    def __init__(self, before: History, attempt: AttemptFolder, keep: int, before_commit: Callable[[], None]) -> None:
+        """`before` is the run's history without this attempt."""
+        self._run, self._before = before.run, before
         self._attempt = attempt
         self._keep = keep
         self._before_commit = before_commit
@@ -77,7 +78,7 @@ class CheckpointWriter:
         if self._run.attempt(self._attempt.number + 1).path.exists():
             return  # The files are another attempt's to prune now.
         if self._history is None:
-            self._history = History(self._run)
+            self._history = History(self._run, self._before)
             found = {attempt.number: attempt.saved_files() for attempt in self._history.attempts}
             self._stored = {path for paths in found.values() for path in paths}
             self._kept = [file.path for file in self._history.checkpoints(among=[n for n in found if found[n]])]

@@ -3,10 +3,12 @@
 JSON's own scalars and lists stand for themselves. Everything else is an object whose "t" names its type.
 """
 
+import contextlib
+import gc
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,6 +62,18 @@ class Unsaveable(BadInput):
         self.path = path
         self.what = what
         self.hint = hint
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """While a large tree is built, the garbage collector would walk the whole heap again and again, for nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def join(path: str, key: object) -> str:

@@ -9,10 +9,15 @@ import torch
 import xxhash
 
 from perdure.config.values import canonical
-from perdure.training.state.codec import Packed, join
+from perdure.training.state.codec import Packed, encode, join
+from perdure.training.state.objects import FROZEN, TRAINED
 
 #: Keys that format 1 did not have. Leaving them out keeps its digests, which replays must reach.
 _NOT_IN_DIGEST = ("is", "view", "grad", "parameter", "index")
+#: What format 1 has in place of these words.
+_SPELLED_OUT = {
+    word: encode({"(frozen)": frozen, "(gradients)": {}}).tree for word, frozen in ((FROZEN, [""]), (TRAINED, []))
+}
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
@@ -50,8 +55,8 @@ class _Parts:
             yield from self._follow(shared[node["number"]], path, shared)
         elif tag in ("slot", "attributes", "expected") or (tag == "object" and "value" in node):
             yield from self.walk(node["value"], path, shared)
-            if node["extra"] is not None:
-                yield from self.walk(node["extra"], path, shared)
+            if (extra := node["extra"]) is not None:
+                yield from self.walk(_SPELLED_OUT[extra] if type(extra) is str else extra, path, shared)
         elif tag == "object":
             self._walked = self._walked or set()
             for key in ("generator", "content", "attributes"):

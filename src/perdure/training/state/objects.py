@@ -43,6 +43,7 @@ ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 CONTAINERS = (Kind.MAPPING, Kind.SEQUENCE, Kind.SET)
 #: Where a module keeps what its state dict has under the plain attribute's name.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+FROZEN, TRAINED = "frozen", "trained"
 
 _VALUES = (*ATOMS, complex, range, frozenset, enum.Enum, PurePath, np.generic, np.dtype, torch.dtype, torch.device)
 _CODE = (
@@ -203,12 +204,15 @@ def sealed_state(value: Any) -> Any:
     return rng.get_state(value) if isinstance(value, rng.KINDS) else value.state_dict()
 
 
-def gradient_state(value: Any) -> dict[str, Any] | None:
+def gradient_state(value: Any) -> dict[str, Any] | str | None:
     """What a loop can change in a module or a tensor that a state dict leaves out."""
     if isinstance(value, torch.nn.Module):
         evaluating = [name for name, module in value.named_modules() if not module.training]
         return {"(eval mode)": evaluating} | _gradients(dict(value.named_parameters()))
-    return _gradients({"": value}) if isinstance(value, torch.Tensor) and value.is_leaf else None
+    if not isinstance(value, torch.Tensor) or not value.is_leaf:
+        return None
+    # A word in place of a table, since a state may have thousands of tensors without a gradient.
+    return _gradients({"": value}) if value.grad is not None else TRAINED if value.requires_grad else FROZEN
 
 
 def _gradients(parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
@@ -219,7 +223,10 @@ def _gradients(parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     }
 
 
-def set_gradient_state(target: Any, state: dict[str, Any]) -> None:
+def set_gradient_state(target: Any, state: dict[str, Any] | str) -> None:
+    if isinstance(state, str):
+        target.requires_grad_(state == TRAINED).grad = None
+        return
     parameters = {"": target}
     if isinstance(target, torch.nn.Module):
         parameters = dict(target.named_parameters())

@@ -9,7 +9,7 @@ import numpy as np
 from perdure.errors import BadInput
 from perdure.formatting import listing
 from perdure.training.state.capture import Capture, refuse_loader
-from perdure.training.state.codec import Packed, Unsaveable, join
+from perdure.training.state.codec import Packed, Unsaveable, join, without_collections
 from perdure.training.state.digest import missing_parts
 from perdure.training.state.graph import Ignored
 from perdure.training.state.origins import Origins
@@ -42,11 +42,13 @@ class TrackedState:
         #: A hash of each set in the last capture, by its path.
         self.sets: dict[str, int] = {}
 
+    @without_collections()
     def capture(self) -> Packed:
         capture = Capture(self.origins, self._modules, self.captured.tensors if self.captured else None)
         self.captured, self.left_out, self.sets = capture.take(self.objects), capture.left_out, capture.sets
         return self.captured
 
+    @without_collections()
     def restore(self, packed: Packed) -> list[str]:
         """Returns the paths of the parts that did not come back as they were saved."""
         pairs = [pair for pair in packed.tree["pairs"] if pair[0] in self.objects or pair[0] not in _OPTIONAL]
