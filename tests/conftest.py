@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from perdure.store import layout
+from perdure.store.exactness import Checked
+
 pytest.register_assert_rewrite("harness", "surface.recorded")
 
 import clusters  # noqa: E402
@@ -54,6 +57,15 @@ def project(tmp_path):
     project = Project(tmp_path / "project")
     yield project
     project.close()
+
+
+@pytest.fixture
+def no_alarm(tmp_path):
+    """No run of the test, or of a module's `learnt` campaign, is told that a resume would differ."""
+    yield
+    folders = [tmp_path, *tmp_path.parent.glob("learnt*")]
+    files = [file for folder in folders for file in folder.rglob(layout.EXACTNESS)]
+    assert [finding.text for file in files for finding in Checked.read(file).findings] == []
 
 
 @pytest.fixture(scope="session")

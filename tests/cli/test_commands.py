@@ -155,7 +155,7 @@ def test_init_never_overwrites_an_edit(project):
     assert 'Did you mean "digits"?' in project.cli("init", "digit", status=2).stderr
 
 
-def test_the_own_example_learns(project):
+def test_the_own_example_learns(project, no_alarm):
     project.cli("init", "own")
     (run,) = perdure.run_campaign(project.root / "own.toml", seeds=[0], set={"steps": 300, "lr": 0.01}, inline=True)
     assert run.results["val/accuracy"] > 0.9

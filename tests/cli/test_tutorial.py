@@ -13,7 +13,7 @@ import torch
 
 import perdure
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.usefixtures("no_alarm")]
 
 TEXT = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 

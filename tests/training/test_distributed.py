@@ -101,6 +101,22 @@ def test_what_one_rank_alone_does_is_the_runs_outcome(project, line, state, erro
     assert not torch.distributed.is_initialized()
 
 
+def test_what_another_rank_did_not_get_back_is_told(project):
+    source = """
+        class Forgetful(dict):
+            def state_dict(self): return {"count": self.pop("count", 0)}
+            def load_state_dict(self, state): pass
+        def train(run):
+            counter = Forgetful()
+            for step in run.steps(6, counter=counter):
+                counter["count"] = step * run.rank
+    """
+    project.function(source, "resources.processes = 2").inline(pause_after=3).resume("default")
+    run = project.done_inline()
+    assert run.warnings == ["the resume from step 3 did not bring back counter.count on rank 1 as it was saved"]
+    assert run.exactness == "differs"
+
+
 def test_another_number_of_processes_is_refused_and_nothing_is_lost(project, two):
     ranked(project).inline(pause_after=10).resume("default")
     (run,) = ranked(project, 3).inline()
