@@ -46,7 +46,8 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
         return policy + VALUE_WEIGHT * value
 
     state = {"model": model, "optimizer": optimizer, "update": update, "practice": practice, **trials.state}
-    for step in run.steps(plan.steps, snapshot=("optimizer",), **state):
+    # A search keeps the memory of its trees, and begins them anew at each call.
+    for step in run.steps(plan.steps, snapshot=("optimizer",), ignore="players.learner", **state):
         config, span, began, nodes = run.config, plan.at(step), time.perf_counter(), players.learner.nodes
         if step == 1:
             run.pin(UNTRAINED)

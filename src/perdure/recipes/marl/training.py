@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,7 +43,9 @@ def train(run: perdure.Run[Config]) -> dict[str, int]:
         update = perdure.Updater(optimizer, clip=MAX_GRADIENT_NORM)
         totals = {"env_steps": 0}
 
-        for step in run.steps(config.steps, model=actor, critic=critic, optimizer=optimizer, totals=totals):
+        state: dict[str, Any] = {"model": actor, "critic": critic, "optimizer": optimizer, "totals": totals}
+        # Each step resets the environments with seeds of its own, so they carry nothing.
+        for step in run.steps(config.steps, ignore="teams", **state):
             config = run.config
             factor = perdure.schedules.cosine(step, config.steps) if config.anneal else 1.0
             optimizer.param_groups[0]["lr"] = config.lr * factor
