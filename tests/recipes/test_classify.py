@@ -133,6 +133,21 @@ def test_a_data_set_is_decoded_once(tmp_path, monkeypatch):
     assert np.array_equal(load_data(config, 0, 2).train.images[:, 0], x)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda packed: packed[:-8] + bytes(4) + packed[-4:], "CRC check failed"),
+        (lambda packed: gzip.compress(gzip.decompress(packed) + bytes(36)), "more than its header says"),
+    ],
+)
+def test_a_damaged_idx_file_is_refused(tmp_path, spoil, said):
+    write_idx(tmp_path / "idx")
+    file = tmp_path / "idx" / "train-images-idx3-ubyte.gz"
+    file.write_bytes(spoil(file.read_bytes()))
+    with pytest.raises(perdure.BadInput, match=said):
+        load_data(classify.Config(data="mnist", data_dir=str(file.parent)), None, None)
+
+
 def test_cifar_is_read_from_its_archive(tmp_path):
     with tarfile.open(tmp_path / "cifar-10-binary.tar.gz", "w:gz") as archive:
         for label, name in enumerate(readers.CIFAR_BATCHES):

@@ -1,5 +1,7 @@
 """A run's images: decoded once into a cache, which all runs map into memory."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,13 +10,15 @@ import torch
 
 import perdure
 from perdure.recipes.caches import cache_folder, stamp_of
-from perdure.recipes.classify import readers, splits
+from perdure.recipes.classify import splits
 from perdure.recipes.classify.config import Config
+from perdure.recipes.classify.decoded import Decoded, Notice
 from perdure.recipes.classify.sources import DataSource, find_source
 from perdure.recipes.files import made_once
 
 #: Part of each cached folder's name. Raise it when a reader's output changes.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
+_NOTICES = "notices.json"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Data:
     val: Split
     test: Split | None
     classes: int
+    notices: Sequence[Notice]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -44,7 +49,7 @@ class Data:
 
 
 def load_data(config: Config, fold: int | None, folds: int | None) -> Data:
-    arrays = cached(find_source(config.data, config.data_dir, config.image_size))
+    arrays, notices = cached(find_source(config.data, config.data_dir, config.image_size))
     x, y = arrays["x"], arrays["y"]
     train, val = splits.split(y, fold, folds, config.val_fraction)
     test = Split(arrays["test_x"], arrays["test_y"], np.arange(len(arrays["test_y"]))) if "test_y" in arrays else None
@@ -56,14 +61,19 @@ def load_data(config: Config, fold: int | None, folds: int | None) -> Data:
         Split(x, y, splits.capped(val, y, config.val_size, "val_size")),
         test,
         classes,
+        notices,
     )
 
 
-def cached(source: DataSource) -> readers.Arrays:
+def cached(source: DataSource) -> Decoded:
     def store(folder: Path) -> None:
-        for name, array in source.read().items():
+        arrays, notices = source.read()
+        for name, array in arrays.items():
             np.save(folder / f"{name}.npy", np.ascontiguousarray(array))
+        (folder / _NOTICES).write_text(json.dumps(notices))
 
-    stamp = stamp_of(file for path in source.paths for file in (readers.image_files(path) if path.is_dir() else [path]))
-    folder = made_once(cache_folder("classify") / f"{source.name}-v{CACHE_VERSION}-{stamp}", store)
-    return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.glob("*.npy")}
+    folder = made_once(cache_folder("classify") / f"{source.name}-v{CACHE_VERSION}-{stamp_of(source.files())}", store)
+    return Decoded(
+        {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in folder.glob("*.npy")},
+        [Notice(*fields) for fields in json.loads((folder / _NOTICES).read_text())],
+    )

@@ -1,42 +1,47 @@
-"""Decoding image files into arrays. No reader unpickles anything."""
+"""Decoding files that hold a whole data set. No reader unpickles anything."""
 
 import gzip
+import itertools
 import math
 import tarfile
 import zipfile
 import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 import perdure
-from perdure.recipes.classify.splits import stratified_order
+from perdure.recipes.classify.decoded import Arrays, Decoded, Notice, within_limit
+from perdure.recipes.classify.splits import VALIDATION_NAMES, stratified_order
 
-#: `x` as samples x channels x height x width, and `y` as class numbers; `test_x` and `test_y` if there is a test split.
-Arrays = dict[str, np.ndarray]
-
-MAX_BYTES = 16 << 30
 CIFAR_BATCHES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_NPZ_NAMES = (("x_train", "y_train"), ("train_images", "train_labels"), ("x", "y"), ("images", "labels"))
+#: The names of an .npz file's images and labels.
+_NPZ_TRAIN = ("x_train", "y_train"), ("train_images", "train_labels")
+_NPZ_UNSPLIT = ("x", "y"), ("images", "labels")
+_NPZ_VALIDATION = tuple(
+    pair for name in VALIDATION_NAMES for pair in ((f"x_{name}", f"y_{name}"), (f"{name}_images", f"{name}_labels"))
+)
+_NPZ_TEST = ("x_test", "y_test"), ("test_images", "test_labels")
 _UNREADABLE = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
 
 
-def read_digits() -> Arrays:
+def read_digits() -> Decoded:
     """scikit-learn's copy has no test split, so a stratified fifth becomes one."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     x, y = np.rint(digits.images * (255 / 16)).astype(np.uint8)[:, None], digits.target
     test, rest = np.split(stratified_order(y), [len(y) // 5])
-    return {"x": x[rest], "y": y[rest], "test_x": x[test], "test_y": y[test]}
+    return Decoded({"x": x[rest], "y": y[rest], "test_x": x[test], "test_y": y[test]})
 
 
-def read_idx(paths: list[Path]) -> Arrays:
+def read_idx(paths: list[Path]) -> Decoded:
     x, y, test_x, test_y = map(_idx_array, paths)
     if (x.ndim, test_x.ndim, y.shape, test_y.shape) != (3, 3, x.shape[:1], test_x.shape[:1]):
         raise perdure.BadInput(f"The images and labels in {paths[0].parent} do not match. Fetch them again.")
-    return {"x": x[:, None], "y": y, "test_x": test_x[:, None], "test_y": test_y}
+    return Decoded({"x": x[:, None], "y": y, "test_x": test_x[:, None], "test_y": test_y})
 
 
 def _idx_array(path: Path) -> np.ndarray:
@@ -46,12 +51,15 @@ def _idx_array(path: Path) -> np.ndarray:
             if len(magic) < 4 or magic[:3] != b"\0\0\x08":
                 raise ValueError("it is not an IDX file of bytes")
             shape = np.frombuffer(file.read(4 * magic[3]), ">u4").tolist()
-            return np.frombuffer(file.read(_within_limit(math.prod(shape), path)), np.uint8).reshape(shape)
+            values = np.frombuffer(file.read(within_limit(math.prod(shape), path)), np.uint8).reshape(shape)
+            if file.read(1):  # Reading to the end also makes gzip check its checksum.
+                raise ValueError("it holds more than its header says")
+            return values
     except _UNREADABLE as error:
         raise perdure.BadInput(f"{path} cannot be read: {error}") from None
 
 
-def read_cifar(paths: list[Path]) -> Arrays:
+def read_cifar(paths: list[Path]) -> Decoded:
     """The binary version, as one archive or as its six files. A record is a label and then 3 x 32 x 32 bytes."""
     try:
         if len(paths) == 1:
@@ -65,45 +73,77 @@ def read_cifar(paths: list[Path]) -> Arrays:
         raise perdure.BadInput(f"{paths[0]} is not the binary version of CIFAR-10: {error}") from None
     train = np.concatenate(parts)
     shape = (-1, 3, 32, 32)
-    return {
-        "x": train[:, 1:].reshape(shape),
-        "y": train[:, 0],
-        "test_x": test[:, 1:].reshape(shape),
-        "test_y": test[:, 0],
-    }
+    x, test_x = train[:, 1:].reshape(shape), test[:, 1:].reshape(shape)
+    return Decoded({"x": x, "y": train[:, 0], "test_x": test_x, "test_y": test[:, 0]})
 
 
-def npz_keys(path: Path) -> list[tuple[str, str]]:
-    """The names of the images and the labels: for training, and then for testing if it has them."""
+class NpzKeys(NamedTuple):
+    #: Pairs of images and labels. The validation pair is among those for training.
+    train: list[tuple[str, str]]
+    test: list[tuple[str, str]]
+    unused: list[str]
+
+
+def npz_keys(path: Path) -> NpzKeys:
     try:
         with zipfile.ZipFile(path) as archive:
-            _within_limit(sum(member.file_size for member in archive.infolist()), path)
-            names = {name.removesuffix(".npy").lower(): name.removesuffix(".npy") for name in archive.namelist()}
+            within_limit(sum(member.file_size for member in archive.infolist()), path)
+            held = [name.removesuffix(".npy") for name in archive.namelist()]
     except (OSError, zipfile.BadZipFile):
         raise perdure.BadInput(f'"data" is "{path}", which is not an .npz file. Write it with numpy.savez') from None
-    train = [pair for pair in _NPZ_NAMES if set(pair) <= set(names)][:1]
+    names = {name.lower(): name for name in held}
+
+    def first(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        return [(names[x], names[y]) for x, y in pairs if x in names and y in names][:1]
+
+    # A plain "x" may already hold the validation images, which would then be on both sides of the split.
+    train = first(_NPZ_TRAIN) + first(_NPZ_VALIDATION) if first(_NPZ_TRAIN) else first(_NPZ_UNSPLIT)
     if not train:
-        raise perdure.BadInput(
-            f'{path} holds {", ".join(names.values())}, but needs "x" and "y", or "x_train" and "y_train"'
-        )
-    test = [pair for pair in (("x_test", "y_test"), ("test_images", "test_labels")) if set(pair) <= set(names)][:1]
-    return [(names[x], names[y]) for x, y in train + test]
+        raise perdure.BadInput(f'{path} holds {", ".join(held)}, but needs "x" and "y", or "x_train" and "y_train"')
+    test = first(_NPZ_TEST)
+    return NpzKeys(train, test, [name for name in held if not any(name in pair for pair in train + test)])
 
 
-def read_npz(path: Path) -> Arrays:
+def read_npz(path: Path) -> Decoded:
     keys = npz_keys(path)
     try:
         with np.load(path) as file:
-            splits = [_checked(file[x], file[y]) for x, y in keys]
-        if len({x.shape[1:] for x, _ in splits}) > 1:
-            raise ValueError("its training and test images differ in shape")
+            splits = {x: _checked(file[x], file[y]) for x, y in keys.train + keys.test}
+        _check_alike(splits)
     except _UNREADABLE as error:
         raise perdure.BadInput(f"{path} cannot be used: {error}.") from None
-    classes = np.unique(np.concatenate([y for _, y in splits]))
+    classes = np.unique(np.concatenate([y for _, y in splits.values()]))
     arrays: Arrays = {}
-    for prefix, (x, y) in zip(("", "test_"), splits, strict=False):
-        arrays |= {f"{prefix}x": x, f"{prefix}y": np.searchsorted(classes, y)}
-    return arrays
+    for prefix, pairs in (("", keys.train), ("test_", keys.test)):
+        if pairs:
+            images, labels = zip(*(splits[name] for name, _ in pairs), strict=True)
+            arrays |= {f"{prefix}x": _joined(images), f"{prefix}y": np.searchsorted(classes, np.concatenate(labels))}
+    notices = [
+        Notice(f"note: {name} joins {keys.train[0][0]}, and the validation split is drawn from both.")
+        for name, _ in keys.train[1:]
+    ]
+    return Decoded(
+        arrays, notices + Notice.counting("skipped_arrays", f"Arrays in {path.name} that are not used", keys.unused)
+    )
+
+
+def _check_alike(splits: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
+    for (name, (x, y)), (other, (other_x, other_y)) in itertools.permutations(splits.items(), 2):
+        if x.shape[1:] != other_x.shape[1:]:
+            raise ValueError(f"the images of {name} and {other} differ in shape")
+        if (y.dtype.kind in "SU") != (other_y.dtype.kind in "SU"):
+            raise ValueError(f"of {name} and {other}, one has names as labels and the other numbers")
+        if x.dtype == np.uint8 and other_x.dtype != np.uint8 and other_x.max() > 1:
+            raise ValueError(
+                f"{name} holds bytes, which become 0 to 1, but {other} holds another type, with values up to "
+                f"{other_x.max():g}. Save both with the same type"
+            )
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part / np.float32(255) if part.dtype == np.uint8 else part for part in parts]
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def _checked(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,72 +159,3 @@ def _checked(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if x.ndim == 3:
         return x[:, None], y
     return x.transpose(0, 3, 1, 2) if x.shape[3] <= 4 and x.shape[3] < x.shape[1] else x, y
-
-
-def split_folders(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The folders that hold class folders: for training, and for testing. Validation folders join training."""
-    inside = {path.name.lower(): path for path in _subfolders(folder)}
-    train = (
-        [inside[name] for name in ("train", "val", "valid", "validation") if name in inside]
-        if "train" in inside
-        else [folder]
-    )
-    if len(_subfolders(train[0])) < 2:
-        raise perdure.BadInput(f"{train[0]} should hold a folder of images for each class, and at least two classes")
-    return train, [inside["test"]] if "train" in inside and "test" in inside else []
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__")))
-
-
-def image_files(folder: Path) -> list[Path]:
-    """At any depth, without hidden files."""
-    own = sorted(p for p in folder.iterdir() if p.suffix.lower() in IMAGE_SUFFIXES and not p.name.startswith("."))
-    return own + [path for inner in _subfolders(folder) for path in image_files(inner)]
-
-
-def read_class_folders(folder: Path, size: int | None) -> Arrays:
-    train, test = split_folders(folder)
-    classes = [path.name for path in _subfolders(train[0])]
-    paths, labels = [], []
-    for parent in (*train, *test):
-        for inner in _subfolders(parent):
-            found = image_files(inner)
-            if inner.name not in classes or not found:
-                problem = f"is not a class in {train[0]}" if found else "holds no images"
-                raise perdure.BadInput(f"{inner} {problem}. Fix it, or move it away.")
-            paths += found
-            labels += [classes.index(inner.name)] * len(found)
-    x, y = _read_images(paths, size), np.array(labels)
-    count = sum(not (test and path.is_relative_to(test[0])) for path in paths)
-    return {"x": x[:count], "y": y[:count]} | ({"test_x": x[count:], "test_y": y[count:]} if count < len(y) else {})
-
-
-def _read_images(paths: list[Path], size: int | None) -> np.ndarray:
-    from PIL import Image, ImageOps
-
-    images: np.ndarray = np.empty(0, np.uint8)
-    for index, path in enumerate(paths):
-        try:
-            with Image.open(path) as opened:
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, and not scale them.
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGB")
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise perdure.BadInput(f"{path} cannot be read as an image ({error}). Fix it, or move it away.") from None
-        pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR) if size else image).transpose(2, 0, 1)
-        if index == 0:
-            _within_limit(len(paths) * pixels.size, path.parent.parent)
-            images = np.empty((len(paths), *pixels.shape), np.uint8)
-        if pixels.shape != images.shape[1:]:
-            raise perdure.BadInput(f'{path} and {paths[0]} differ in size. Set "image_size", such as image_size = 32.')
-        images[index] = pixels
-    return images[:, :1] if all((image == image[:1]).all() for image in images) else images
-
-
-def _within_limit(size: int, path: Path) -> int:
-    if size > MAX_BYTES:
-        raise perdure.BadInput(f"{path} decodes to over {MAX_BYTES >> 30} GiB, which is the limit. Use smaller images.")
-    return size

@@ -1,15 +1,17 @@
 """Where a data set's files are: named, downloaded, or the user's own."""
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import PIL
+
 import perdure
 from perdure.recipes.caches import cache_folder
-from perdure.recipes.classify import readers
-from perdure.recipes.classify.readers import Arrays
+from perdure.recipes.classify import folders, readers
+from perdure.recipes.classify.decoded import Decoded
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Published:
     url: str
     #: Each file's MD5, as its authors publish it.
     files: dict[str, str]
-    read: Callable[[list[Path]], Arrays]
+    read: Callable[[list[Path]], Decoded]
 
 
 PUBLISHED = {
@@ -54,9 +56,9 @@ INSTALLED = {"fashion": Path("/usr/share/datasets/fashion-mnist")}
 @dataclass(frozen=True)
 class DataSource:
     name: str
-    read: Callable[[], Arrays]
-    #: The local files or folders whose change makes a cached copy out of date.
-    paths: tuple[Path, ...] = ()
+    read: Callable[[], Decoded]
+    #: Lists the local files whose change makes a cached copy out of date.
+    files: Callable[[], Sequence[Path]] = tuple
 
 
 def find_source(data: str, data_dir: str | None, image_size: int | None) -> DataSource:
@@ -72,7 +74,7 @@ def find_source(data: str, data_dir: str | None, image_size: int | None) -> Data
                 f'"data_dir" is "{data_dir}", which is not a folder. Correct it, or leave it out to download'
             )
         elif (paths := _published_files(data, folder)) is not None:
-            source = DataSource(data, partial(PUBLISHED[data].read, paths), tuple(paths))
+            source = DataSource(data, partial(PUBLISHED[data].read, paths), paths.copy)
         elif (folder / "train").is_dir():
             return _class_folders(folder, image_size)
         else:
@@ -84,7 +86,7 @@ def find_source(data: str, data_dir: str | None, image_size: int | None) -> Data
         return _class_folders(path, image_size)
     elif path.is_file():
         readers.npz_keys(path)
-        source = DataSource("npz", partial(readers.read_npz, path), (path,))
+        source = DataSource("npz", partial(readers.read_npz, path), lambda: [path])
     else:
         near = difflib.get_close_matches(data, ["digits", *PUBLISHED], n=1)
         hint = f'Did you mean "{near[0]}"?' if near else "A path is relative to the campaign file"
@@ -97,8 +99,12 @@ def find_source(data: str, data_dir: str | None, image_size: int | None) -> Data
 
 
 def _class_folders(folder: Path, image_size: int | None) -> DataSource:
-    readers.split_folders(folder)
-    return DataSource(f"folders-{image_size}", partial(readers.read_class_folders, folder, image_size), (folder,))
+    folders.split_folders(folder)
+    # Pillow's version decides which formats are read, and how.
+    name = f"folders-{image_size}-pillow{PIL.__version__}"
+    return DataSource(
+        name, partial(folders.read_class_folders, folder, image_size), partial(folders.data_files, folder)
+    )
 
 
 def _published_files(data: str, folder: Path) -> list[Path] | None:

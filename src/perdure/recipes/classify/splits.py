@@ -4,6 +4,9 @@ import numpy as np
 
 import perdure
 
+#: What a data set may call its own validation split. That joins the training images, from which ours is drawn.
+VALIDATION_NAMES = "val", "valid", "validation"
+
 
 def _by_class(labels: np.ndarray) -> np.ndarray:
     """All indices, class after class, each class shuffled. `RandomState` is the stream that NumPy never changes."""

@@ -23,6 +23,9 @@ BEST = "best"
 
 def train(run: perdure.Run[Config]) -> dict[str, float]:
     data = load_data(run.config, run.fold, run.folds)
+    for notice in data.notices:
+        print(notice.text)
+    counts = {notice.result: notice.number for notice in data.notices if notice.result}
     model = build_model(run.config.model, data.shape, data.classes).to(run.device)
     standardise = model[0]
     assert isinstance(standardise, Standardise)
@@ -41,9 +44,9 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         return {"test/accuracy": tested.accuracy} | best
 
     try:
-        return {"val/accuracy": fit(run, model, data, best)} | scored()
+        return {"val/accuracy": fit(run, model, data, best)} | scored() | counts
     except perdure.Diverged as error:
-        raise perdure.Diverged(str(error), scored()) from error
+        raise perdure.Diverged(str(error), scored() | counts) from error
 
 
 def fit(run: perdure.Run[Config], model: nn.Module, data: Data, best: dict[str, float]) -> float:
