@@ -7,8 +7,8 @@ import pytest
 
 import perdure
 from perdure.recipes.nodules.froc import Froc, Reference
-from perdure.recipes.nodules.tables import PROBABILITY, read_points, read_scans
-from scans import DATA, needs
+from perdure.recipes.nodules.tables import DIAMETER, PROBABILITY, read_points, read_scans
+from scans import DATA, HEADER, needs
 from surface.recorded import assert_keys
 
 DEEPLUNG = DATA / "luna16" / "deeplung"
@@ -24,6 +24,36 @@ def test_a_published_detector_gets_its_published_score(project):
     assert 0.8 < scored["low"] < scored["cpm"] < scored["high"] < 0.88
     other_ids = f"--excluded={DEEPLUNG.parent / 'annotations_excluded.csv'}"
     assert "No id in" in project.cli("nodules", "froc", DEEPLUNG / "dpn26bs32.csv", *flags, other_ids, status=2).stderr
+
+
+def score_files(project, annotations, excluded, status, marks=1):
+    """Each list has the diameters of findings in one scan."""
+    for name, diameters in [("a.csv", annotations), ("e.csv", excluded)]:
+        project.write(name, HEADER + "".join(f"1,{50 * n},0,0,{size}\n" for n, size in enumerate(diameters)))
+    project.write("m.csv", HEADER.replace(DIAMETER, PROBABILITY) + "".join(f"1,0,0,0,{n}\n" for n in range(marks)))
+    project.write("s.csv", "1\n")
+    flags = "--annotations=a.csv", "--excluded=e.csv", "--scans=s.csv"
+    return project.cli("nodules", "froc", "m.csv", *flags, status=status)
+
+
+@pytest.mark.parametrize(
+    ("annotations", "excluded", "message"),
+    [
+        ([-1, -1, 3.4], [5, 8], "2 of its 3 rows have a negative diameter_mm. Is it swapped with e.csv?"),
+        ([-1, -1, 3.4], [], "a.csv looks like the list of excluded findings"),
+        ([5, 8], [5, 8], "a.csv and e.csv have the same rows"),
+    ],
+)
+def test_reference_files_that_are_mixed_up_are_refused(project, annotations, excluded, message):
+    refused = score_files(project, annotations, excluded, status=2)
+    assert (message in refused.stderr, refused.stdout) == (True, "")
+
+
+def test_nodules_without_a_diameter_and_marks_past_the_limit_are_counted(project):
+    assert score_files(project, [5, 8], [-1, -1, 3.4], status=0, marks=100).stderr == ""
+    notes = score_files(project, [5, 8, -1], [], status=0, marks=101).stderr
+    assert "count as 10 mm: 1." in notes
+    assert "only the top 100 marks count: 1" in notes
 
 
 def froc(marks, nodules=((0, 8),), irrelevant=(), scans="a"):

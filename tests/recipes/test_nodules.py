@@ -109,6 +109,12 @@ def cut(path, by=100):
     path.write_bytes(path.read_bytes()[:-by])
 
 
+def swap(one, other):
+    content = one.read_bytes()
+    one.write_bytes(other.read_bytes())
+    other.write_bytes(content)
+
+
 def add_line(path, line):
     path.write_text(f"{path.read_text()}{line}\n")
 
@@ -126,6 +132,7 @@ def add_line(path, line):
         (lambda data: add_line(data / "annotations.csv", "synthetic-0001,0,0,999,5"), "is outside"),
         (lambda data: add_line(data / "seriesuids.csv", "absent"), "absent, which is in no subset"),
         (lambda data: (data / "annotations_excluded.csv").write_text(f"{HEADER}1,0,0,0,-1"), "No id in annotations_ex"),
+        (lambda data: swap(data / "annotations.csv", data / "annotations_excluded.csv"), "Is it swapped with"),
         (lambda data: shutil.rmtree(data / "subset9"), "lacks LUNA16's folders subset9"),
     ],
 )
@@ -134,6 +141,14 @@ def test_faulty_data_is_named_before_training(phantoms, tmp_path, spoil, message
     spoil(data)
     with pytest.raises(perdure.BadInput, match=message):
         Config(data)
+
+
+@pytest.mark.parametrize("rescale", [lambda hu: (hu + 1200) / 1600, lambda hu: hu / hu.std(), lambda hu: hu + 1024])
+def test_a_volume_that_is_not_in_hounsfield_units_is_refused(phantoms, tmp_path, rescale):
+    values = read_volume(phantoms / "subset0/synthetic-0000.mhd").values.astype(np.float32)
+    sitk.WriteImage(sitk.GetImageFromArray(rescale(values)), tmp_path / "a.nii")
+    with pytest.raises(perdure.BadInput, match="Hounsfield units: its values are from"):
+        read_volume(tmp_path / "a.nii")
 
 
 @pytest.mark.parametrize(("name", "packed"), [("a.mha", False), ("a.mha", True), ("a.nii", False), ("a.nii.gz", True)])

@@ -70,8 +70,8 @@ def _surveyed(folder: Path, csvs: tuple[Path, ...], fingerprint: str) -> Collect
     listed, nodules = set(collection.reference.scans), collection.reference.nodules
     if not faults:
         faults += [f"subset{n} has no scans." for n in range(FOLDS) if n not in collection.subsets.values()]
-    if collection.reference.irrelevant_is_foreign:
-        faults.append(f"No id in {FILES[2]} is in {FILES[0]}.")
+    if mix_up := collection.reference.mix_up(*FILES):
+        faults.append(mix_up)
     faults += [f"{FILES[0]} lists {scan}, which is in no subset." for scan in sorted(listed - collection.paths.keys())]
     faults += [f"{path} is not listed in {FILES[0]}." for scan, path in collection.paths.items() if scan not in listed]
     faults += [

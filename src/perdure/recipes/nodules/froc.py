@@ -39,9 +39,25 @@ class Reference(NamedTuple):
         return cls.read(*(folder / name for name in FILES))
 
     @property
-    def irrelevant_is_foreign(self) -> bool:
-        """None of those findings is in a listed scan, as when their file has other ids. That would lower the score."""
-        return bool(self.irrelevant) and self.irrelevant.keys().isdisjoint(self.scans)
+    def unmeasured(self) -> int:
+        """How many nodules have no diameter."""
+        return sum(int((points[:, 3] < 0).sum()) for points in self.nodules.values())
+
+    def mix_up(self, scans: object, nodules: object, irrelevant: object) -> str | None:
+        """Why the three files, given by name, cannot be what they were given as. It would change the score."""
+        total = sum(map(len, self.nodules.values()))
+        # Each of LUNA16's nodules has a diameter, and 87% of its irrelevant findings have none.
+        if 2 * self.unmeasured > total:
+            return (
+                f"{nodules} looks like the list of excluded findings: {self.unmeasured:,} of its {total:,} rows have a "
+                f"negative {DIAMETER}. Is it swapped with {irrelevant}? If these are the nodules, give their "
+                f"diameters, or {_UNKNOWN_DIAMETER} where one is unknown."
+            )
+        if total and _rows(self.nodules) == _rows(self.irrelevant):
+            return f"{nodules} and {irrelevant} have the same rows. If nothing is excluded, give only a header."
+        if self.irrelevant and self.irrelevant.keys().isdisjoint(self.scans):
+            return f"No id in {irrelevant} is in {scans}. If that is right, give a file with only its header."
+        return None
 
     def save(self, folder: Path) -> None:
         """Only what concerns its scans."""
@@ -52,6 +68,10 @@ class Reference(NamedTuple):
 
 #: As LUNA16 names a reference's.
 FILES = "seriesuids.csv", "annotations.csv", "annotations_excluded.csv"
+
+
+def _rows(findings: Mapping[str, Points]) -> dict[str, list[list[float]]]:
+    return {scan: sorted(points.tolist()) for scan, points in findings.items()}
 
 
 def radii(findings: Points) -> Floats:

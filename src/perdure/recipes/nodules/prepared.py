@@ -16,7 +16,7 @@ from perdure.recipes.nodules.tables import NO_POINTS
 from perdure.recipes.nodules.volumes import read_volume
 
 #: Part of each cached folder's name. Raise it when what is prepared changes.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 _ABOUT = "scan.json"
 
 

@@ -11,7 +11,7 @@ import perdure
 from perdure.recipes import tools
 from perdure.recipes.files import write_whole
 from perdure.recipes.nodules import tables
-from perdure.recipes.nodules.froc import FOLDS, Froc, Reference, save_curves
+from perdure.recipes.nodules.froc import FOLDS, MAX_MARKS, Froc, Reference, save_curves
 from perdure.recipes.nodules.study import WEIGHTS, Pool, is_synthetic, pools_of
 
 app = tools.toolbox("The lung-nodule recipe's tools. They are for research, and not for clinical use.")
@@ -32,11 +32,18 @@ def froc(
 ) -> None:
     """Score marks by LUNA16's official rules."""
     reference = Reference.read(scans, annotations, excluded)
-    if reference.irrelevant_is_foreign:
-        raise perdure.BadInput(
-            f"No id in {excluded} is in {scans}. If that is right, give a file with only its header."
+    if mix_up := reference.mix_up(scans, annotations, excluded):
+        raise perdure.BadInput(mix_up)
+    points = tables.read_points(marks, tables.PROBABILITY)
+    scored = Froc(points, reference)
+    if reference.unmeasured:
+        print(
+            f"note: nodules with a negative diameter, which count as 10 mm: {reference.unmeasured:,}. "
+            "LUNA16 has none, so check that --annotations and --excluded are not swapped",
+            file=sys.stderr,
         )
-    scored = Froc(tables.read_points(marks, tables.PROBABILITY), reference)
+    if crowded := sum(len(some) > MAX_MARKS for some in points.values()):
+        print(f"note: scans of which only the top {MAX_MARKS} marks count: {crowded:,}", file=sys.stderr)
     if unlisted := reference.nodules.keys() - reference.scans:
         print(f"note: {len(unlisted):,} scans in {annotations} are not listed, and do not count", file=sys.stderr)
     if as_json:

@@ -22,6 +22,8 @@ sitk: Any = importlib.import_module("SimpleITK")
 
 SUFFIXES = ".mhd", ".mha", ".nii", ".nii.gz"
 MAX_VOXELS = 1 << 31
+#: Every scan of a lung has Hounsfield units below this. One that was rescaled, as to 0 to 1, would give blank slices.
+_AIR = -200
 
 
 class Grid(NamedTuple):
@@ -72,7 +74,13 @@ def read_volume(path: Path) -> Volume:
         image = sitk.DICOMOrient(reader.Execute(), "LPS")
     except RuntimeError as error:
         raise _unreadable(path, error) from None
-    return Volume(sitk.GetArrayFromImage(image), Grid.of(image))
+    values = sitk.GetArrayFromImage(image)
+    if not (values < _AIR).any():
+        raise perdure.BadInput(
+            f"{path} is not a chest CT in Hounsfield units: its values are from {np.nanmin(values):g} to "
+            f"{np.nanmax(values):g}, and air is near -1000. Give the scan as it was before it was rescaled."
+        )
+    return Volume(values, Grid.of(image))
 
 
 def _unreadable(path: Path, error: RuntimeError) -> perdure.BadInput:
