@@ -17,12 +17,14 @@ from perdure.recipes.ataxx.board import ACTIONS
 from perdure.recipes.ataxx.config import Config
 from perdure.recipes.ataxx.inputs import planes_of
 from perdure.recipes.ataxx.ladder import Opponent
+from perdure.recipes.ataxx.matches import openings, varied_openings
 from perdure.recipes.ataxx.network import Network, Shape
-from perdure.recipes.ataxx.notation import START, legal_moves, parse_fen
+from perdure.recipes.ataxx.notation import START, fen_of, legal_moves, parse_fen
 from perdure.recipes.ataxx.plan import StepPlan
 from perdure.recipes.ataxx.practice import Practice
 from perdure.recipes.ataxx.replay import Batch
 from perdure.recipes.ataxx.roster import seat_learner
+from perdure.recipes.ataxx.states import Ataxx
 from perdure.recipes.ataxx.trained import load_network
 from perdure.recipes.ataxx.uai import UaiEngine
 from perdure.recipes.selfplay import League
@@ -231,12 +233,30 @@ def test_without_a_warm_up_the_last_iteration_still_has_its_trial():
     [
         ({"starts": ["7/7 x"]}, "2 ranks, not 7"),
         ({"starts": ["7/7/7/7/7/7/x6 x"]}, "is over"),
+        ({"starts": [SMALL] * 20_001}, "20,?000"),
         ({"levels": ["hrad"]}, "hard"),
     ],
 )
 def test_settings_that_cannot_train_are_refused_beforehand(project, config, message):
     with pytest.raises(perdure.BadInput, match=message):
         trained(project, **config)
+
+
+def book(size):
+    """Different positions, each six random plies from the start."""
+    states = varied_openings(Ataxx(), [START], 6, 0, 2 * size)
+    return list(dict.fromkeys(map(fen_of, states)))[:size]
+
+
+def test_it_trains_from_an_opening_book_of_10_000(project):
+    starts = book(10_000)
+    run = trained(project, **BRIEF | {"starts": starts, "max_ply": 10, "opening_plies": 0, "val_fraction": 0})
+    assert (len(set(run.config["starts"])), run.results["best"] != "untrained") == (10_000, True)
+    assert list(map(fen_of, openings(Ataxx(), starts, 0, np.arange(10_000)))) == starts
+
+
+def test_a_step_parses_only_the_starts_that_it_draws():
+    assert fen_of(openings(Ataxx(), ["not read", START], 0, np.array([1, 3]))[1]) == fen_of(parse_fen(START))
 
 
 def test_duel_plays_snapshots_and_levels(learnt):

@@ -1,5 +1,6 @@
 """The recipe's settings. The defaults suit a CPU."""
 
+import functools
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -14,6 +15,7 @@ from perdure.recipes.extras import require
 from perdure.recipes.fields import Count, Precision, Share
 
 MAX_TRIALS = 1000
+MAX_STARTS = 20_000
 
 Games = Annotated[int, Field(ge=1, le=16_384)]
 Simulations = Annotated[int, Field(ge=1, le=100_000)]
@@ -30,7 +32,7 @@ class Config:
     feed_forward: Annotated[int, Field(ge=1, le=16_384)] = 512
 
     #: Every game begins at one of these, and then has `opening_plies` random clones.
-    starts: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] = (START,)
+    starts: Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_STARTS)] = (START,)
     opening_plies: Annotated[int, Field(ge=0, le=100)] = 6
     max_ply: Annotated[int, Field(ge=1, le=LONGEST)] = 400
     threefold: bool = True
@@ -88,9 +90,7 @@ class Config:
             raise ValueError(f"a run may have {MAX_TRIALS:,} evaluations: raise evaluate_every")
         if self.buffer < self.batch_size:
             raise ValueError(f"buffer ({self.buffer:,}) must hold at least batch_size ({self.batch_size:,}) positions")
-        for fen in self.starts:
-            if not Ataxx().moves(parse_fen(fen)[None]).counts[0]:
-                raise ValueError(f'"starts" has a game that is over: {fen}')
+        _check_starts(tuple(self.starts))
         if self.onnx:
             require("ataxx", "onnxruntime", "onnxscript")
 
@@ -99,3 +99,11 @@ class Config:
 
     def game(self) -> Ataxx:
         return Ataxx(self.max_ply, self.threefold)
+
+
+@functools.lru_cache(8)
+def _check_starts(starts: tuple[str, ...]) -> None:
+    """Cached, because each point of a grid and each steer makes a new config with the same opening book."""
+    for fen in starts:
+        if not Ataxx().moves(parse_fen(fen)[None]).counts[0]:
+            raise ValueError(f'"starts" has a game that is over: {fen}')

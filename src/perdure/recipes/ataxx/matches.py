@@ -32,7 +32,9 @@ def openings(game: Ataxx, starts: Sequence[str], plies: int, keys: Integers, *, 
 
     Without `jumps` they are clones wherever there is one: random jumps so early often lose the game outright.
     """
-    states: Integers = np.stack([parse_fen(fen) for fen in starts])[keys % len(starts)]
+    drawn = (keys % len(starts)).tolist()
+    parsed = {number: parse_fen(starts[number]) for number in set(drawn)}  # A whole book would take most of a step.
+    states: Integers = np.stack([parsed[number] for number in drawn])
     rows = np.arange(len(keys))
     for ply in range(plies):
         moves, counts, _ = game.moves(states)
