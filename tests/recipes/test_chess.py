@@ -232,6 +232,20 @@ def test_a_move_that_cannot_be_played_is_named(learnt, moves, message):
         Player(learnt.only(), "last", None).predict(moves.split(), 5)
 
 
+def test_after_a_run_with_set_the_tools_give_the_name_that_works(project):
+    campaign(project).inline(set={"steps": 2})
+    for command in (("chess", "predict"), ("chess", "sample"), ("ataxx", "play"), ("ataxx", "export")):
+        said = project.cli(*command, "c.toml", "default", status=2).stderr
+        assert "named after its values from --set" in said
+        assert said.split()[-1] == "steps=2"
+    assert len(project.cli("chess", "predict", "c.toml", "steps=2", "--top", 3).stdout.splitlines()) == 3
+
+    project.write("c.toml", "seeds = [0, 1]\n" + project.file.read_text())
+    project.inline(seeds=[1])
+    said = project.cli("chess", "predict", "c.toml", "default", status=2).stderr
+    assert (said.startswith('There is no run "default"'), "begun: seed=1 or steps=2" in said) == (True, True)
+
+
 def test_a_sampled_game_is_legal_up_to_its_length(learnt):
     flags = "--games", 100, "--temperature", 0.5, "--json"
     lines = learnt.cli("chess", "sample", "c.toml", learnt.only().id, *flags).stdout.splitlines()

@@ -1,6 +1,7 @@
 """What the recipes' command-line tools share."""
 
 import dataclasses
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import perdure
+
+_LISTED = 10
 
 Campaign = Annotated[Path, typer.Argument(metavar="CAMPAIGN", help="The campaign file, or its folder of runs.")]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's name or id, or a unique prefix of one.")]
@@ -37,10 +40,30 @@ def check_unused(force: bool, *paths: Path) -> None:
 
 def open_run(campaign: Path, run: str, dir: Path | None, config: Any) -> "perdure.RunRecord":
     """A run whose settings are those of the dataclass `config`."""
-    record = perdure.load(campaign, dir=dir)[run]
+    loaded = perdure.load(campaign, dir=dir)
+    try:
+        record = loaded[run]
+    except perdure.BadInput:
+        # The docs' commands say "default", which is the name of a campaign's run only while nothing else names it.
+        if any(other.experiment == run and not other.name.startswith(run) for other in loaded):
+            raise perdure.BadInput(f'There is no run "{run}". {_what_to_do(campaign, dir)}') from None
+        raise
+    if record.folder is None:
+        raise perdure.BadInput(f"{record.name} has not begun, so it has no weights. {_what_to_do(campaign, dir)}")
     fields = {field.name for field in dataclasses.fields(config)}
     if len(fields - record.config.keys()) > len(fields) / 3:  # An older run lacks those that were added since.
         raise perdure.BadInput(f"{record.name} was not trained by the {config.__module__.split('.')[2]} recipe.")
     if record.state != "done" and record.checkpoints:
         print(f"note: the run is {record.state}, so this is as of its newest checkpoint", file=sys.stderr)
     return record
+
+
+def _what_to_do(campaign: Path, dir: Path | None) -> str:
+    names = [shlex.quote(run.name) for run in perdure.load(campaign, dir=dir, all=True) if run.folder is not None]
+    if not names:
+        return "No run has begun yet. Train one with perdure run first."
+    more = f", or one of {len(names) - _LISTED:,} more from perdure status --all" if len(names) > _LISTED else ""
+    return (
+        "A run is named after its values from --set and [grid]. "
+        f"Give the name of one that has begun: {' or '.join(names[:_LISTED])}{more}"
+    )
