@@ -22,8 +22,9 @@ from perdure.engines.engine import Engine
 from perdure.engines.forkserver import ServerSetup
 from perdure.engines.local import local_engine
 from perdure.errors import BadInput
+from perdure.external.configs import plain_values
 from perdure.external.jobs import ExternalJob, ExternalWindow, Found
-from perdure.external.status import QueueStatus
+from perdure.external.status import QueueStatus, check_replaceable
 from perdure.formatting import counted, listing
 from perdure.results.stale import OnStale, evaluation_is_stale, refresh_evaluation
 from perdure.results.windows import episodes_line, window_table
@@ -68,8 +69,6 @@ def evaluate_external(found: Found, evaluation: Evaluation, options: EvalOptions
     _check(evaluation, options, output)
     sources = {job.name: _source(job, output, evaluation, options.cuda) for job in found.jobs}
     with Progress(bars=True) as progress, DriverSignals() as signals:
-        if found.unused:
-            progress.say(f"note: no stage has these recovered jobs, so they are left out: {listing(found.unused)}")
         slots = _slots(options, progress)
         engine = local_engine(ServerSetup(str(root), evaluation.function, []), 1, progress.say, signals.check)
         with contextlib.closing(engine):
@@ -80,11 +79,12 @@ def evaluate_external(found: Found, evaluation: Evaluation, options: EvalOptions
             queue_status = QueueStatus(output.path / "status.json", sources, evaluation, found.unfinished, code)
             errors = _drive(sources, evaluation, options, slots, engine, queue_status, progress, signals)
         windows = {name: source.read() for name, source in sources.items()}
+        errors |= {job.name: job.problem for job in found.jobs if job.problem}
         queue_status.finish(windows, errors)
         if signals.number is not None and any(window.todo for window in windows.values()):
             progress.say(f"{episodes_line(windows.values())}. Run the same command to go on.")
             signals.check()
-        _report(windows, errors, found.unfinished, code, output, progress)
+        _report(windows, errors, found, code, output, progress)
     missing = bool(found.unfinished) or any(window.missing for window in windows.values())
     return Shortfall(
         failed=bool(errors) or not windows or any(window.todo for window in windows.values()), missing=missing
@@ -101,15 +101,25 @@ def _check(evaluation: Evaluation, options: EvalOptions, output: CampaignFolder)
     for script in (evaluation.command or [])[1:2]:
         if script.endswith((".py", ".sh")) and not os.path.exists(script):
             raise BadInput(f"--command names {script}, which is not there.")
-    with contextlib.suppress(OSError), (output.path / "status.json").open("rb") as file:
-        if b'"planned_units"' not in file.read(4096):
-            raise BadInput(f"{file.name} is another program's, and would be overwritten. Use another --output-dir.")
+    check_replaceable(output.path / "status.json")
+    if options.guard_status and options.guard_status.resolve() == (output.path / "status.json").resolve():
+        raise BadInput(f"--status-file is the guard's own file, and {options.guard_status} is taken by the results.")
 
 
 def _source(job: ExternalJob, output: CampaignFolder, evaluation: Evaluation, cuda: bool) -> ExternalWindow:
-    config = yamlfile.load_plain(job.config_file) if job.config_file else None
+    config = None if job.config is None else plain_values(job.config)
     task = output.named(job.name, text_digest(canonical(job.name).encode())[:ID_LENGTH])
     return ExternalWindow(job, task.evaluation(evaluation.hashed(config, cuda)), evaluation.episodes)
+
+
+def _config_file(source: ExternalWindow) -> str | None:
+    """A copy, so that the evaluator gets what its scores are filed under even if the job's YAML is edited meanwhile."""
+    if source.job.config is None:
+        return None
+    path = (source.folder.path.parent.parent / f"config-{source.folder.path.name}.yaml").absolute()
+    files.make_folder(path.parent)
+    files.write_file(path, [yamlfile.dump(source.job.config)], durable=False)
+    return str(path)
 
 
 def _slots(options: EvalOptions, progress: Progress) -> list[list[str]]:
@@ -148,7 +158,7 @@ def _drive(
     tasks: list[Task] = []
     for name, source in sources.items():
         if before[name].todo:
-            own = {"evaluation": evaluation, "config_file": source.job.config_file and str(source.job.config_file)}
+            own = {"evaluation": evaluation, "config_file": _config_file(source)}
             tasks.append(EvalTask(name, name, source.folder, source.read, shared | own))
     progress.say(f"{counted(len(sources), 'run')}. {episodes_line(before.values())}")
     progress.begin(len(sources), len(sources) - len(tasks))
@@ -173,7 +183,7 @@ def _drive(
 def _report(
     windows: Mapping[str, Window],
     errors: Mapping[str, str],
-    unfinished: Mapping[str, str],
+    found: Found,
     code: CurrentCode,
     output: CampaignFolder,
     progress: Progress,
@@ -183,7 +193,9 @@ def _report(
     for name, error in list(errors.items())[:MAX_LISTED]:
         logs = "".join(f"\n  {attempt / layout.LOG}" for attempt in windows[name].folder.attempts()[-1:])
         progress.say(f"\n{name} failed: {error}{logs}")
-    if unfinished:
+    for job in [job for job in found.jobs if job.empty][:MAX_LISTED]:
+        progress.say(f"\nThe whole window of {job.name} is missing: {job.empty}")
+    if unfinished := found.unfinished:
         progress.say(f"\nNot finished, and so not evaluated: {listing(f'{n} ({s})' for n, s in unfinished.items())}")
     if stale:
         progress.say(

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from perdure.config.identity import content_digest
+from perdure.config.values import Values
 from perdure.store.evaluations import Score, Window, read_scores, stamp_of, tally
 from perdure.store.layout import RunFolder, WindowFile
 
@@ -16,9 +17,14 @@ class ExternalJob:
     planned: list[int]
     #: Absolute paths, for those of the planned steps that exist.
     checkpoints: dict[int, Path]
-    config_file: Path | None = None
+    #: Its YAML, as plain data.
+    config: Values | None = None
     #: For the status file.
     about: dict[str, str] = field(default_factory=dict)
+    #: Why it has no checkpoint at all. Its whole window is then missing.
+    empty: str | None = None
+    #: Why not even its window is known. Its task then fails.
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -26,8 +32,6 @@ class Found:
     jobs: list[ExternalJob]
     #: The state of each job that did not finish, by its name.
     unfinished: dict[str, str] = field(default_factory=dict)
-    #: Recovered jobs that replace none.
-    unused: list[str] = field(default_factory=list)
 
 
 class ExternalWindow:
@@ -43,6 +47,7 @@ class ExternalWindow:
             folder=self.folder,
             episodes=self._episodes,
             planned=self.job.planned,
+            problem=self.job.problem,
             saved={step: WindowFile(path, step, None) for step, path in paths.items()},
             **tally(filter(self._still_holds, read_scores(self.folder))),
         )

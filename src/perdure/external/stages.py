@@ -1,13 +1,14 @@
 """The stage layout: a queue script's folder, whose status.json names each job's config and folder."""
 
 import json
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from perdure.config import yamlfile
 from perdure.config.window import check_size, window_steps
 from perdure.errors import BadInput
+from perdure.external.configs import load_config
 from perdure.external.jobs import MAX_JOBS, ExternalJob, Found
 from perdure.formatting import listing
 from perdure.store import files
@@ -33,13 +34,18 @@ def find_in_stages(
     if len(dict(folders)) < len(folders):
         raise BadInput("Two stages have one name. Give each --stage a name of its own.")
     entries = {(stage, job): entry for stage, folder in folders for job, entry in _read_status(folder).items()}
-    unused = []
     for stage, folder in _named("--recovery-stage", recoveries):
+        # A recovery that has a stage's name belongs to that stage. Any other goes by the job's name alone.
+        candidates = [stage] if stage in dict(folders) else list(dict.fromkeys(owner for owner, _ in entries))
         for job, entry in _read_status(folder).items():
-            if entry.state == COMPLETED and (key := _replaced(entries, stage in dict(folders), stage, job)):
-                entries[key] = _Entry(entry.status_file, entry.state, entry.details, recovered=True)
-            elif entry.state == COMPLETED:
-                unused.append(f"{stage}/{job}")
+            owners = [owner for owner in candidates if (owner, job) in entries]
+            if entry.state == COMPLETED and len(owners) > 1:
+                raise BadInput(
+                    f'--recovery-stage {stage} has "{job}", and so do the stages {listing(owners)}. '
+                    "Give it the name of the stage that it recovers."
+                )
+            if entry.state == COMPLETED or not owners:
+                entries[owners[0] if owners else stage, job] = replace(entry, recovered=True)
     try:
         wanted = re.compile(job_pattern or "")
     except re.error as error:
@@ -48,11 +54,10 @@ def find_in_stages(
     if not chosen:
         what = f"--job-pattern {job_pattern} matches no job" if entries else f"{folders[0][1]}/status.json has no job"
         raise BadInput(f"{what}. The jobs: {listing(job for _, job in entries)}.")
-    return Found(
-        [_job(*key, entry, fraction, every) for key, entry in chosen.items() if entry.state == COMPLETED],
-        {"/".join(key): entry.state for key, entry in chosen.items() if entry.state != COMPLETED},
-        unused,
-    )
+    jobs = [_job(*key, entry, fraction, every) for key, entry in chosen.items() if entry.state == COMPLETED]
+    if jobs and all(job.problem or job.empty for job in jobs):
+        raise BadInput(f"{jobs[0].problem or jobs[0].empty} No completed job can be evaluated.")
+    return Found(jobs, {"/".join(key): entry.state for key, entry in chosen.items() if entry.state != COMPLETED})
 
 
 def _named(flag: str, values: list[str]) -> list[tuple[str, Path]]:
@@ -61,17 +66,6 @@ def _named(flag: str, values: list[str]) -> list[tuple[str, Path]]:
         if not name or not path:
             raise BadInput(f'{flag} takes NAME=PATH, not "{value}".')
     return [(name, Path(path).expanduser()) for name, _, path in parts]
-
-
-def _replaced(entries: dict[tuple[str, str], _Entry], known: bool, stage: str, job: str) -> tuple[str, str] | None:
-    """A recovery that has a stage's name belongs to that stage. Any other goes by the job's name alone."""
-    owners = [key for key in entries if key[1] == job and (key[0] == stage or not known)]
-    if len(owners) > 1:
-        raise BadInput(
-            f'--recovery-stage {stage} has "{job}", and so do the stages {listing(name for name, _ in owners)}. '
-            "Give it the name of the stage that it recovers."
-        )
-    return owners[0] if owners else None
 
 
 def _read_status(folder: Path) -> dict[str, _Entry]:
@@ -98,23 +92,45 @@ def _path(job: str, entry: _Entry, key: str) -> Path:
     if not isinstance(given, str) or not given or "\0" in given:
         raise BadInput(f'{entry.status_file}: the job "{job}" has no "{key}" path.')
     for path in (entry.status_file.parent / Path(given).expanduser(), Path(given)):
-        if path.exists():
+        if os.path.exists(path):
             return path.absolute()
     raise BadInput(f'{entry.status_file}: the job "{job}" has the "{key}" {given}, which is not there.')
 
 
 def _job(stage: str, job: str, entry: _Entry, fraction: float, every: int | None) -> ExternalJob:
-    config_file, run_dir = _path(job, entry, "config"), _path(job, entry, "run_dir")
-    total = yamlfile.load(config_file).get("max_train_episodes")
+    """What is wrong with one job is kept with it, so that the others are still evaluated."""
+    name, about = f"{stage}/{job}", {"stage": stage, "job": job}
+    if entry.recovered:
+        about["recovered_from"] = str(entry.status_file.parent.absolute())
+    try:
+        config_file = _path(job, entry, "config")
+        about["config"], config = str(config_file), load_config(config_file)
+        total = _total(config_file, config.get("max_train_episodes"))
+    except BadInput as error:
+        return ExternalJob(name, [], {}, about=about, problem=str(error))
+    planned = list(check_size(window_steps(total, fraction, every or 1)))
+    try:
+        run_dir = _path(job, entry, "run_dir")
+        about["run_dir"] = str(run_dir)
+        found = _checkpoints(job, run_dir / "models", total)
+    except BadInput as error:
+        return ExternalJob(name, planned, {}, config, about, empty=str(error))
+    return ExternalJob(name, planned, {step: found[step] for step in planned if step in found}, config, about)
+
+
+def _total(config_file: Path, total: object) -> int:
     if isinstance(total, bool) or not isinstance(total, int | float) or not 1 <= total < 1e18 or total % 1:
         raise BadInput(f'{config_file}: "max_train_episodes" should be a whole number from 1, not {total!r:.80}.')
-    models = run_dir / "models"
-    names = sorted(name for name in files.names_in(models) if (models / name).exists()) if models.is_dir() else []
+    return int(total)
+
+
+def _checkpoints(job: str, models: Path, total: int) -> dict[int, Path]:
+    try:
+        names = sorted(name for name in files.names_in(models) if (models / name).exists()) if models.is_dir() else []
+    except OSError as error:
+        raise BadInput(f'{models}, of the job "{job}", cannot be read: {error.strerror}.') from None
     found = {int(match[1]): models / match[0] for match in map(_CHECKPOINT.fullmatch, names) if match}
-    found |= {int(total): models / "actor.pt"} if "actor.pt" in names else {}
+    found |= {total: models / "actor.pt"} if "actor.pt" in names else {}
     if not found:
         raise BadInput(f'{models}, of the job "{job}", has no actor.pt and no actor_ep*.pt.')
-    planned = list(check_size(window_steps(int(total), fraction, every or 1)))
-    about = {"stage": stage, "job": job, "config": str(config_file), "run_dir": str(run_dir)}
-    about |= {"recovered_from": str(entry.status_file.parent.absolute())} if entry.recovered else {}
-    return ExternalJob(f"{stage}/{job}", planned, {s: found[s] for s in planned if s in found}, config_file, about)
+    return found

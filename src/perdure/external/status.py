@@ -1,6 +1,7 @@
-"""The status.json that queue scripts read. It is a view of the output folder, and is never read back."""
+"""The status.json that queue scripts read. It is a view of the output folder, and no result is read back from it."""
 
 import contextlib
+import json
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -9,7 +10,10 @@ from typing import Any
 
 from perdure.config.fingerprints import CurrentCode
 from perdure.config.window import Evaluation
+from perdure.errors import BadInput
+from perdure.external.attempts import process_fields, summary_of, timestamp
 from perdure.external.jobs import ExternalWindow
+from perdure.external.stages import MAX_STATUS_BYTES
 from perdure.results.stale import evaluation_is_stale
 from perdure.store import files, layout
 from perdure.store.evaluations import Window
@@ -17,6 +21,32 @@ from perdure.store.evaluations import Window
 STATES = ("pending", "running", "completed", "failed")
 #: Writing it may take at most this share of the driver's time, however many tasks there are.
 TIME_SHARE = 0.05
+#: It comes first, so that a file that was cut short still has it.
+SIGNATURE = {"written_by": "perdure"}
+
+
+def check_replaceable(path: Path) -> None:
+    """Another queue's file has many of the same keys, and may be the only record of its results."""
+    try:
+        if not path.exists() or (path.is_file() and _is_ours(path)):
+            return
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}. Use another --output-dir.") from None
+    raise BadInput(f"{path} is another program's, and would be overwritten. Move it, or use another --output-dir.")
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        content = file.read(MAX_STATUS_BYTES)
+    if content.startswith(json.dumps(SIGNATURE).encode()[:-1]) or not content.strip(b"\0"):  # As a power cut leaves it.
+        return True
+    try:
+        status = json.loads(content)
+    except (ValueError, RecursionError):
+        return False
+    # Version 0.1 wrote no signature.
+    evaluation = status.get("evaluation") if isinstance(status, dict) and "unfinished_jobs" in status else None
+    return isinstance(evaluation, dict) and {"function", "command", "window", "every"} <= evaluation.keys()
 
 
 class QueueStatus:
@@ -31,7 +61,11 @@ class QueueStatus:
         self._path = path
         self._sources = sources
         self._code = code
-        self._about = {"unfinished_jobs": unfinished, "evaluation": vars(evaluation)}
+        self._about = {
+            "created_at": timestamp(time.time()),
+            "unfinished_jobs": unfinished,
+            "evaluation": vars(evaluation),
+        }
         self._tasks = {key: self._task(key, source.read(), "pending") for key, source in sources.items()}
         self._active: set[str] = set()
         self._due = 0.0
@@ -45,7 +79,7 @@ class QueueStatus:
                 self._tasks[key]["completed_units"] = max(self._tasks[key]["completed_units"], active.get(key, 0))
             self._active = set(active)
             with contextlib.suppress(OSError):  # A full disk is the driver's to wait for.
-                self._write("running", durable=False)
+                self._write("running")
             self._due = began + max(1.0, (time.monotonic() - began) / TIME_SHARE)
 
     def finish(self, windows: Mapping[str, Window], errors: Mapping[str, str]) -> None:
@@ -53,15 +87,21 @@ class QueueStatus:
         for key, error in errors.items():
             self._tasks[key] |= {"state": "failed", "error": error}
         whole = all(task["state"] == "completed" for task in self._tasks.values())
-        self._write("completed" if whole else "partial_failure", durable=True)
+        self._write("completed" if whole else "partial_failure")
 
     def _task(self, key: str, window: Window, state: str | None) -> dict[str, Any]:
-        """`state` is what the driver knows of a task that has work left. Without it, the files decide."""
-        found, error = (state, None) if state and window.todo else window.state()
-        accounts, attempts = window.accounts(), window.folder.attempts()
-        return self._sources[key].job.about | {
+        """`state` is what the driver knows of the task. Without it, the files decide."""
+        # One that has all its scores is still running until its evaluator has exited.
+        found, error = (state, None) if state == "running" or (state and window.todo) else window.state()
+        job, accounts, attempts = self._sources[key].job, window.accounts(), window.folder.attempts()
+        summary = None if found in ("pending", "running") else summary_of(window)
+        return {
+            "stage": None,
+            "job_name": job.about.get("job", job.name),
+            **job.about,
             "state": "completed" if found in ("done", "partial") else found,
             "error": error,
+            **process_fields(window, found),
             "stale": evaluation_is_stale(window, self._code),
             "planned_units": accounts["planned"],
             "submitted_units": accounts["available"],
@@ -72,11 +112,15 @@ class QueueStatus:
             "metrics": {f"{name}_{k}": v for name, figures in window.metrics().items() for k, v in figures.items()},
             "sparse": window.sparse(),
             "log": str(attempts[-1] / layout.LOG) if attempts else None,
+            "summary_path": summary and str(summary.absolute()),
         }
 
-    def _write(self, state: str, *, durable: bool) -> None:
+    def _write(self, state: str) -> None:
         tasks, counts = self._tasks, Counter(task["state"] for task in self._tasks.values())
         units = [f"{name}_units" for name in ("planned", "submitted", "completed", "missing")]
-        status: dict[str, Any] = {"state": state, "counts": {name: counts[name] for name in STATES}}
-        status |= {name: sum(task[name] for task in tasks.values()) for name in units} | self._about
-        files.write_json(self._path, status | {"tasks": tasks}, durable=durable)
+        now, ended = timestamp(time.time()), state != "running"
+        status: dict[str, Any] = SIGNATURE | {"state": state}
+        status["counts"] = {name: counts[name] for name in STATES}
+        status |= {name: sum(task[name] for task in tasks.values()) for name in units}
+        status |= {"updated_at": now, "finished_at": now if ended else None} | self._about
+        files.write_json(self._path, status | {"tasks": tasks}, durable=ended)
