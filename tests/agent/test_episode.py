@@ -10,7 +10,7 @@ import pytest
 import perdure
 from perdure.agent import scoring
 from perdure.agent.baselines import acting
-from perdure.agent.episode import SETTINGS, Episode
+from perdure.agent.episode import DEFAULTS, SETTINGS, Episode
 from perdure.agent.tasks import TASKS, task_named
 from perdure.agent.training import Setup
 from perdure.config.schema import ConfigType
@@ -34,6 +34,7 @@ def begin(tmp_path):
 
 def test_the_tools_take_what_the_recipe_does():
     assert ConfigType(classify.Config).steerable() == SETTINGS
+    assert {name: getattr(classify.Config(), name) for name in SETTINGS} == DEFAULTS
 
 
 def test_an_episode_is_a_run_that_can_be_inspected_and_replayed(begin):
@@ -120,7 +121,7 @@ def test_divergence_costs_reward_and_ends_training_but_keeps_the_best_weights(be
     [
         ("run_epochs", {"num_epochs": -3}, "an integer from 1 up to 20"),
         ("run_epochs", {"num_epochs": 21}, "an integer from 1 up to 20"),
-        ("run_epochs", {}, "needs num_epochs"),
+        ("adjust_learning_rate", {}, "needs new_lr"),
         ("adjust_learning_rate", {"new_lr": float("nan")}, "a number from 0 up to 100"),
         ("configure_training", {"dropout": 0.1, "optimizer": "lion"}, "one of adam, adamw, sgd"),
         ("configure_training", {"epochs": 999}, 'has no argument "epochs"'),
@@ -144,13 +145,70 @@ def test_a_long_action_says_how_to_wait_and_pays_its_reward_once(begin):
     episode, _ = begin(patience=0.05)
     answer = episode.call("run_epochs", {"num_epochs": 2})
     assert (answer["pending"], "Call get_training_status" in answer["message"]) == (True, True)
-    with pytest.raises(perdure.BadInput, match="still under way"):
-        episode.call("submit_model", {})
     while answer.get("pending"):
         assert answer["reward"] == 0
         answer = episode.call("get_training_status", {})
     assert (answer["current_epoch"], answer["remaining_actions"], answer["reward"] > 0) == (2, 14, True)
     assert episode.call("get_training_status", {})["reward"] == 0
+
+
+def test_calls_without_arguments_train_ten_epochs_and_turn_augmentation_on(begin):
+    episode, act = begin(dataclasses.replace(TASK, epochs=13))
+    act("toggle_augmentation", enabled=False, strength=0.9)
+    assert act("toggle_augmentation", enabled=True)["current_config"]["augmentation_strength"] == 0.9
+    act("toggle_augmentation", enabled=False)
+    act("toggle_augmentation")
+    assert [act("run_epochs")["epochs_just_trained"] for _ in range(2)] == [10, 3]
+    (run,) = perdure.load(episode.campaign_file).runs
+    steered = [change["values"] for change in run.changes if change["command"] == "steer"]
+    assert (run.step, steered[-1]) == (13, {"augmentation": True, "augmentation_strength": 0.5})
+
+
+def test_the_status_has_the_rate_the_settings_and_the_time_that_the_run_had(begin):
+    episode, act = begin()
+    first = act("get_training_status")
+    assert (first["current_lr"], first["current_config"], first["epoch_time_seconds"]) == (0.001, DEFAULTS, None)
+    changed = {"learning_rate": 0.01, "lr_schedule": "warmup_cosine"}
+    assert act("configure_training", **changed)["current_lr"] == 0.01
+    act("run_epochs", num_epochs=2)
+    status, (run,) = act("get_training_status"), perdure.load(episode.campaign_file).runs
+    assert status["current_lr"] == run.metrics()[-1]["learning_rate"] < 0.01
+    assert status["epoch_time_seconds"] == run.metrics(system=True)[-1]["epoch_seconds"] > 0
+    assert status["current_config"] == DEFAULTS | changed
+
+
+def test_an_action_after_a_pending_one_waits_for_both_and_no_reward_is_lost(begin):
+    _, act = begin()
+    patient = [act("run_epochs", num_epochs=count) for count in (2, 3, 4)] + [act("submit_model")]
+    episode, _ = begin(patience=0)
+    hasty = [episode.call("run_epochs", {"num_epochs": count}) for count in (2, 3, 4)]
+    hasty.append(episode.call("submit_model", {}))
+    assert [(answer.get("pending"), answer["current_epoch"]) for answer in hasty] == [
+        (True, 0),
+        (None, 5),
+        (True, 5),
+        (None, 9),
+    ]
+    assert hasty[-1]["grade"] == patient[-1]["grade"]
+    assert sum(answer["reward"] for answer in hasty) == pytest.approx(sum(answer["reward"] for answer in patient))
+
+
+def test_a_call_that_is_refused_after_its_wait_leaves_the_earlier_answer_to_fetch(begin):
+    episode, _ = begin(dataclasses.replace(TASK, epochs=2), patience=0)
+    assert episode.call("run_epochs", {})["pending"]
+    with pytest.raises(perdure.BadInput, match="used its budget"):
+        episode.call("run_epochs", {})
+    answer = episode.call("get_training_status", {})
+    assert (answer["current_epoch"], answer["remaining_actions"], answer["reward"] > 0) == (2, 14, True)
+
+
+def test_a_submission_after_a_pending_last_action_gets_that_actions_score(begin):
+    episode, act = begin(patience=0)
+    for _ in range(14):
+        act("get_training_status")
+    assert episode.call("run_epochs", {"num_epochs": 12})["pending"]
+    last = episode.call("submit_model", {})
+    assert (last["auto_submitted"], last["current_epoch"], last["grade"]["score"] > 0) == (True, 12, True)
 
 
 def test_missing_data_ends_the_episode_with_its_cause(begin, tmp_path):

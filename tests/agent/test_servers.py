@@ -2,19 +2,25 @@
 
 import asyncio
 import contextlib
+import gzip
 import http.server
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import threading
 
+import numpy as np
 import psutil
 import pytest
 import requests
+import yaml
 
+import perdure
 from harness import PERDURE, Project, alive, until
+from perdure.agent.episode import TOOLS
 from surface.recorded import assert_keys
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
@@ -35,7 +41,7 @@ async def played(call, script):
         answer = await call(name, arguments)
         while answer.get("pending"):
             answer = await call("get_training_status", {})
-        answers.append(answer)
+        answers.append(answer | {"epoch_time_seconds": None})  # All else is the same every time.
     return answers
 
 
@@ -145,6 +151,85 @@ def test_the_stock_tool_client_lists_and_calls_the_tools(server):
 
     names, answer = asyncio.run(play())
     assert ("run_epochs" in names, answer["result"]["score"], answer["done"]) == (True, 0, True)
+
+
+def test_a_client_written_for_openenv_hack_plays_a_whole_episode(project):
+    from openenv.core.env_server.mcp_types import CallToolAction
+    from openenv.core.mcp_client import MCPToolClient
+
+    digits_as_mnist(project.root / "mnist")
+    data = [f"easy_mnist.{setting}" for setting in ("data_dir=mnist", "train_size=1000", "val_size=250")]
+    with serving(project, "--call-seconds", "200", "--set", *data) as server, MCPToolClient(server.url).sync() as env:
+        task = env.reset(task_id="easy_mnist").observation.metadata
+        assert (task["task_id"], task["max_epochs"], task["target_value"]) == ("easy_mnist", 100, 0.96)
+        assert [tool.name for tool in env.list_tools()] == task["available_tools"]
+
+        result = env.call_tool("configure_training", optimizer="adamw", learning_rate=0.003, batch_size=64)
+        assert result["metrics"]["remaining_budget"] == 100
+        result = env.call_tool("run_epochs")
+        assert (result["current_epoch"], result["val_accuracy"] > 0.9) == (10, True)
+        assert result["result"].items() <= result.items()
+        env.call_tool("toggle_augmentation")
+        env.call_tool("adjust_learning_rate", new_lr=0.0005)
+        step = env.step(CallToolAction(tool_name="run_epochs", arguments={"num_epochs": 2}))
+        assert (step.observation.result["epochs_just_trained"], step.done) == (2, False)
+
+        status = env.call_tool("get_training_status")
+        assert (status["current_lr"], status["epoch_time_seconds"] > 0) == (0.0005, True)
+        settings = {"optimizer": "adamw", "augmentation": True, "augmentation_strength": 0.5}
+        assert settings.items() <= status["current_config"].items()
+        result = env.call_tool("submit_model")
+
+    (run,) = perdure.load(next(project.root.glob("episodes/easy_mnist-*/episode.toml"))).runs
+    assert 0 < result["grade"]["score"] == pytest.approx(min(1, (run.results["test/accuracy"] - 0.88) / 0.095))
+    assert result["final_metrics"]["best_val_accuracy"] == run.results["best_val_accuracy"]
+
+
+def digits_as_mnist(folder):
+    """scikit-learn's small digits, in MNIST's files."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.target))
+    images, labels = (digits.images[order] * 15).astype(np.uint8), digits.target[order].astype(np.uint8)
+    folder.mkdir()
+    for part, rows in (("train", slice(1400)), ("t10k", slice(1400, None))):
+        for kind, array in (("images-idx3", images[rows]), ("labels-idx1", labels[rows])):
+            header = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
+            (folder / f"{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+
+
+def test_a_client_that_knows_nothing_of_pending_gets_the_score_of_all_its_epochs(project):
+    from openenv.core.mcp_client import MCPToolClient
+
+    with serving(project, "--call-seconds", "0") as server, MCPToolClient(server.url).sync() as env:
+        with pytest.raises(RuntimeError, match="Pass only one"):
+            env.reset(task_id="easy_digits", task="easy_mnist")
+        env.reset(task_id="easy_digits")
+        assert env.call_tool("run_epochs", num_epochs=12)["pending"]
+        result = env.call_tool("submit_model")
+    assert (result["error"], result["current_epoch"], result["grade"]["score"] > 0) == (None, 12, True)
+
+
+def test_init_writes_a_folder_that_openenv_validate_accepts(project):
+    project.cli("init", "tuning")
+    validate = [sys.executable, "-m", "openenv.cli", "validate", "--json"]
+    for flags, verdict in ((["--level", "static"], "pass"), ([], "warn")):
+        report = json.loads(subprocess.run(validate + flags, cwd=project.root, capture_output=True, check=True).stdout)
+        assert report["verdict"] == verdict
+        assert [result["status"] for result in report["results"] if result["status"] != "skip"] == ["pass"]
+    assert report["manifest"]["capabilities"]["declared_tools"] == [tool.name for tool in TOOLS]
+
+
+def test_the_dockerfiles_command_serves_on_the_port_that_is_declared(project):
+    project.cli("init", "tuning")
+    program, *arguments = json.loads(re.search(r"^CMD (.*)", (project.root / "Dockerfile").read_text(), re.M)[1])
+    port = yaml.safe_load((project.root / "openenv.yaml").read_text())["port"]
+    project.environment["PERDURE_TOKEN"] = token = "a-secret-of-some-length"
+    server = project.background(*arguments)
+    until(lambda: "Serving on" in server.output)
+    health = requests.get(f"http://127.0.0.1:{port}/health", headers={"Authorization": f"Bearer {token}"})
+    assert (program, health.status_code) == ("perdure", 200)
 
 
 def test_episodes_are_capped_and_end_when_their_clients_leave(server):

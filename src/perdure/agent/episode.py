@@ -30,7 +30,19 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "augmentation": {"type": "boolean"},
     "augmentation_strength": {"type": "number", "minimum": 0, "maximum": 1},
 }
-STATUS = "get_training_status"
+DEFAULTS: dict[str, Any] = {
+    "optimizer": "adam",
+    "learning_rate": 0.001,
+    "batch_size": 64,
+    "weight_decay": 0.0,
+    "dropout": 0.0,
+    "lr_schedule": "constant",
+    "warmup_epochs": 5,
+    "augmentation": False,
+    "augmentation_strength": 0.5,
+}
+USUAL_EPOCHS = 10
+STATUS, SUBMIT = "get_training_status", "submit_model"
 TOOLS = (
     Tool(
         "configure_training",
@@ -41,25 +53,26 @@ TOOLS = (
     ),
     Tool(
         "run_epochs",
-        "Train for some epochs, within the remaining budget.",
+        f"Train for some epochs, within the remaining budget. By default {USUAL_EPOCHS}, or as many as are left.",
         {"num_epochs": {"type": "integer", "minimum": 1, "maximum": MAX_EPOCHS_PER_CALL}},
-        ("num_epochs",),
     ),
     Tool("adjust_learning_rate", "Set the learning rate.", {"new_lr": SETTINGS["learning_rate"]}, ("new_lr",)),
     Tool(
         "toggle_augmentation",
-        "Turn augmentation on or off, and optionally set its strength.",
+        "Turn augmentation on or off, and optionally set its strength. By default it is turned on, at 0.5.",
         {"enabled": SETTINGS["augmentation"], "strength": SETTINGS["augmentation_strength"]},
-        ("enabled",),
     ),
     Tool(STATUS, 'The metrics so far, which every other tool also gives. After a "pending" answer, it waits for free.'),
-    Tool("submit_model", "End the episode, and score the best weights on test data."),
+    Tool(SUBMIT, "End the episode, and score the best weights on test data."),
 )
-_PENDING = f"An action is still under way. Call {STATUS} until it answers without pending; that costs no action."
+_PENDING = (
+    "An action is still under way, and these metrics are from before it. "
+    f"Call {STATUS} until it answers without pending; that costs no action."
+)
 
 
 class Episode:
-    """Actions are done in order on one thread. A call waits for its action for a while, and never for too long."""
+    """Actions are done in order on one thread. A call waits `patience` seconds for its action, and then says so."""
 
     tools = TOOLS
 
@@ -78,7 +91,11 @@ class Episode:
         self._turn = threading.Lock()
         self._owed: futures.Future[Answer] | None = None
         self._epochs: list[Epoch] = []
+        self._config = dict(DEFAULTS)
+        self._rate: float = DEFAULTS["learning_rate"]
+        self._epoch_seconds: float | None = None
         self._diverged = False
+        self._before = self.status()
 
     @property
     def instructions(self) -> str:
@@ -91,56 +108,80 @@ class Episode:
         if not self._turn.acquire(blocking=False):
             raise BadInput("Another call is under way. Send one at a time.")
         try:
-            if self._owed is not None and name != STATUS:
-                raise BadInput(f"{name} was not done. {_PENDING}")
-            if self._owed is None:
-                work = self._accept(name, given)
+            carried = 0.0
+            # A client that acts without having waited does not know "pending", and would miss its answer again.
+            unaware = self._owed is not None and name != STATUS
+            if self._owed is not None and unaware:
+                if self._owed.exception() is not None or (self.done and name == SUBMIT):
+                    return self._collect(self._owed)
+                carried = self._owed.result()["reward"]
+            if self._owed is None or unaware:
+                work = self._accept(name, given)  # If it is refused, the earlier answer is still owed.
                 self.actions.append({"tool": name, "arguments": given})
-                self._owed = self._thread.submit(self._act, work, name == "submit_model")
-            if not futures.wait([self._owed], max(0, deadline - time.monotonic())).done:
-                return {"pending": True, "message": _PENDING, "reward": 0.0, "done": False}
-            owed, self._owed = self._owed, None
-            return owed.result()
+                self._before = self.status()
+                self._owed = self._thread.submit(self._act, name, work, carried)
+            # No call follows a submission, so nothing else could bring its score.
+            if unaware or name == SUBMIT or futures.wait([self._owed], max(0, deadline - time.monotonic())).done:
+                return self._collect(self._owed)
+            waiting = {"pending": True, "message": _PENDING, "status": "pending"}
+            return self._before | waiting | {"reward": 0.0, "done": False}
         finally:
             self._turn.release()
 
-    def _accept(self, name: str, given: dict[str, Any]) -> Callable[[], float]:
-        """The work of an action, which gives its reward. A refusal costs no action."""
+    def _collect(self, owed: futures.Future[Answer]) -> Answer:
+        self._owed = None
+        return owed.result()
+
+    def _accept(self, name: str, given: dict[str, Any]) -> Callable[[], Answer]:
+        """The work of an action, which gives what its answer has besides the status. A refusal costs no action."""
         if self.done:
             raise BadInput("The episode is over: the model has been submitted.")
-        if name in (STATUS, "submit_model") or (name == "configure_training" and not given):
-            return lambda: 0.0
+        if name in (STATUS, SUBMIT):
+            return dict
+        if name == "configure_training" and not given:
+            return lambda: {"status": "configured", "metrics": self._metrics()}
         remaining = self.task.epochs - len(self._epochs)
         if self._diverged or not remaining:
             raise BadInput(f"Training has {'diverged' if self._diverged else 'used its budget'}. Call submit_model.")
         if name == "run_epochs":
-            if given["num_epochs"] > remaining:
+            if (count := given.get("num_epochs", min(USUAL_EPOCHS, remaining))) > remaining:
                 raise BadInput(f'"num_epochs" of run_epochs takes 1 to {remaining}, which is the remaining budget.')
-            return lambda: self._train(given["num_epochs"])
+            return lambda: self._train(count)
+        if name == "toggle_augmentation" and "enabled" not in given:
+            given = {"enabled": True, "strength": DEFAULTS["augmentation_strength"]} | given
         names = {"new_lr": "learning_rate", "enabled": "augmentation", "strength": "augmentation_strength"}
         return lambda: self._steer({names.get(key, key): value for key, value in given.items()})
 
-    def _act(self, work: Callable[[], float], submit: bool) -> Answer:
+    def _act(self, name: str, work: Callable[[], Answer], carried: float) -> Answer:
+        """`carried` is the reward of an earlier action whose answer nobody asked for."""
         try:
-            reward, ending = work(), {}
-            if submit or len(self.actions) == MAX_ACTIONS:
-                ending = self._submit()
+            own = work()
+            if name == SUBMIT or len(self.actions) == MAX_ACTIONS:
+                own |= self._submit() | {"auto_submitted": name != SUBMIT}
         except BaseException as error:
             self.done = True
             self._training.close()
             raise BadInput(f"The episode has ended without a score. {error}") from error
-        return self.status() | ending | {"reward": reward + ending.get("score", 0), "done": self.done}
+        reward = carried + own.get("reward", 0.0) + own.get("score", 0.0)
+        return self.status() | {"status": "ok"} | own | {"reward": reward, "done": self.done}
 
-    def _steer(self, values: dict[str, Any]) -> float:
+    def _steer(self, values: dict[str, Any]) -> Answer:
         self._training.steer(values)
-        return 0.0
+        self._config = self._config | values
+        self._rate = values.get("learning_rate", self._rate)
+        return {"status": "configured", "metrics": self._metrics()}
 
-    def _train(self, count: int) -> float:
+    def _train(self, count: int) -> Answer:
         before, run = self._epochs, self._training.train_to(len(self._epochs) + count)
-        names = ("train/loss", "val/loss", "train/accuracy", "val/accuracy")
-        self._epochs = [Epoch(*(row[name] for name in names)) for row in run.rows()]
+        names, rows = ("train/loss", "val/loss", "train/accuracy", "val/accuracy"), run.metrics()
+        self._epochs = [Epoch(*(row[name] for name in names)) for row in rows]
         self._diverged = run.state == State.DIVERGED
-        return scoring.step_reward(self.task, before, self._epochs, self._diverged)
+        if len(rows) > len(before):
+            self._rate = rows[-1]["learning_rate"]
+            times = [row["epoch_seconds"] for row in run.rows(system=True) if "epoch_seconds" in row]
+            self._epoch_seconds = times[-1] if times else None
+        reward = scoring.step_reward(self.task, before, self._epochs, self._diverged)
+        return {"reward": reward, "epochs_just_trained": len(rows) - len(before)}
 
     def _submit(self) -> Answer:
         accuracy = (self._training.finish().results or {})["test/accuracy"] if self._epochs else None
@@ -150,7 +191,9 @@ class Episode:
         if self._training.file.exists():
             record = {"task": self.task.name, **ending, "actions": self.actions}
             files.write_json(self._training.file.with_name("episode.json"), record)
-        return ending
+        details = {"val_accuracy": scoring.best_accuracy(self._epochs), "test_accuracy": accuracy}
+        grade = {"score": ending["score"], "details": details}
+        return ending | {"status": "submitted", "grade": grade, "final_metrics": self._metrics()}
 
     @property
     def campaign_file(self) -> str | None:
@@ -158,6 +201,10 @@ class Episode:
         return str(self._training.file) if self._training.file.exists() else None
 
     def status(self) -> Answer:
+        settings = {"current_lr": self._rate, "current_config": dict(self._config)}
+        return self._metrics() | settings | {"epoch_time_seconds": self._epoch_seconds}
+
+    def _metrics(self) -> Answer:
         epochs = self._epochs
         latest = vars(epochs[-1]) if epochs else dict.fromkeys(Epoch.__dataclass_fields__)
         return {

@@ -10,13 +10,14 @@ from openenv.core.env_server import mcp_types as mcp
 from openenv.core.env_server.http_server import create_fastapi_app
 from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.types import Action, ConcurrencyConfig, EnvironmentMetadata, Observation, State
+from pydantic import ConfigDict
 from starlette.exceptions import HTTPException
 
 import perdure
 from perdure.access import is_loopback
-from perdure.agent.episode import TOOLS, Episode
+from perdure.agent.episode import TOOLS, Answer, Episode
 from perdure.agent.gate import MAX_MESSAGE_BYTES, RequestFilter
-from perdure.agent.tasks import TASKS, task_named
+from perdure.agent.tasks import MAX_ACTIONS, TASKS, TuningTask, task_named
 from perdure.agent.training import Setup
 from perdure.errors import BadInput
 
@@ -26,30 +27,62 @@ MIN_TOKEN_LENGTH = 16
 ABANDONED_SECONDS = 30
 
 
+class ToolObservation(mcp.CallToolObservation):  # type: ignore[misc]
+    """A tool's answer: under `result`, and also key by key, since `MCPToolClient.call_tool` returns all of this."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def _observed(tool: str, answer: Answer, metadata: dict[str, Any]) -> Observation:
+    return ToolObservation(**{"reward": 0.0} | answer, tool_name=tool, result=answer, metadata=metadata)
+
+
+def _described(task: TuningTask) -> dict[str, Any]:
+    """Under the names that clients of vibhor-5/openenv-hack look for in a reset's metadata."""
+    return {
+        "status": "ready",
+        "task_id": task.name,
+        "task_name": task.name,
+        "task_description": task.describe(),
+        "difficulty": task.difficulty,
+        "model_type": task.model,
+        "dataset": task.data,
+        "max_epochs": task.epochs,
+        "max_steps": MAX_ACTIONS,
+        "target_metric": "val_accuracy",
+        "target_value": task.target,
+        "available_tools": [tool.name for tool in TOOLS],
+    }
+
+
 class TuningEnvironment(Environment):  # type: ignore[misc]
     """One for each session. OpenEnv also makes one for every plain HTTP request, so only a tool call starts work."""
 
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, setup: Setup, default_task: str) -> None:
+    def __init__(self, setup: Setup, default_task: str, patience: float) -> None:
         super().__init__()
         self._setup = setup
         self._default_task = default_task
+        self._patience = patience
         self._episode: Episode | None = None
         self._episode_id: str | None = None
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, **options: Any) -> Observation:
-        name = options.pop("task", self._default_task)
+        names = [options.pop(key) for key in ("task", "task_id") if key in options]
+        name, *others = [name for name in names if name is not None] or [self._default_task]
         try:
             if options:
-                raise BadInput(f'reset takes seed, episode_id and task, not "{next(iter(options)):.80}".')
-            episode = Episode(self._setup, task_named(name), seed)
+                raise BadInput(f'reset takes seed, episode_id and task or task_id, not "{next(iter(options)):.80}".')
+            if others and others != [name]:
+                raise BadInput("task and task_id mean the same, and name different tasks here. Pass only one.")
+            episode = Episode(self._setup, task_named(name), seed, patience=self._patience)
         except BadInput as error:
             raise _Refused(str(error)) from None
         self.close()
         self._episode, self._episode_id = episode, episode_id or episode.id
         about = {"task": name, "instructions": episode.instructions, "target": episode.task.target}
-        return mcp.CallToolObservation(tool_name="reset", result=about | episode.status(), reward=0.0)
+        return _observed("reset", about | episode.status(), _described(episode.task))
 
     def step(self, action: Action, timeout_s: float | None = None, **options: Any) -> Observation:
         if isinstance(action, mcp.ListToolsAction):
@@ -66,10 +99,8 @@ class TuningEnvironment(Environment):  # type: ignore[misc]
                 mcp.ToolError(error_type=kind, message=str(refusal)),
                 bool(self._episode and self._episode.done),
             )
-            return mcp.CallToolObservation(tool_name=action.tool_name, error=error, reward=0.0, done=done)
-        return mcp.CallToolObservation(
-            tool_name=action.tool_name, result=answer, reward=answer["reward"], done=answer["done"]
-        )
+            return ToolObservation(tool_name=action.tool_name, error=error, reward=0.0, done=done)
+        return _observed(action.tool_name, answer, {k: answer[k] for k in ("grade", "auto_submitted") if k in answer})
 
     @property
     def state(self) -> State:
@@ -98,15 +129,15 @@ class _Refused(HTTPException):
         return self.detail
 
 
-def serve(setup: Setup, task: str, host: str, port: int, token: str | None, max_episodes: int) -> None:
+def serve(setup: Setup, task: str, host: str, port: int, token: str | None, max_episodes: int, patience: float) -> None:
     if token is None and not is_loopback(host):
         raise BadInput(f"Others could reach {host}, and train on this machine. Set PERDURE_TOKEN to a secret first.")
     if token is not None and len(token) < MIN_TOKEN_LENGTH:
         raise BadInput(f"PERDURE_TOKEN needs at least {MIN_TOKEN_LENGTH} characters.")
     app = create_fastapi_app(
-        functools.partial(TuningEnvironment, setup, task_named(task).name),
+        functools.partial(TuningEnvironment, setup, task_named(task).name, patience),
         mcp.CallToolAction,
-        mcp.CallToolObservation,
+        ToolObservation,
         concurrency_config=ConcurrencyConfig(max_concurrent_envs=max_episodes, session_timeout=ABANDONED_SECONDS),
         env_name=NAME,
     )

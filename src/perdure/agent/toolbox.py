@@ -8,7 +8,7 @@ from perdure.config.steering import admits, allowed
 from perdure.errors import BadInput
 from perdure.formatting import listing, suggest
 
-#: Clients give up on a call after 30 s. One that needs longer than this answers with how to wait for it.
+#: Clients give up on a call after 30 s. One that needs longer than this usually answers with how to wait for it.
 CALL_SECONDS = 20.0
 
 

@@ -44,17 +44,24 @@ def serve(
     host: Annotated[str, typer.Option(help="Any but loopback needs a secret in PERDURE_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     max_episodes: Annotated[int, typer.Option(min=1, max=64, help="How many may go on at once.")] = 4,
+    call_seconds: Annotated[
+        float | None, typer.Option(help='How long a call trains before it answers "pending". [default: 20]')
+    ] = None,
     assignments: Data = None,
     gpus: Gpus = 0,
     dir: Episodes = EPISODES,
 ) -> None:
     """Serve the tuning environment to OpenEnv clients."""
+    if call_seconds is not None and not 0 <= call_seconds <= 86_400:
+        raise BadInput(f"--call-seconds takes 0 to 86400, not {call_seconds:g}.")
     with _needing_the_extra():
         from perdure.agent import openenv_server
+        from perdure.agent.toolbox import CALL_SECONDS
         from perdure.agent.training import Setup
 
     setup = Setup.parse(dir, parse_assignments(assignments or []), None, gpus)
-    openenv_server.serve(setup, task, host, port, os.environ.get("PERDURE_TOKEN") or None, max_episodes)
+    token, patience = os.environ.get("PERDURE_TOKEN") or None, CALL_SECONDS if call_seconds is None else call_seconds
+    openenv_server.serve(setup, task, host, port, token, max_episodes, patience)
 
 
 @app.command()

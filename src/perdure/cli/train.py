@@ -12,13 +12,19 @@ from perdure.config.values import from_dotted, parse_assignments
 from perdure.errors import BadInput
 from perdure.formatting import listing, printable, suggest
 
-EXAMPLES = "digits, fashion, own, marl, chess, chess-gpu, ataxx, ataxx-gpu, phantoms or luna16."
+EXAMPLES = "digits, fashion, own, marl, chess, chess-gpu, ataxx, ataxx-gpu, phantoms, luna16 or tuning."
+#: What to do next with an example that is not a campaign.
+NEXT_COMMANDS = {"tuning": "openenv validate --level static"}
 
 
 def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES)]) -> None:
     """Write a working example into the current folder."""
     shipped = resources.files("perdure") / "examples"
-    examples = {folder.name: folder for folder in shipped.iterdir() if (folder / f"{folder.name}.toml").is_file()}
+    examples = {
+        folder.name: folder
+        for folder in shipped.iterdir()
+        if folder.name in NEXT_COMMANDS or (folder / f"{folder.name}.toml").is_file()
+    }
     if example not in examples:
         raise BadInput(f'There is no example "{example}". {suggest(example, sorted(examples))}')
     contents = {Path(file.name): file.read_bytes() for file in examples[example].iterdir() if file.is_file()}
@@ -28,7 +34,8 @@ def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES
         )
     for path, content in contents.items():
         path.write_bytes(content)
-    print(f"Wrote {listing(sorted(contents))}. Next: perdure run {example}.toml", file=sys.stderr)
+    following = NEXT_COMMANDS.get(example, f"perdure run {example}.toml")
+    print(f"Wrote {listing(sorted(contents))}. Next: {following}", file=sys.stderr)
 
 
 def run(
