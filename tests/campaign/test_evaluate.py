@@ -161,9 +161,7 @@ def test_damage_to_an_evaluation_or_a_replay_is_not_damage_to_the_run(project):
     for path in project.root.glob("runs/c/*/*/*/attempts/*/outcome.json"):
         path.write_text("{")
     (run,) = counter(project, "window = 0.5", "steps = 90\nlast = 40").inline()
-    assert (run.state, run.evaluation["state"]) == ("done", "failed")
-    assert "perdure eval --force" in run.evaluation["error"]
-    project.cli("eval", "c.toml", "--force", "--fill-missing", "--inline")
+    assert (run.state, run.evaluation["state"]) == ("done", "done")
     assert project.only().value("height") == 30.5
 
 

@@ -237,7 +237,7 @@ def test_an_edit_during_a_campaign_is_never_mixed_in_silently(project):
     project.release(2)
     output = driver.wait()
     assert [(run.results["score"], run.stale) for run in project.runs()] == [(0.2, True), (0.5, False)]
-    assert "1 run used code that has since changed" in output
+    assert "1 run used code or data that has since changed: train" in output
 
 
 SELECTABLE = """

@@ -12,7 +12,6 @@ import pytest
 import perdure
 from harness import PERDURE, Project, until
 from perdure.cli.app import repeat_flags
-from perdure.scheduler.progress import Bar, seconds_left
 
 LOGGING = """
     def train(run):
@@ -132,11 +131,6 @@ def test_a_terminal_gets_a_bar_the_totals_and_the_time_left(project):
     os.close(terminal)
     assert driver.returncode == 0
     assert all(part in shown.decode(errors="ignore") for part in ("━", "1/2", "0/1 finished, 1 running"))
-
-
-def test_the_time_left_counts_only_this_calls_work():
-    assert seconds_left(10, 0, 3, [Bar("a", 50, 75, 100)]) == 90
-    assert seconds_left(10, 0, 3, [Bar("a", 0, 0, None)]) is None
 
 
 def test_flags_take_several_values():

@@ -120,7 +120,7 @@ def test_stale_runs_are_counted_and_named(mixed, tmp_path):
     copy.edit("train.py", "1 / step + run.seed", "2 / step")
     report = ranked(copy)
     assert (groups(report)["base"]["n"], len(groups(report)["base"]["stale"])) == (5, 5)
-    assert "Stale (its code has changed since), and counted: better,seed=0" in formats.as_terminal(report)
+    assert "Stale (its code or data has changed since), and counted: better,seed=0" in formats.as_terminal(report)
 
 
 def test_a_late_window_is_missing_and_never_replaced_by_the_training_log(project):

@@ -53,7 +53,7 @@ def test_without_shared_seeds_it_is_welchs_test():
 
 def test_no_spread_and_single_runs_give_an_answer():
     assert compare(seeds([1, 2]), seeds([1, 2])).p == 1
-    assert compare(seeds([1, 1]), seeds([1, 1], first=5)).p == 1
+    assert compare(seeds([1, 1]), seeds([1, 1], first=5)).p is None
     assert vars(compare(seeds([3]), seeds([1, 2]))) == {
         "difference": 1.5,
         "low": None,
@@ -61,6 +61,27 @@ def test_no_spread_and_single_runs_give_an_answer():
         "p": None,
         "pairs": 0,
     }
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+def test_pairs_that_all_differ_by_the_same_amount_give_no_certainty(kind):
+    a, b = kind([0.975, 0.95]), kind([0.95, 0.925])
+    found = compare(seeds(a), seeds(b))
+    assert (found.pairs, found.p) == pytest.approx((0, stats.ttest_ind(a, b, equal_var=False).pvalue), rel=1e-4)
+    assert found.p > 0.25
+
+
+def test_runs_with_one_value_have_no_interval_and_count_as_one_run():
+    same = seeds([0.1 + 0.2, 0.3, 0.3])
+    assert (estimate(same).low, compare(same, seeds([0.2] * 3)).p) == (None, None)
+    others = [0.1, 0.2, 0.15]
+    assert compare(same, seeds(others)).p == pytest.approx(stats.ttest_ind([0.3], others).pvalue)
+
+
+def test_small_test_sets_do_not_give_false_verdicts():
+    # Two seeds each of one method, scored on 40 examples, so that ties are common.
+    draws = np.random.default_rng(0).binomial(40, 0.95, (4000, 2, 2)) / 40
+    assert np.mean([(compare(seeds(a), seeds(b)).p or 1) < 0.05 for a, b in draws]) < 0.05
 
 
 def test_holm_multiplies_in_order_and_never_goes_back_down():

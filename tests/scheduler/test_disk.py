@@ -71,12 +71,12 @@ def test_with_no_checkpoint_readable_the_run_fails_and_keeps_its_files(copy, str
     assert bits(copy.inline(force=True).runs[0]) == straight()
 
 
-def test_a_damaged_record_fails_its_run_alone(copy):
-    (copy.only().folder.parent / "attempts/0001/start.json").write_text("{")
+def test_damage_fails_its_run_alone(copy):
+    shutil.rmtree(copy.only().folder.parent / "attempts")
     copy.edit("c.toml", "goal", "seeds = [0, 1]\ngoal")
     damaged, other = copy.inline().runs
     assert (damaged.state, other.state) == ("failed", "done")
-    assert "start.json is damaged" in damaged.error
+    assert "attempts has been deleted" in damaged.error
 
 
 @pytest.mark.parametrize("name", ["plan.json", "*/spec.json"])

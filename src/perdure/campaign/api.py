@@ -1,14 +1,15 @@
 """The public `Campaign`: reading a campaign's runs, and controlling them. It imports none of the user's code."""
 
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from perdure.campaign.control import Control
-from perdure.results.index import RunIndex, locate
-from perdure.results.record import RunRecord
+from perdure.results.index import RunIndex, locate, read_plan
+from perdure.results.record import RunRecord, is_finished, stored
 from perdure.slurm.queue import SlurmQueue
-from perdure.store.plan import Plan
+from perdure.store.reads import note_reads
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,13 +21,20 @@ class Campaign:
     def __init__(self, index: RunIndex) -> None:
         self._index = index
         self._queue = SlurmQueue(index.folder)
+        self._has_listed = False
         self.folder = index.folder.path
         self.goal = index.plan.goal if index.plan else None
 
     @property
     def runs(self) -> list[RunRecord]:
         """In the order of the plan, as they were when this was first read."""
+        if not self._has_listed:
+            self._has_listed = True
+            self._note(filter(is_finished, self._index.runs))
         return self._index.runs
+
+    def _note(self, runs: Iterable[RunRecord]) -> None:
+        note_reads(self._index.folder, [(run.name, run.id, folder) for run in runs if (folder := stored(run).folder)])
 
     @property
     def complete(self) -> bool:
@@ -42,10 +50,11 @@ class Campaign:
         return iter(self.runs)
 
     def __len__(self) -> int:
-        return len(self.runs)
+        return len(self._index)
 
     def __getitem__(self, wanted: str) -> RunRecord:
-        return self._index[wanted]
+        self._note([run := self._index[wanted]])
+        return run
 
     def runs_frame(self) -> "pd.DataFrame":
         """A row for each run: its id as `run`, its state, its `config.KEY` values, and its value for each metric."""
@@ -116,7 +125,14 @@ class Campaign:
 def load(campaign: str | os.PathLike[str], *, dir: str | os.PathLike[str] | None = None, all: bool = False) -> Campaign:
     """Read a campaign from its file or its folder of runs. `all` adds the runs that are not in its plan."""
     folder = locate(campaign, dir)
-    return Campaign(RunIndex(folder, Plan.read(folder.plan_file), SlurmQueue(folder).with_job, all=all))
+    index = RunIndex(folder, read_plan(folder), SlurmQueue(folder).with_job, all=all)
+    if index.plan is None and index.run_folders:
+        lost = "so these are all the runs in its folder, without their windows. perdure run writes it again"
+        warnings.warn(f"{folder.plan_file} is missing or damaged, {lost}", stacklevel=2)
+    elif index.file is not None and os.path.isfile(campaign) and index.file.name != os.path.basename(campaign):
+        other = f"was last run from {index.file.name}, so these are that file's runs"
+        warnings.warn(f"{folder.path} {other}. Give each campaign file a stem or a --dir of its own", stacklevel=2)
+    return Campaign(index)
 
 
 def index_of(campaign: Campaign) -> RunIndex:

@@ -28,8 +28,8 @@ class Control:
         record = index[wanted]
         begun = stored(record).folder
         self._index = index
-        self._spec = begun.spec() if begun else index.specs[record.id]
-        self._run = begun or index.folder.place(self._spec)
+        self._spec = stored(record).spec or (begun.spec() if begun else index.specs[record.id])
+        self._run = begun or index.folder.place(record.name, record.id)
         self._by = by or whoever()
         self._wait = wait
 
@@ -86,7 +86,7 @@ class Control:
 
     def _send(self, kind: Kind, **details: Any) -> Command:
         if not self._run.path.is_dir():
-            self._index.folder.create(self._spec)  # The run has not begun.
+            self._run = self._index.folder.create(self._spec)  # The run has not begun.
         return send_command(self._run, kind, self._by, **details)
 
     def _next_change(self, history: History) -> int:

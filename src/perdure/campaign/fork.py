@@ -15,6 +15,7 @@ from perdure.config.identity import Era, complete
 from perdure.config.steering import steered
 from perdure.config.values import Values, flatten, from_dotted
 from perdure.errors import BadInput
+from perdure.formatting import listing
 from perdure.results.index import RunIndex
 from perdure.results.record import RunRecord, is_finished, stored
 from perdure.scheduler.progress import Progress
@@ -83,13 +84,24 @@ def _fork_spec(session: Session, parent: RunRecord, history: History, step: int,
     last = next(era for era in eras if era["until"] >= step)
     changes = [change for change in last["changes"] if change[0] <= step]
     lineage = [era for era in eras if era["until"] < step] + [Era(until=step, config=last["config"], changes=changes)]
+    inputs = next((era["inputs"] for era in eras if era["until"] >= step and "inputs" in era), spec.identity.inputs)
+    if inputs != session.whole.inputs:
+        saved = [checkpoint.step for checkpoint in history.checkpoints()]
+        changed = f'"inputs" has changed since {parent.name} was trained'
+        if step not in saved:
+            raise BadInput(
+                f"{changed}, so its steps cannot be replayed up to {step}. "
+                f"Put the old data back, or fork at a checkpoint: {listing(saved)}."
+            )
+        session.progress.say(f"note: {changed}. The fork goes on with the new data.")
+        lineage[-1]["inputs"] = inputs
 
     # It begins with what the parent had at that step, steering included.
     layers = {"the parent's config": steered(last["config"], [values for _, values in changes]), "fork": overrides}
     name = ",".join([f"{parent.name}@{step}", *(label(path, value) for path, value in flatten(overrides))])
     variant = Variant(name, spec.experiment, [], layers, [], [], None)
     (config,) = resolve_configs(session.file, [variant], session.engine, session.signals.check).configs
-    identity = dataclasses.replace(spec.identity, config=config, lineage=lineage)
+    identity = dataclasses.replace(spec.identity, config=config, lineage=lineage, inputs=session.whole.inputs)
     rows_until, rows = forks.rows_digest(history, step)
     origin = {"id": spec.id, "step": step, "rows_until": rows_until, "rows": rows}
     return dataclasses.replace(spec, id=identity.hashed(), name=name, identity=identity, parent=origin)

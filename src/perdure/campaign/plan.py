@@ -14,10 +14,12 @@ from perdure.config import command
 from perdure.config.file import CampaignFile
 from perdure.config.fingerprints import Sources
 from perdure.config.grid import Selection, Variant
-from perdure.config.identity import complete, content_digest
-from perdure.config.settings import Settings
+from perdure.config.identity import complete
+from perdure.config.inputs import Input, hidden_sources, read_input
+from perdure.config.scripts import scripts
+from perdure.config.settings import Resources, Settings
 from perdure.config.steering import Steerable
-from perdure.config.values import KeyPath, Values
+from perdure.config.values import KeyPath, Values, canonical
 from perdure.engines.engine import Engine
 from perdure.errors import BadInput, Damaged
 from perdure.formatting import suggest
@@ -38,8 +40,8 @@ class Resolved:
     steerable: Steerable
 
 
-def input_digests(file: CampaignFile, folder: CampaignFolder) -> dict[str, str]:
-    digests = {}
+def read_inputs(file: CampaignFile, folder: CampaignFolder) -> dict[str, Input]:
+    inputs = {}
     for name in file.settings.inputs:
         path = file.root / Path(name).expanduser()
         if not path.exists():
@@ -52,11 +54,13 @@ def input_digests(file: CampaignFile, folder: CampaignFolder) -> dict[str, str]:
             raise file.error(f'"inputs" has "{name}", which is not there. {hint}')
         if folder.path.is_relative_to(path.resolve()):
             raise file.error(f'"inputs" has "{name}", which holds the runs themselves. Name only the data.')
+        if not (path.is_file() or path.is_dir()):
+            raise file.error(f'"inputs" has "{name}", which is a device or a pipe. Name only files and folders.')
         try:
-            digests[Path(name).as_posix()] = content_digest(path)
+            inputs[Path(name).as_posix()] = read_input(path)
         except OSError as error:
             raise file.error(f'"inputs" has "{name}", but {error.filename} cannot be read: {error.strerror}.') from None
-    return digests
+    return inputs
 
 
 def ask_worker(job: ResolveJob, engine: Engine, check: Callable[[], None]) -> Reply:
@@ -93,6 +97,8 @@ def resolve_configs(
     if not path:
         raise file.error(f"the config of {variant.name}: {reply.error}")
     table = variant.table_of(path)
+    if table == "--set" and reply.error.startswith(", which") and (place := _place_in_the_file(path[0])):
+        raise file.error(f'--set has "{path[0]}", but it changes only config values. {place}')
     if table and len(path) == 1 and path[0] in Settings.model_fields and reply.error.startswith(", which"):
         raise file.error(f'{table} has "{path[0]}", which belongs above the first [table]. Move it up.')
     where = f"{table} has" if table else "[config] lacks" if "no default" in reply.error else "the config's default has"
@@ -108,10 +114,18 @@ def suspicious_keys(file: CampaignFile, variants: list[Variant], overrides: Valu
         for key in sorted(unset & written)
     ]
     return notes + [
-        f'--set has "{key}", which the file does not. {suggest(key, written)}'
+        f'--set has "{key}", which the file does not. {_place_in_the_file(key) or suggest(key, written)}'
         for key in overrides
         if key not in written
     ]
+
+
+def _place_in_the_file(key: str) -> str | None:
+    """For a key of the campaign itself."""
+    if key in Resources.model_fields:
+        return f'To change what a run gets, set "{key}" under [resources] in the campaign file.'
+    flag = f", or choose some with --{key}" if key in ("seeds", "folds") else ""
+    return f'Set "{key}" in the campaign file{flag}.' if key in Settings.model_fields else None
 
 
 def _resolve_command(file: CampaignFile, variants: list[Variant], configs: list[Values]) -> Resolved:
@@ -135,14 +149,24 @@ def _resolve_command(file: CampaignFile, variants: list[Variant], configs: list[
     script = next((name for name in arguments[1:2] if name.endswith((".py", ".sh")) and "{" not in name), None)
     if script is not None and not (file.root / script).exists():
         raise file.error(f'"command" names {script}, which is not there. Its path is relative to the campaign file.')
-    return Resolved(configs, [], {}, command.scripts(arguments, file.root), {})
+    return Resolved(configs, [], {}, scripts(arguments, file.root), {})
 
 
 def make_plan(
-    file: CampaignFile, folder: CampaignFolder, variants: list[Variant], resolved: Resolved, inputs: dict[str, str]
+    file: CampaignFile,
+    folder: CampaignFolder,
+    variants: list[Variant],
+    resolved: Resolved,
+    inputs: dict[str, Input],
+    whole: Plan | None = None,
 ) -> tuple[Plan, dict[Path, Any]]:
-    """The plan, and the files to write for older runs that lack a field which has just appeared."""
+    """The plan, and the files to write for older runs that lack a field which has just appeared.
+
+    With overrides, `whole` is the plan without them.
+    """
     settings = file.settings
+    # Configs that differ only in the order of their keys are one run, so they all get the first one's order.
+    spellings = {canonical(variant.config): variant.config for variant in (whole.variants if whole else [])}
     plan = Plan(
         file=[os.path.relpath(file.path, folder.path), str(file.path)],
         file_digest=file.digest,
@@ -150,18 +174,20 @@ def make_plan(
         command=settings.command,
         goal=settings.goal,
         patience=settings.patience,
-        inputs=inputs,
-        sources=resolved.sources,
+        inputs={name: each.digest for name, each in inputs.items()},
+        sources=resolved.sources | hidden_sources(inputs),
         variants=[],
         steerable=resolved.steerable,
         evaluation=settings.evaluation,
+        # A run that comes from the Hub without its files has been checked where it was trained.
+        require=settings.require if settings.mirror.output or not settings.mirror.hub else [],
     )
     for variant, config in zip(variants, resolved.configs, strict=True):
         planned = PlannedVariant(
             name=variant.name,
             experiment=variant.experiment,
             groups=variant.groups,
-            config=config,
+            config=spellings.setdefault(canonical(config), config),
             folds=variant.fold_count,
             runs=[],
         )

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from perdure.campaign.backends import Backend, Workload
-from perdure.campaign.plan import input_digests, make_plan, resolve_configs, save_plan, selected, suspicious_keys
+from perdure.campaign.plan import make_plan, read_inputs, resolve_configs, save_plan, selected, suspicious_keys
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import EVERYTHING, Selection, expand
+from perdure.config.inputs import Input
 from perdure.config.values import KeyPath, Values
 from perdure.config.window import Evaluation
 from perdure.engines.engine import Engine
@@ -24,11 +25,13 @@ from perdure.formatting import counted, listing
 from perdure.results.index import RunIndex, locate, read_folder
 from perdure.results.record import RunRecord, is_complete, is_finished, stored
 from perdure.results.stale import OnStale, accept, refresh_evaluation
+from perdure.results.time_left import effort_of
 from perdure.scheduler.policy import RetryPolicy
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
 from perdure.scheduler.tasks import RunOptions, Task, TrainTask, window_task
 from perdure.slurm.queue import SlurmQueue
+from perdure.store import files
 from perdure.store.evaluations import read_window
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
@@ -52,6 +55,7 @@ class Session:
     chosen: Plan
     #: The paths of the config's fields.
     fields: list[KeyPath]
+    inputs: dict[str, Input]
     #: The forks to train beside the chosen runs.
     forks: list[Spec] = dataclasses.field(default_factory=list)
 
@@ -78,7 +82,7 @@ class Session:
         variants = expand(file)
         overridden = expand(file, overrides) if overrides else variants
         selection.check(file, overridden)
-        inputs = input_digests(file, folder)
+        inputs = read_inputs(file, folder)
         with DriverSignals() as signals:
             engine = InlineEngine() if inline else start_engine(file, progress.say, signals.check, trains=trains)
             with contextlib.closing(engine):
@@ -91,10 +95,10 @@ class Session:
                 chosen = whole
                 if overrides:
                     resolved = resolve_configs(file, overridden, engine, signals.check)
-                    chosen, _ = make_plan(file, folder, overridden, resolved, inputs)
+                    chosen, _ = make_plan(file, folder, overridden, resolved, inputs, whole)
                 chosen = dataclasses.replace(selected(chosen, overridden, selection), evaluation=evaluation)
                 signals.check()
-                yield cls(file, folder, progress, signals, engine, whole, assumptions, chosen, resolved.fields)
+                yield cls(file, folder, progress, signals, engine, whole, assumptions, chosen, resolved.fields, inputs)
 
     def specs(self) -> dict[str, Spec]:
         return self.chosen.specs() | {spec.id: spec for spec in self.forks}
@@ -115,7 +119,8 @@ class Session:
         for id, run in self.folder.runs().items():
             with contextlib.suppress(Damaged):
                 spec = None if id in planned else run.spec()
-                if spec and spec.parent and spec.identity.function == self.whole.function:
+                made_with = spec and (spec.identity.function, spec.identity.inputs)
+                if spec and spec.parent and made_with == (self.whole.function, self.whole.inputs):
                     status = read_status(history := History(run))
                     if status.state is State.DONE:
                         needed = done or bool(evaluation and read_window(history, status, evaluation).missing)
@@ -166,7 +171,9 @@ class Session:
             self.progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
         for run, on_disk in kept:
             if stale == "accept" and run.stale and on_disk.folder and not windows_only:
-                accept(on_disk.folder, on_disk.history().sources(), before.code)
+                accept(on_disk.folder, on_disk.changes)
+            if on_disk.has_lost_spec and on_disk.folder and on_disk.spec:
+                files.write_json(on_disk.folder.spec_file, on_disk.spec)
             if on_disk.window is not None:
                 refresh_evaluation(self.folder, on_disk.window, before.code, stale, force=force)
 
@@ -183,20 +190,24 @@ class Session:
     ) -> None:
         """Train the runs that are not finished, and evaluate those that are done: all of `index`, or `only` some."""
         runs, specs, progress = index.runs if only is None else only, self.specs(), self.progress
-        options = RunOptions(self.file, self.folder, self.chosen.evaluation, fill_missing, pause_after)
+        options = RunOptions(self.file, self.folder, self.chosen.evaluation, fill_missing, pause_after, self.inputs)
         tasks: list[Task] = []
         for run in runs:
             folder = stored(run).folder
             if train and not is_finished(run):
                 tasks.append(TrainTask(options, specs[run.id], folder))
+                if folder is None and (place := tasks[-1].folder).begun_file.exists() and not place.path.exists():
+                    progress.event("warning", run.name, "its folder has been moved or deleted, so it starts anew")
                 if run.stale and run.checkpoints:
                     progress.event(
                         "warning", run.name, "its code has changed since it began; it goes on with the new code"
                     )
             elif folder and is_finished(run) and not is_complete(run):
-                task = window_task(options, run.id, run.name, folder)
-                tasks += [task] if task else []
-        progress.begin(len(runs), len(runs) - len(tasks))
+                tasks += filter(None, [window_task(options, run.id, run.name, folder)])
+        efforts = {run.name: effort_of(run) for run in runs if train}
+        for task in (task for task in tasks if task.name in efforts):
+            efforts[task.name].is_wanted = True  # One that had failed is tried again.
+        progress.begin(len(runs), len(runs) - len(tasks), efforts)
         policy = RetryPolicy.of(self.file.settings, take_over=take_over)
         backend.run(Workload(tasks, options, policy, specs, index, self.engine, progress, self.signals))
         if self.signals.number is not None and not (after := self.runs()).complete:

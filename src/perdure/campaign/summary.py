@@ -1,6 +1,5 @@
 """What a command prints at its end: the experiments ranked by the goal, and what is left to do."""
 
-import math
 import shlex
 import statistics
 from collections import Counter
@@ -10,9 +9,18 @@ from perdure.formatting import counted, listing, number, table
 from perdure.results.groups import planned_groups, rank_key
 from perdure.results.index import RunIndex
 from perdure.results.record import RunRecord, is_complete, is_finished, last_logged, stored
+from perdure.results.values import (
+    NOT_FINITE,
+    counted_value,
+    has_spread,
+    is_of_window,
+    same_seeds_warning,
+    seed_has_no_effect,
+)
 from perdure.results.windows import episodes_line
 from perdure.scheduler.progress import Progress
 from perdure.store.exactness import MARKS
+from perdure.store.reads import describe_source
 from perdure.store.records import Cause, State
 
 #: How many failed runs are listed at the end.
@@ -29,9 +37,14 @@ def print_summary(campaign: RunIndex, shown: str, progress: Progress) -> None:
     failed = [run for run in campaign if run.state == State.FAILED]
     for run in failed[:MAX_LISTED]:
         progress.say(f"\n{run.name} failed: {run.error}\n  perdure logs {shlex.quote(shown)} {run.id[:8]}")
+    for run in [run for run in campaign if stored(run).losses][:MAX_LISTED]:
+        progress.say(f"\nwarning: {run.name}: {'; '.join(stored(run).losses)}.")
+    if same := [members.name for members in planned_groups(campaign) if seed_has_no_effect(members.runs)]:
+        progress.say(f"\nwarning: {same_seeds_warning(listing(same, MAX_LISTED, '; '))}")
     if stale := sum(run.stale and run.state != State.FAILED for run in campaign):
+        changed = dict.fromkeys(describe_source(name) for run in campaign for name in stored(run).unaccepted)
         progress.say(
-            f"\n{counted(stale, 'run')} used code that has since changed. "
+            f"\n{counted(stale, 'run')} used code or data that has since changed: {listing(changed, 5, '; ')}. "
             "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
         )
     if campaign.windows:
@@ -71,12 +84,18 @@ def _ranked_table(campaign: RunIndex) -> str:
     metrics = ([goal.metric] if goal else []) + others
     groups = [(members.name, members.runs) for members in planned_groups(campaign)]
     groups += [(run.name, [run]) for run in campaign if run.parent]
+    judged = {metric: _judged(campaign, metric) for metric in metrics}
+
+    def values(runs: list[RunRecord], metric: str) -> list[float]:
+        return [value for run in runs if (value := judged[metric][run.id][0]) is not None and not _left_out(run)]
+
     if goal is not None:
-        groups.sort(key=lambda group: _rank(group[1], goal))
+        groups.sort(key=lambda group: _rank(group[1], values(group[1], goal.metric), goal))
+    not_finite = {id for metric in metrics for id, (_, why) in judged[metric].items() if why in NOT_FINITE}
     rows = [
         [name, f"{sum(run.state == State.DONE for run in members)}/{len(members)}"]
-        + [_cell(_values(members, metric)) for metric in metrics]
-        + [_remarks(members)]
+        + [_cell(values(members, metric)) for metric in metrics]
+        + [_remarks(members, not_finite)]
         for name, members in groups[:MAX_ROWS]
     ]
     lines = [table(["group", "done", *metrics, ""], rows, right=[1])]
@@ -87,7 +106,7 @@ def _ranked_table(campaign: RunIndex) -> str:
     done = [run for run in campaign if run.state == State.DONE and is_complete(run) and not run.steered]
     if goal is not None and any(_has_fallen_back(run, goal) for run in done):
         lines.append(f"A run counts by the last {goal.metric} that it logged, not by its best.")
-    if goal is not None and done and not _values(done, goal.metric):
+    if goal is not None and done and all(run.value(goal.metric) is None for run in done):
         logged = [name for run in done for name in last_logged(run)]
         lines.append(
             f'No run logged or returned the goal, "{goal.metric}". They have: {listing(sorted({*results, *logged}))}.'
@@ -100,8 +119,9 @@ def _has_fallen_back(run: RunRecord, goal: Goal) -> bool:
     return logged_only and run.best is not None and run.best["score"] != run.value(goal.metric)
 
 
-def _values(runs: list[RunRecord], metric: str) -> list[float]:
-    return [value for run in runs if (value := run.value(metric)) is not None and not _left_out(run)]
+def _judged(campaign: RunIndex, metric: str) -> dict[str, tuple[float | None, str]]:
+    of_window = is_of_window(campaign, metric)
+    return {run.id: counted_value(run, metric, of_window=of_window) for run in campaign}
 
 
 def _left_out(run: RunRecord) -> bool:
@@ -109,24 +129,23 @@ def _left_out(run: RunRecord) -> bool:
     return run.steered and run.state == State.DONE and not run.parent
 
 
-def _rank(runs: list[RunRecord], goal: Goal) -> tuple[bool, bool, bool, float]:
-    values = _values(runs, goal.metric)
-    return rank_key(sum(values) / len(values) if values else None, goal, whole=len(values) == len(runs))
+def _rank(runs: list[RunRecord], values: list[float], goal: Goal) -> tuple[bool, bool, bool, float]:
+    mean = statistics.fmean(values) if values else None
+    return rank_key(mean, goal, whole=len(values) == len(runs), planned=not runs[0].parent)
 
 
 def _cell(values: list[float]) -> str:
     if not values:
         return "-"
-    mean = sum(values) / len(values)
-    if len(values) == 1 or not math.isfinite(mean):
-        return number(mean)
-    return f"{number(mean)} ± {number(statistics.stdev(values), like=mean)}"
+    mean = statistics.fmean(values)
+    return f"{number(mean)} ± {number(statistics.stdev(values), like=mean)}" if has_spread(values) else number(mean)
 
 
-def _remarks(runs: list[RunRecord]) -> str:
+def _remarks(runs: list[RunRecord], not_finite: set[str]) -> str:
     counts = Counter(run.state for run in runs if run.state != State.DONE) + Counter(
         "stale" for run in runs if run.stale
     )
+    counts += Counter("NaN or infinite, and left out" for run in runs if run.id in not_finite)
     counts += Counter("with an incomplete window" for run in runs if is_finished(run) and not is_complete(run))
     counts += Counter(
         "evaluated by older code" for run in runs if run.evaluation and run.evaluation["stale"] and not run.stale

@@ -1,6 +1,5 @@
 """`perdure status`, `perdure logs` and `perdure metrics`."""
 
-import codecs
 import csv
 import sys
 import time
@@ -12,9 +11,11 @@ import typer
 
 from perdure.campaign.api import index_of, load
 from perdure.cli import options
+from perdure.cli.log_printer import LogPrinter
 from perdure.formatting import duration, number, printable, spreadsheet_cell, strict_json, table
 from perdure.results.index import RunIndex
 from perdure.results.record import RunRecord, as_json, is_finished, stored
+from perdure.results.time_left import effort_of, seconds_left
 from perdure.slurm.queue import describe_job
 from perdure.store.exactness import MARKS
 from perdure.store.layout import log_files
@@ -24,7 +25,7 @@ from perdure.store.records import State
 
 def read_runs(path: Path, dir: Path | None, *, all: bool = False) -> RunIndex:
     campaign = index_of(load(path, dir=dir, all=all))
-    if campaign.plan is None:
+    if campaign.plan is None and not campaign.run_folders:
         print(f"note: nothing has been run in {campaign.folder.path} yet", file=sys.stderr)
     elif campaign.changed:
         print("note: the campaign file has changed since it was last run; this is the plan from then", file=sys.stderr)
@@ -40,8 +41,10 @@ def status(
 ) -> None:
     """Show every run's state."""
     found = read_runs(campaign, dir, all=all)
+    running = sum(run.state == State.RUNNING for run in found)
+    left = seconds_left([effort_of(run) for run in found], running) if running else None
     if json:
-        print(strict_json({"runs": [as_json(run) for run in found]}))
+        print(strict_json({"runs": [as_json(run) for run in found], "seconds_left": left}))
     elif changes:
         rows = [_change_row(run, change) for run in found for change in run.changes]
         print(table(["run", "step", "change", "by", "time", ""], rows, right=[1]))
@@ -49,7 +52,7 @@ def status(
         metrics = [found.goal.metric] if found.goal else []
         rows = [_status_row(run, metrics) for run in found]
         print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
-        print(found.state_counts)
+        print(found.state_counts + ("" if left is None else f", about {duration(left)} left"))
         for ledger in filter(None, (Ledger.in_use(found.folder, kind) for kind in KINDS)):
             print(printable(ledger.shortfall() or f"{ledger.title} is up to date."))
 
@@ -89,35 +92,23 @@ def logs(
     It covers every attempt, replay and evaluation.
     """
     record = read_runs(campaign, dir)[run]
-    printed: dict[Path, int] = {}
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    printers: dict[Path, LogPrinter] = {}
     if record.state == State.PENDING:
         print(f"note: {printable(record.name)} has not begun", file=sys.stderr)
     elif record.hub and (folder := stored(record).folder) and not any(map(Path.exists, log_files(folder).values())):
         print("note: logs stay on the machine that trained the run", file=sys.stderr)
     while True:
         files = log_files(folder) if (folder := stored(record).folder) else {}
-        for title, path in files.items():
-            if path not in printed and len(files) > 1:
-                print(f"--- {title} ---", file=sys.stderr, flush=True)
-            printed[path] = _print_from(path, printed.get(path, 0), decoder)
         evaluating = record.evaluation is not None and record.evaluation["state"] == "running"
-        if not follow or (not evaluating and (is_finished(record) or record.state in (State.FAILED, State.PAUSED))):
+        ended = not follow or (not evaluating and (is_finished(record) or record.state in (State.FAILED, State.PAUSED)))
+        for count, (title, path) in enumerate(files.items(), 1):
+            if path not in printers and len(files) > 1:
+                print(f"--- {title} ---", file=sys.stderr, flush=True)
+            printers.setdefault(path, LogPrinter(path)).print_more(is_whole=ended or count < len(files))
+        if ended:
             return
         time.sleep(0.3)
         record = load(campaign, dir=dir)[record.id]
-
-
-def _print_from(path: Path, offset: int, decoder: codecs.IncrementalDecoder) -> int:
-    if not path.exists():
-        return offset
-    with path.open("rb") as file:
-        file.seek(offset)
-        while chunk := file.read(1 << 20):
-            text = decoder.decode(chunk)
-            # A terminal gets progress bars' returns, but no escape that could drive it.
-            print("\r".join(map(printable, text.split("\r"))) if sys.stdout.isatty() else text, end="", flush=True)
-        return file.tell()
 
 
 def metrics(

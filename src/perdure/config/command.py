@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from perdure.config.fingerprints import Source, Sources, fingerprint
 from perdure.config.identity import Identity
 from perdure.config.values import Values, flatten
 from perdure.errors import BadInput
@@ -16,7 +15,6 @@ RESERVED = ("seed", "fold", "folds", "folder", "config_file")
 
 _PLACEHOLDER = re.compile(r"\{(\{[\w.-]+\})\}|(?<!\$)\{([\w.-]+)\}")
 _FORMATTED = re.compile(r"(?<![${])\{([\w.-]+)[:!][^{}\s]{0,20}\}")
-_SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".R", ".r", ".jl", ".js", ".lua", ".pl", ".rb")
 # Linux refuses to start a program if one environment variable is over 128 KiB.
 _MAX_VARIABLE = 30_000
 
@@ -58,14 +56,6 @@ def environment(identity: Identity, folder: Path, config_file: Path) -> dict[str
         variables["CONFIG_" + re.sub(r"[^A-Z0-9]", "_", "_".join(path).upper())] = value
     texts = {f"PERDURE_{name}": _text(value) for name, value in variables.items()}
     return {name: text for name, text in texts.items() if len(text) <= _MAX_VARIABLE and "\0" not in text}
-
-
-def scripts(command: list[str], root: Path) -> Sources:
-    """The fingerprints of the scripts that a command names."""
-    names = [
-        name for name in command if name.endswith(_SCRIPT_SUFFIXES) and len(name) < 256 and (root / name).is_file()
-    ]
-    return {name: Source(path=name, fingerprint=fingerprint((root / name).read_bytes(), name)) for name in names}
 
 
 def _text(value: object) -> str:

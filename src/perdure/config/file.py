@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,7 +119,17 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
     except ValueError as error:
         number = re.search(r"at line (\d+)", str(error))
         quoted = "\n    " + text.split("\n")[int(number[1]) - 1].strip()[:200] if number else ""
-        raise BadInput(f"{path} is not valid TOML: {error}.{quoted}") from None
+        raise BadInput(f"{path} is not valid TOML: {error}.{_odd_character(text, str(error))}{quoted}") from None
     if too_deep(data):
         raise nested
     return data
+
+
+def _odd_character(text: str, error: str) -> str:
+    """What is pasted from a web page or a word processor has spaces, quotes and dashes that only look plain."""
+    place = re.search(r"at line (\d+), column (\d+)", error)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isascii():
+        return ""
+    name = unicodedata.name(found, "character").lower()
+    return f" There it has a {name} (U+{ord(found):04X}). Type it again as plain text."

@@ -123,6 +123,8 @@ def _variants(settings: Settings, name: str, experiment: Experiment, overrides: 
     folds: Sequence[int | None] = (
         experiment.folds if isinstance(experiment.folds, list) else range(count or 0) or [None]
     )
+    # As the number 1 and the text "1" would be.
+    ambiguous = {path for path, (_, some) in axes.items() if len({label(path, each) for each in some}) < len(some)}
     for point in itertools.product(*(values for _, values in axes.values())):
         layers = {
             "[config]": settings.config,
@@ -134,16 +136,15 @@ def _variants(settings: Settings, name: str, experiment: Experiment, overrides: 
         parts = [printable(name)] if settings.experiments else []
         for (path, (table, values)), value in zip(axes.items(), point, strict=True):
             layers[table] = merge(layers[table], nest(path, value))
-            parts += [label(path, value)] if len(values) > 1 else []
+            parts += [label(path, value, quoted=path in ambiguous)] if len(values) > 1 else []
         parts += [label(path, value) for path, value in flatten(overrides)]
         seeds = experiment.seeds or settings.seeds
         yield Variant(",".join(parts) or name, name, experiment.groups, layers, seeds, folds, count)
 
 
-def label(path: KeyPath, value: object) -> str:
-    text = (
-        value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
-    )
+def label(path: KeyPath, value: object, *, quoted: bool = False) -> str:
+    is_bare = isinstance(value, str) and not quoted
+    text = str(value) if is_bare else json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
     if len(text) > 40:
         text = f"{text[:32]}~{text_digest(text.encode(errors='replace'))[:6]}"
     return printable(f"{'.'.join(path)}={text}".replace("\n", " "))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import xxhash
 
@@ -21,6 +21,8 @@ class Era(TypedDict):
     #: The ancestor's first config, and the step and values of each change to it.
     config: Values
     changes: list[Any]
+    #: The digests of the inputs, in this era and in those before it, if the next has others.
+    inputs: NotRequired[dict[str, str]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """The keys of a campaign file. The comment on each is its description in campaign.schema.json."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -154,6 +155,9 @@ def _interval(value: Any) -> int | float:
     if type(value) not in (int, float) or not 1 <= value < math.inf or value % 1:
         raise ValueError('it should be a number of steps, or a duration such as "5m"')
     return int(value)
+
+
+_DISTRIBUTION = re.compile(r"(q|int_?)?log_?(uniform|normal)(_values)?|(q|int)_?uniform|q?(log)?randint")
 
 
 def _distinct(items: list[Any]) -> list[Any]:
@@ -372,6 +376,11 @@ class Settings(BaseModel, frozen=True):
                         raise ValueError("it should be a list, or else belongs above the first [table]")
                     if not isinstance(axis, list):
                         raise ValueError("it should be a list of values, such as [1, 2]")
+                    if len(path) > 1 and _DISTRIBUTION.fullmatch(path[-1]) and len(axis) > 1:
+                        raise ValueError(
+                            "that is a range to draw from, as a [search] would, and a grid runs each value that it "
+                            f"lists. List the values, as in {path[-2]} = {json.dumps(axis, default=str)[:80]}"
+                        )
                     _distinct(axis)
                 except ValueError as error:
                     raise ValueError(f'[{table}] has "{".".join(path)}", but {error}') from None

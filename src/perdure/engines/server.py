@@ -126,17 +126,25 @@ def warm_up(
 
     ConfigType(Worker)  # Pydantic loads most of itself at its first dataclass, which takes longer than a fork.
     code = stack.enter_context(UserCode.of(Path(root), function))
-    try:
-        warm_up_imports(code, preload)
-    except BadInput:
-        return None  # The first job meets the same error, and reports it.
-    if sys.modules["torch"].cuda.is_initialized():
-        return "a preloaded module has initialised CUDA"
-    # OpenBLAS ends its own threads at a fork. Any that are left would be missing in a worker, with their locks held.
+    warm_up_imports(code, [])
+    for name in preload:
+        try:
+            code.preload([name])
+        except BadInput:
+            return None  # The first job meets the same error, and reports it.
+        if sys.modules["torch"].cuda.is_initialized():
+            return f'preloading "{name}" has initialised CUDA'
+        if _has_lasting_threads():
+            return f'preloading "{name}" has started threads'
+    return None
+
+
+def _has_lasting_threads() -> bool:
+    """OpenBLAS ends its own threads at a fork. Any others would be missing in a worker, with their locks held."""
     if (pid := os.fork()) == 0:
         os._exit(0)
     os.waitpid(pid, 0)
-    return "a preloaded module has started threads" if preload and processes.thread_count() > 1 else None
+    return processes.thread_count() > 1
 
 
 def main(setup: str, descriptor: str, lifeline: str) -> None:

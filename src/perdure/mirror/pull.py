@@ -98,6 +98,6 @@ def _fetch(
         files.sync_tree(prepared.path)
         if old := folder.runs().get(id):
             folder.set_aside(old)
-        os.rename(prepared.path, (run := folder.place(spec)).path)
+        os.rename(prepared.path, (run := folder.place(spec.name, id)).path)
     files.sync(folder.path)
     return run

@@ -1,17 +1,14 @@
 """The value of each run in each group. A run that does not count is always reported, with the reason."""
 
 import functools
-import math
 from dataclasses import dataclass, field
 
 from perdure.report.statistics import Estimate, Place, Sample, estimate
 from perdure.results.groups import Members
-from perdure.results.record import RunRecord, value_and_source
+from perdure.results.record import RunRecord
+from perdure.results.values import counted_value, is_of_window
 from perdure.store.exactness import Exactness
 from perdure.store.records import State
-
-#: Squares of larger values would overflow.
-MAX_VALUE = 1e150
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +59,7 @@ class Group:
 
 
 def fill_groups(everyone: list[Members], metric: str | None, choices: Choices) -> list[Group]:
-    runs = (run for members in everyone for run in members.runs)
-    # Decided for all runs at once, so that one whose window is late never counts by its training log instead.
-    of_window = any(run.evaluation and metric in run.evaluation["metrics"] for run in runs)
+    of_window = is_of_window((run for members in everyone for run in members.runs), metric)
     groups = [Group(members) for members in everyone]
     for group in groups:
         for run in group.members.runs:
@@ -79,14 +74,10 @@ def _place(group: Group, run: RunRecord, metric: str | None, of_window: bool, ch
         group.steered.append(run.id)
     if run.state == State.DIVERGED:
         group.diverged.append(run.id)
-    elif run.state != State.DONE:
-        group.missing[run.id] = run.state
-    elif choices.steered or not run.steered:
-        value, source = value_and_source(run, metric or "", of_window=of_window, partial=choices.allow_missing)
-        if value is None or not abs(value) < MAX_VALUE:
-            group.missing[run.id] = (
-                source if value is None else f"its value is {'NaN' if math.isnan(value) else 'infinite or over 1e150'}"
-            )
+    elif choices.steered or not run.steered or run.state != State.DONE:
+        value, source = counted_value(run, metric or "", of_window=of_window, partial=choices.allow_missing)
+        if value is None:
+            group.missing[run.id] = source
         else:
             group.values[run.id], group.sources[run.id] = value, source
             if "window" in source and run.evaluation and metric in run.evaluation["sparse"]:

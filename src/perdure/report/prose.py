@@ -9,6 +9,7 @@ from perdure.formatting import counted, listing, number, suggest
 from perdure.report.groups import Group
 from perdure.report.ranking import Comparison, Ranking
 from perdure.results.groups import metric_names
+from perdure.results.values import same_seeds_warning, seed_has_no_effect
 from perdure.store.exactness import DOUBTS, MARKS, Exactness
 
 #: Runs that one note names. The JSON has them all.
@@ -114,10 +115,13 @@ def conclusion(ranking: Ranking) -> str:
         found.setdefault(comparison.verdict, []).append(comparison.a.name if by_baseline else comparison.b.name)
     if set(found) == {"too few runs"}:
         return f"{first.name} comes first, but there are too few runs for a test.{caveat}"
+    if set(found) <= {"too few runs", "no spread"}:
+        return f"{first.name} comes first, but the runs do not vary, so there is nothing to test by.{caveat}"
     words = {"better": "better than", "worse": "worse than", "not distinguishable": "not distinguishable from"}
     if by_baseline:
         words |= {"better": "worse than", "worse": "better than"}
     words["too few runs"] = "untested, for lack of runs, against"
+    words["no spread"] = "untested, since the runs do not vary, against"
     parts = [f"{words[key]} {_some(found[key], len(headline), key)}" for key in words if key in found]
     among = " among the planned groups that have all their runs" if _is_outscored(ranking) else ""
     subject = f"The baseline, {ranking.choices.baseline}," if by_baseline else f"{first.name} comes first{among}. It"
@@ -145,7 +149,9 @@ def warnings(ranking: Ranking) -> list[str]:
         kinds = [(f"Missing ({reason})", id) for id, reason in group.missing.items()]
         kinds += [("Diverged, and in no mean", id) for id in group.diverged]
         kinds += [(f"Steered, and {'counted' if id in group.values else 'left out'}", id) for id in group.steered]
-        kinds += [("Stale (its code has changed since), and counted", id) for id in group.stale if id in group.values]
+        kinds += [
+            ("Stale (its code or data has changed since), and counted", id) for id in group.stale if id in group.values
+        ]
         odd = ((id, source) for id, source in group.sources.items() if source != usual or source == "partial window")
         kinds += [(f"Counted by {_SOURCES[source]}", id) for id, source in odd]
         kinds += [("Only some of its episodes have the metric", id) for id in group.sparse]
@@ -153,6 +159,8 @@ def warnings(ranking: Ranking) -> list[str]:
         for kind, id in kinds:
             found.setdefault(kind, []).append(names[id])
     lines = [f"{kind}: {listing(runs, MAX_LISTED, '; ')}" for kind, runs in found.items()]
+    if same := [group.name for group in ranking.groups if seed_has_no_effect(group.members.runs)]:
+        lines.append(same_seeds_warning(listing(same, MAX_LISTED, "; ")))
     if any(group.whole for group in ranking.groups) and any(g.values and not g.whole for g in ranking.groups):
         lines.append("Groups that lack runs are ranked last, since their means are of the survivors.")
     if len({(g.members.folds, frozenset(run.fold for run in g.members.runs)) for g in ranking.groups if g.values}) > 1:

@@ -33,7 +33,8 @@ class Comparison:
     @property
     def verdict(self) -> str:
         if self.p is None:
-            return "too few runs"
+            is_constant = self.a.sample.is_constant and self.b.sample.is_constant
+            return "no spread" if is_constant else "too few runs"
         return "not distinguishable" if self.better is None else "better" if self.better is self.a else "worse"
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from scipy import special, stats
 
+from perdure.results.values import FLOAT32_ROUNDING, has_spread
+
 LEVEL = 0.95
 
 #: A run's fold and seed.
@@ -27,6 +29,11 @@ class Sample:
     def overlap(self) -> float:
         """The size of a test fold over that of its training set: Nadeau and Bengio's (2003) correction."""
         return 1 / (self.folds - 1) if self.folds and self.folds > 1 and not self.one_fold else 0.0
+
+    @property
+    def is_constant(self) -> bool:
+        """Several runs with one value say no more about the spread than one run does."""
+        return len(self.values) > 1 and not has_spread(list(self.values.values()))
 
 
 @dataclass(frozen=True)
@@ -64,14 +71,14 @@ class _Error(NamedTuple):
 
 
 def _error(sample: Sample) -> _Error | None:
-    """None with too few runs.
+    """None with too few runs, or without any spread.
 
     Whether each seed splits the data anew is not known here. If it does, the runs are the units of the correction.
     If not, seeds on one fold are near copies, and the folds' means are. So the more cautious of the two is taken.
     """
     units = [list(sample.values.values())]
     units += [list(map(statistics.fmean, _by_fold(sample).values()))] if sample.overlap else []
-    if len(units[-1]) < 2:
+    if len(units[-1]) < 2 or sample.is_constant:
         return None
     errors = (
         _Error(statistics.stdev(each) * math.sqrt(1 / len(each) + sample.overlap), len(each) - 1) for each in units
@@ -90,24 +97,33 @@ def estimate(sample: Sample) -> Estimate:
 
 
 def compare(a: Sample, b: Sample) -> Difference:
-    """`a` less `b`, paired by fold and seed. With fewer than two pairs it is Welch's test."""
+    """`a` less `b`, paired by fold and seed. With fewer than two pairs it is Welch's test.
+
+    So it is if all pairs differ by the same amount, which is common with accuracies, and would give a p of 0.
+    """
     gaps = {place: a.values[place] - b.values[place] for place in a.values if place in b.values and a.folds == b.folds}
-    if len(gaps) >= 2:
+    size = max(map(abs, (*a.values.values(), *b.values.values())))
+    gaps_vary = bool(gaps) and max(gaps.values()) - min(gaps.values()) > FLOAT32_ROUNDING * size
+    if gaps_vary and not (a.is_constant or b.is_constant):
         paired = Sample(gaps, a.folds, a.one_fold or b.one_fold)
         return _tested(statistics.fmean(gaps.values()), _error(paired), len(gaps))
     difference = statistics.fmean(a.values.values()) - statistics.fmean(b.values.values())
     first, second = _error(a), _error(b)
-    if first is None or second is None:
-        return Difference(difference)
-    size = math.hypot(first.size, second.size)
-    freedom = 1 / sum(((error.size / size) ** 4 if size else 0.25) / error.freedom for error in (first, second))
-    return _tested(difference, _Error(size, freedom), 0)
+    if first is not None and second is not None:
+        size = math.hypot(first.size, second.size)
+        freedom = 1 / sum((error.size / size) ** 4 / error.freedom for error in (first, second))
+        return _tested(difference, _Error(size, freedom), 0)
+    if (error := first or second) is not None and (a.is_constant or b.is_constant):
+        # The constant group counts as one run, which is taken to vary as the other's runs do.
+        one_run = statistics.stdev((b if a.is_constant else a).values.values())
+        return _tested(difference, _Error(math.hypot(error.size, one_run), error.freedom), 0)
+    return Difference(difference)
 
 
 def _tested(difference: float, error: _Error | None, pairs: int) -> Difference:
     if error is None:
         return Difference(difference, pairs=pairs)
-    p = 2 * float(special.stdtr(error.freedom, -abs(difference) / error.size)) if error.size else float(difference == 0)
+    p = 2 * float(special.stdtr(error.freedom, -abs(difference) / error.size))
     return Difference(difference, difference - error.reach, difference + error.reach, p, pairs)
 
 

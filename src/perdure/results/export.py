@@ -8,7 +8,7 @@ from pathlib import Path
 from perdure.config.steering import config_at
 from perdure.config.values import merge
 from perdure.errors import BadInput
-from perdure.formatting import listing, strict_json
+from perdure.formatting import strict_json
 from perdure.results.record import RunRecord, stored
 from perdure.store import files
 from perdure.store.history import History
@@ -35,7 +35,7 @@ def export_weights(
     if not force and (there := [path for path in (weights, config) if path.exists()]):
         raise BadInput(f"{there[0]} is already there. Pass --force to replace it, or another --output.")
 
-    from perdure.training.checkpoint.file import plain_safetensors  # Only these need torch.
+    from perdure.training.checkpoint.plain import plain_safetensors  # Only these need torch.
     from perdure.training.checkpoint.snapshots import stored_snapshot, weights_of
 
     history, identity = History(folder), spec.identity
@@ -43,7 +43,7 @@ def export_weights(
     about = {"run": run.id, "name": run.name, "seed": run.seed, "fold": run.fold}
     about |= {"weights": which, "state": state, "step": snapshot.step}
     metadata = {key: str(value) for key, value in about.items()}
-    content, left_out = plain_safetensors(weights_of(snapshot, state), metadata)
+    content, remarks = plain_safetensors(weights_of(snapshot, state), metadata)
     first, changes = merge(identity.config, run.config), steered_values(read_journal(history))
     values = config_at(snapshot.step, first, changes, identity.lineage or [])
     try:
@@ -52,8 +52,8 @@ def export_weights(
         files.write_file(weights, [content])
     except OSError as error:
         raise BadInput(f"{weights} cannot be written: {error.strerror}.") from None
-    if left_out:
-        warnings.warn(f"left out what is not a dense tensor: {listing(left_out)}", stacklevel=2)
+    for remark in remarks:
+        warnings.warn(f"some entries are {remark}", stacklevel=2)
     if run.state != State.DONE:
         warnings.warn(f"{run.name} is {run.state}, so these are its weights as of its newest checkpoint", stacklevel=2)
     return weights, config, snapshot.step

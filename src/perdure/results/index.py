@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from perdure.config.fingerprints import CurrentCode
 from perdure.config.goal import Goal
 from perdure.config.identity import text_digest
 from perdure.config.values import name_parts
@@ -19,6 +18,7 @@ from perdure.store.evaluations import Window
 from perdure.store.layout import CampaignFolder
 from perdure.store.mirrors import HUB, Ledger
 from perdure.store.plan import Plan
+from perdure.store.reads import CurrentSources
 from perdure.store.records import Spec
 
 
@@ -44,13 +44,13 @@ class RunIndex:
         self.steerable = plan.steerable if plan else {}
         #: The campaign file, unless the runs have been moved away from it.
         self.file = plan.find_file(folder) if plan else None
-        self.code = CurrentCode(self.file.parent.resolve() if self.file else None, plan.sources if plan else {})
+        self.code = CurrentSources(self.file.parent.resolve() if self.file else None, plan.sources if plan else {})
         self.run_folders = folder.runs()
         self.planned: dict[str, Entry] = {}
         #: Set by a `run` whose strict mirrors did not catch up.
         self.mirrors_behind = False
         self._with_job = with_job
-        self._all = all
+        self._all = all or plan is None
         self._also = also
         self._hub = Ledger.in_use(folder, HUB)
         self._names: dict[str, str] = {}
@@ -60,6 +60,9 @@ class RunIndex:
                 self.planned.setdefault(
                     run.id, Entry(run.id, run.name, variant.experiment, run.seed, run.fold, variant.config)
                 )
+        if plan is None:
+            goals = (spec.goal for run in self.runs if (spec := stored(run).spec))
+            self.goal = next(map(Goal.parse, filter(None, goals)), None)
 
     @functools.cached_property
     def runs(self) -> list[RunRecord]:
@@ -111,19 +114,19 @@ class RunIndex:
         matches = exact or planned or others or self._spelled_differently(wanted)
         if len(matches) > 1:
             raise BadInput(f'"{wanted}" could be any of {listing((f"{e.name} ({e.id})" for e in matches), 10)}.')
-        if not matches and self.plan is None:
+        if not matches and self.plan is None and not self.run_folders:
             raise BadInput(f"Nothing has been run in {self.folder.path} yet, so it has no runs. Use perdure run first.")
         if not matches:
-            raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names)}')
+            raise BadInput(f'There is no run "{wanted}". {suggest(wanted, self._names or [run.name for run in self])}')
         return self._read(matches[0])
 
     def on_disk(self, id: str) -> RunRecord:
         """Read anew, from the run's own files alone: without what Slurm and the Hub have of it."""
         entry = self.planned.get(id) or self._others[id]
         run = self.run_folders.get(entry.id)
-        if run is None and (begun := self.folder.named(entry.name, entry.id)).path.is_dir():
+        if run is None and (begun := self.folder.place(entry.name, entry.id)).path.is_dir():
             run = begun  # Since the folder was listed.
-        return read_record(entry, run, self.code, self.plan.evaluation if self.plan else None)
+        return read_record(entry, run, self.code, self.plan)
 
     def refresh(self) -> None:
         """Find the runs that have been added since."""
@@ -174,6 +177,14 @@ def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None 
     return folder
 
 
+def read_plan(folder: CampaignFolder) -> Plan | None:
+    """The runs can be read without it."""
+    try:
+        return Plan.read(folder.plan_file)
+    except Damaged:
+        return None
+
+
 def read_folder(folder: CampaignFolder) -> RunIndex:
     """Every run that it holds or plans."""
-    return RunIndex(folder, Plan.read(folder.plan_file), all=True)
+    return RunIndex(folder, read_plan(folder), all=True)

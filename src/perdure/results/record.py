@@ -1,5 +1,6 @@
 """One run as users read it."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -11,14 +12,16 @@ from perdure.config.identity import Era
 from perdure.config.values import Values
 from perdure.config.window import Evaluation
 from perdure.errors import BadInput, Damaged
-from perdure.results.stale import evaluation_is_stale, is_stale
+from perdure.formatting import listing
+from perdure.results.stale import changes_in, changes_of_order, evaluation_is_stale, unaccepted
 from perdure.store.evaluations import Window, episode_rows, read_window
 from perdure.store.exactness import Exactness
 from perdure.store.history import History
 from perdure.store.inbox import Command
-from perdure.store.layout import RunFolder
+from perdure.store.layout import SPEC, RunFolder
 from perdure.store.metrics import Row, read_rows
-from perdure.store.records import Outcome, Spec, State
+from perdure.store.plan import Plan
+from perdure.store.records import Cause, Outcome, Spec, State
 from perdure.store.replays import replay_error
 from perdure.store.status import Status, read_status
 
@@ -32,10 +35,17 @@ class StoredRun:
 
     #: None before the run has begun.
     folder: RunFolder | None
-    #: None too if it is damaged.
+    #: None too if it is damaged, unless the plan has the run.
     spec: Spec | None
     outcome: Outcome | None
     window: Window | None
+    #: What has changed since it was trained, each with its present fingerprint; and which of those make it stale.
+    changes: dict[str, str]
+    unaccepted: list[str]
+    #: The warnings about its files.
+    losses: list[str]
+    has_lost_spec: bool
+    step_seconds: float | None
 
     def history(self) -> History:
         assert self.folder is not None
@@ -112,7 +122,7 @@ class RunRecord:
     def episodes(self) -> list[Row]:
         """What the evaluator returned: a dict of `step`, `episode` and its values for each episode of the window."""
         window = self._stored.window
-        return list(episode_rows(window.folder, window.digests)) if window else []
+        return list(episode_rows(window.folder, window.digests, window.episodes)) if window else []
 
     def weights(
         self, which: Literal["last", "best"] = "last", *, pin: str | None = None, state: str = "model"
@@ -186,17 +196,26 @@ class Entry:
     config: Values
 
 
-def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluation: Evaluation | None) -> RunRecord:
-    status, stale, spec, window, evaluated = Status(), False, None, None, None
+def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, plan: Plan | None) -> RunRecord:
+    status, spec, window, evaluated, has_lost_spec = Status(), None, None, None, False
+    changes: dict[str, str] = {}
+    losses = []
     try:
         if run is not None:
-            spec = run.spec()
+            try:
+                spec = run.spec()
+            except Damaged:
+                spec, has_lost_spec = plan.specs().get(entry.id) if plan else None, True
+                losses.append(f"its {SPEC} is lost" + (", and perdure run writes it again" if spec else ""))
             history = History(run)
-            status, stale = read_status(history), is_stale(run, history.sources(), code)
-            if evaluation is not None and status.state is not State.DIVERGED:
-                window, evaluated = _read_evaluation(history, status, evaluation, code)
+            status = _checked(read_status(history), run, plan.require if plan else [])
+            changes = changes_in(history.sources(), code)
+            changes |= changes_of_order(spec.identity.config, entry.config) if spec else {}
+            if plan is not None and plan.evaluation is not None and status.state is not State.DIVERGED:
+                window, evaluated = _read_evaluation(history, status, plan.evaluation, code)
     except Damaged as error:
         status = Status(state=State.FAILED, outcome=Outcome(state=State.FAILED, error=str(error)))
+    outdated, losses = unaccepted(run, changes) if run else [], losses + status.losses
     outcome, parent = status.outcome, spec.parent if spec else None
     inherited = _inherited(spec.identity.lineage or []) if spec else []
     return RunRecord(
@@ -211,11 +230,11 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluati
         results=outcome.results if outcome else None,
         best={key: outcome.best[key] for key in ("step", "score")} if outcome and outcome.best else None,
         digest=outcome.digest if outcome else None,
-        stale=stale,
-        steered=bool(inherited) or any(command.steers for command in status.commands),
+        stale=bool(outdated),
+        steered=bool(inherited) or status.lost_journal or any(command.steers for command in status.commands),
         error=outcome.error if outcome else None,
         cause=outcome.cause.value if outcome and outcome.cause else None,
-        warnings=status.warnings,
+        warnings=status.warnings + losses,
         changes=inherited + [_change(command, command.id in status.waiting) for command in status.commands],
         parent=parent and {"id": parent["id"], "step": parent["step"]},
         window={"planned": window.planned, "evaluated": list(window.means), "missing": window.missing}
@@ -225,8 +244,20 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, evaluati
         exactness=_exactness(spec, status).value,
         resumes=status.evidence.resumes,
         folder=run.output if run else None,
-        _stored=StoredRun(run, spec, outcome, window),
+        _stored=StoredRun(run, spec, outcome, window, changes, outdated, losses, has_lost_spec, status.step_seconds),
     )
+
+
+def _checked(status: Status, run: RunFolder, require: list[str]) -> Status:
+    """A name may have been added to `require` since the run ended."""
+    if status.state is not State.DONE or status.outcome is None:
+        return status
+    missing = [name for name in require if name not in status.outcome.required and not (run.output / name).exists()]
+    if not missing:
+        return status
+    error = f'it did not write {listing(missing)}, which "require" now lists. --force trains it anew'
+    outcome = dataclasses.replace(status.outcome, state=State.FAILED, cause=Cause.CONFIG, error=error)
+    return dataclasses.replace(status, state=State.FAILED, outcome=outcome)
 
 
 def _exactness(spec: Spec | None, status: Status) -> Exactness:

@@ -63,8 +63,6 @@ class Driver:
         self._clock = clock
         self._hot: set[str] = set()
         self._settled: dict[str, Outcome] = {}
-        #: The keys of the runs whose first task has settled.
-        self._following: set[str] = set()
         self._queue: deque[Task] = deque()
         self._retrying: list[Task] = []
         self._taken: dict[str, Task] = {}
@@ -170,6 +168,7 @@ class Driver:
                 self._progress.event("failed", task.name, f"{outcome.error} (it will be tried again)")
             case Paused(at):
                 self._paused.append(task)
+                self._progress.ended(task.name)
                 self._progress.event("paused", task.name, f"at step {at}")
             case Settled(outcome):
                 self._settle(task, outcome)
@@ -178,12 +177,12 @@ class Driver:
         """What follows it goes first, so that results come as runs end."""
         self._settled[task.key] = outcome
         self._progress.warn_once(task.name, outcome.warnings)
+        self._progress.ended(task.name, outcome)
         word, detail = task.describe(outcome)
         if (following := task.then(outcome)) is None:
             self._progress.settled(word, task.name, detail)
             return
         self._progress.event(word, task.name, detail)
-        self._following.add(task.key)
         following.take_baseline()
         self._queue.appendleft(following)
 
@@ -222,9 +221,8 @@ class Driver:
                 self._engine.stop(key, how)
             if active.start is not None:
                 task, beat = active.task, active.beat
-                bars.append(
-                    Bar(task.name, active.start.resumed or 0, beat.step, beat.steps, task.unit, key in self._following)
-                )
+                first = active.start.resumed or 0
+                bars.append(Bar(task.name, first, beat.step, beat.steps, task.unit, beat.seconds, beat.step_seconds))
         self._progress.show(bars)
         self._observer({key: active.beat.step for key, active in self._active.items()})
 
@@ -255,7 +253,8 @@ class Driver:
         self._refresh(active)
         if active.start is not None:
             active.slot.free_at = self._clock() + self._policy.cooldown
-        outcome = active.attempt.outcome() if active.start is not None else None
+        is_own = active.start is not None and not claims.displaced(active.attempt, active.token)
+        outcome = active.attempt.outcome() if is_own else None
         if outcome is None and reply is not None and reply.out_of_room:
             outcome = Outcome(state=State.INTERRUPTED, cause=Cause.DISK, error=NO_ROOM)
         elif outcome is None and reply is not None and reply.error is not None:
@@ -263,7 +262,7 @@ class Driver:
         elif (
             outcome is None
             and reply is None
-            and not (active.start and claims.superseded(active.task.folder, active.attempt))
+            and not (active.start and claims.superseded(task.folder, active.attempt, active.token))
         ):
             outcome = self._record_death(active, ended)
             if outcome.state is State.FAILED and active.start is None:

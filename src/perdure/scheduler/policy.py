@@ -98,7 +98,7 @@ class RetryPolicy:
 
     def next_action(self, task: Task, now: float) -> Next:
         try:
-            history = History(task.folder)
+            history = task.read_history()
             action = self._after_attempts(task, history, now) if history.attempts else _paused(history) or Begin(1)
         except Damaged as error:
             return given_up(f"{error}. {task.hint}")

@@ -14,7 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from perdure.formatting import duration, printable
-from perdure.store.records import State
+from perdure.results.time_left import Effort, seconds_left
+from perdure.store.records import Outcome, State
 
 #: How often a pipe is told how far the active runs are.
 PLAIN_SECONDS = 30.0
@@ -36,17 +37,8 @@ class Bar:
     step: int
     steps: int | None
     unit: str = "step"
-    #: Whether its run has just been trained, which is most of the work.
-    follows: bool = False
-
-
-def seconds_left(elapsed: float, trained: int, waiting: int, bars: list[Bar]) -> float | None:
-    """At the pace so far, in whole runs. `waiting` counts those that have not settled, the active ones included."""
-    measured = [(max(bar.step, bar.first), bar.first, bar.steps) for bar in bars if bar.steps and not bar.follows]
-    measured += [(1, 0, 1) for bar in bars if bar.follows]
-    done = trained + sum((step - first) / steps for step, first, steps in measured)
-    left = waiting - sum(step / steps for step, _, steps in measured)
-    return elapsed * left / done if done > 0 else None
+    seconds: float = 0.0
+    step_seconds: float | None = None
 
 
 class Progress:
@@ -56,7 +48,10 @@ class Progress:
         self._console = Console(stderr=True, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._bars = bars and sys.stderr.isatty() and not self._console.is_dumb_terminal
-        self._total = self._settled = self._failed = self._already = 0
+        self._total = self._settled = self._failed = 0
+        self._efforts: dict[str, Effort] = {}
+        #: The time left, and when to work it out again.
+        self._left: tuple[float | None, float] = None, 0.0
         self._began = self._shown = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -66,8 +61,9 @@ class Progress:
         with contextlib.suppress(OSError):
             self._live.stop()
 
-    def begin(self, total: int, finished: int) -> None:
-        self._total, self._settled, self._already = total, finished, finished
+    def begin(self, total: int, finished: int, efforts: dict[str, Effort] | None = None) -> None:
+        """`efforts` has what is known of the runs, by name."""
+        self._total, self._settled, self._efforts = total, finished, efforts or {}
         self._began = self._shown = time.monotonic()
         if self._bars:
             self._live.start()
@@ -102,7 +98,30 @@ class Progress:
         elif not self._bars:
             self.event("started", name)
 
+    def ended(self, name: str, outcome: Outcome | None = None) -> None:
+        """No more of its time is waited for."""
+        effort = self._efforts.setdefault(name, Effort({}))
+        effort.is_wanted = False
+        if outcome is not None and outcome.state.finished:
+            effort.step, effort.steps, effort.step_seconds = outcome.step, outcome.steps, outcome.step_seconds
+            effort.seconds, effort.is_finished = outcome.seconds, True
+
+    def _seconds_left(self, bars: list[Bar], now: float) -> float | None:
+        for bar in bars:
+            effort = self._efforts.setdefault(bar.name, Effort({}))
+            effort.step, effort.steps, effort.is_wanted = max(bar.step, bar.first), bar.steps, True
+            # An evaluation gives no rate of its own.
+            timed = bar.seconds / (bar.step - bar.first) if bar.unit != "step" and bar.step > bar.first else None
+            effort.seconds, effort.step_seconds = bar.seconds, bar.step_seconds or timed or effort.step_seconds
+        if now >= self._left[1]:
+            efforts = list(self._efforts.values())
+            unknown = self._total - self._settled - sum(each.is_wanted and not each.is_finished for each in efforts)
+            others = [Effort({}) for _ in range(0 if any(each.config for each in efforts) else unknown)]
+            self._left = seconds_left(efforts + others, len(bars)), now + 0.5 + len(efforts) / 2000
+        return self._left[0]
+
     def settled(self, word: str, name: str, detail: str) -> None:
+        self.ended(name)
         self._settled += 1
         self._failed += word == State.FAILED
         self.event(word, name, f"{detail}  [{self._settled}/{self._total}]")
@@ -112,7 +131,7 @@ class Progress:
         if not self._bars and now - self._shown < PLAIN_SECONDS:
             return
         self._shown = now
-        left = seconds_left(now - self._began, self._settled - self._already, self._total - self._settled, bars)
+        left = self._seconds_left(bars, now)
         parts = [f"{self._settled - self._failed}/{self._total} finished", f"{len(bars)} running"]
         parts += [f"{self._failed} failed"] if self._failed else []
         parts += [f"{duration(now - self._began)} so far"] + ([] if left is None else [f"about {duration(left)} left"])

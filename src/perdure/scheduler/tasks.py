@@ -8,6 +8,7 @@ from typing import Any
 
 from perdure.config.file import CampaignFile
 from perdure.config.goal import Goal
+from perdure.config.inputs import Input
 from perdure.config.window import Evaluation
 from perdure.errors import Damaged
 from perdure.formatting import duration, number
@@ -56,6 +57,9 @@ class Task(abc.ABC):
     def describe(self, outcome: Outcome) -> tuple[str, str]:
         """A word for how it has settled, and the details."""
 
+    def read_history(self) -> History:
+        return History(self.folder)
+
     def then(self, outcome: Outcome) -> "Task | None":
         return None
 
@@ -75,11 +79,7 @@ class Task(abc.ABC):
     def take_baseline(self) -> None:
         attempts = self.folder.attempts()
         if attempts:
-            try:
-                ended = attempts[-1].outcome() is not None
-            except Damaged:
-                ended = True
-            self.baseline = attempts[-1].number - (not ended)
+            self.baseline = attempts[-1].number - (attempts[-1].outcome() is None)
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,7 @@ class RunOptions:
     evaluation: Evaluation | None
     fill_missing: bool = False
     pause_after: int | None = None
+    inputs: dict[str, Input] = dataclasses.field(default_factory=dict)
 
     @property
     def metric(self) -> str | None:
@@ -104,16 +105,28 @@ class RunOptions:
 
 class TrainTask(Task):
     def __init__(self, options: RunOptions, spec: Spec, run: RunFolder | None) -> None:
-        super().__init__(spec.id, spec.name, run or options.folder.place(spec))
+        super().__init__(spec.id, spec.name, run or options.folder.place(spec.name, spec.id))
         self._options = options
         self._spec = spec
+        self._has_begun = False
 
     def create(self) -> None:
-        self._options.folder.create(self._spec)
+        self.folder = self._options.folder.create(self._spec)
+
+    def read_history(self) -> History:
+        campaign, spec = self._options.folder, self._spec
+        if not self.folder.path.is_dir():
+            if self._has_begun and not campaign.was_set_aside(spec.id):
+                raise Damaged(f"its folder, {self.folder.path}, has been moved or deleted while it was being trained")
+            self.folder = campaign.place(spec.name, spec.id)  # Another command may have made it under another name.
+        return super().read_history()
 
     def job(self, number: int, token: str, gpus: list[str]) -> Job:
-        job = train_job(self._options.file, self.folder, number, token, gpus)
-        return dataclasses.replace(job, evaluation=self._options.evaluation, pause_after=self._options.pause_after)
+        options, self._has_begun = self._options, True
+        job = train_job(options.file, self.folder, number, token, gpus)
+        return dataclasses.replace(
+            job, evaluation=options.evaluation, pause_after=options.pause_after, inputs=options.inputs
+        )
 
     def describe(self, outcome: Outcome) -> tuple[str, str]:
         scored = self._options.scored(outcome.value) if outcome.state is State.DONE else ""
@@ -145,7 +158,11 @@ def window_task(options: RunOptions, id: str, name: str, run: RunFolder, *, may_
         return None  # The run's own record says so.
     if not window.todo:
         return None
-    settings = job_settings(options.file) | {"evaluation": evaluation, "trained": str(run.path)}
+    settings = job_settings(options.file) | {
+        "evaluation": evaluation,
+        "trained": str(run.path),
+        "inputs": options.inputs,
+    }
     return EvalTask(id, name, window.folder, look, settings, options.metric)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from perdure.formatting import counted, duration
 from perdure.results.index import RunIndex
-from perdure.results.record import RunRecord, is_complete
+from perdure.results.record import RunRecord, is_complete, stored
 from perdure.scheduler.policy import RetryPolicy, Settled, Taken
 from perdure.scheduler.progress import Bar, Progress
 from perdure.scheduler.signals import DriverSignals
@@ -148,7 +148,8 @@ class SlurmMonitor:
             elif record.state == State.RUNNING:
                 word = "resumed" if record.attempts > 1 else "started"
                 self._report(run, record.attempts, word, record.name, f"in job {live.id}")
-                bars.append(Bar(record.name, 0, record.step, record.steps))
+                rate = stored(record).step_seconds
+                bars.append(Bar(record.name, 0, record.step, record.steps, seconds=record.seconds, step_seconds=rate))
         for reason in reasons.keys() - self._reasons:
             self._reasons.add(reason)
             self._progress.event("queued", counted(reasons[reason], "run"), f"Slurm's reason: {reason}")

@@ -49,6 +49,14 @@ def owns(attempt: AttemptFolder, token: str) -> bool:
     return False
 
 
-def superseded(run: RunFolder, attempt: AttemptFolder) -> bool:
+def superseded(run: RunFolder, attempt: AttemptFolder, token: str) -> bool:
     """Whether a later attempt has taken the run over, or the run has been set aside."""
-    return run.attempt(attempt.number + 1).path.exists() or not attempt.path.exists()
+    return run.attempt(attempt.number + 1).path.exists() or displaced(attempt, token)
+
+
+def displaced(attempt: AttemptFolder, token: str) -> bool:
+    """Whether its folder has been moved. A new training of the run may already have the same path."""
+    try:
+        return attempt.start().token != token
+    except Damaged:
+        return not attempt.path.exists()

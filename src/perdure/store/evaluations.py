@@ -13,7 +13,7 @@ from perdure.config.fingerprints import Sources
 from perdure.config.window import Evaluation, check_size
 from perdure.errors import BadInput, Damaged
 from perdure.store import files, layout
-from perdure.store.history import History
+from perdure.store.history import History, read_start
 from perdure.store.layout import AttemptFolder, RunFolder, WindowFile
 from perdure.store.metrics import Row, RowWriter, read_lines
 from perdure.store.records import Record, State
@@ -73,10 +73,9 @@ def read_scores(evaluation: RunFolder) -> Iterator[Score]:
                 yield Score.parse(row)
 
 
-def episode_rows(evaluation: RunFolder, digests: dict[int, str]) -> Iterator[Row]:
+def episode_rows(evaluation: RunFolder, digests: dict[int, str], episodes: int) -> Iterator[Row]:
     """In order of step. `episode` is None in a row that stands for all of them."""
     scores = {score.step: score for score in read_scores(evaluation) if digests.get(score.step) == score.digest}
-    episodes = (files.read_json(evaluation.evaluator_file) or {}).get("episodes")
     for step, score in sorted(scores.items()):
         rows = list(zip(*score.values.values(), strict=True))
         for episode, row in enumerate(rows):
@@ -87,7 +86,7 @@ def episode_rows(evaluation: RunFolder, digests: dict[int, str]) -> Iterator[Row
 def evaluator_sources(evaluation: RunFolder) -> list[Sources]:
     """The code of each attempt that made a score."""
     scored = [attempt for attempt in evaluation.attempts() if files.size_of(attempt / layout.SCORES)]
-    return [attempt.sources() for attempt in scored]
+    return [attempt.sources(expected=True) for attempt in scored]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +146,7 @@ class Window:
             return "partial" if self.missing else "done", None
         if attempts := self.folder.attempts():
             try:
-                outcome, alive = ending(attempts[-1], attempts[-1].start())
+                outcome, alive = ending(attempts[-1], read_start(attempts[-1]))
             except Damaged as error:
                 return "failed", f"{error}. perdure eval --force evaluates anew."
             if outcome is not None and outcome.state is State.FAILED:

@@ -1,23 +1,56 @@
 """Durable writes: after a crash or a power cut, a file is either whole or absent."""
 
 import contextlib
+import errno
+import functools
 import json
 import os
 import shutil
 import socket
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from perdure import processes
 from perdure.errors import Damaged, out_of_room
 
 Bytes = bytes | memoryview
+P = ParamSpec("P")
+T = TypeVar("T")
+
+#: The waits before a read is tried again, in seconds, and the errors that say nothing about the file itself.
+READ_AGAIN_AFTER = (0.0, 0.1, 0.4, 1.5, 4.0)
+_PASSING = (errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.EIO, errno.EAGAIN, errno.ENOMEM, errno.ETIMEDOUT)
 
 _TEMPORARY = ".tmp-"
 _BINARY = getattr(os, "O_BINARY", 0)
+
+
+def retried(read: Callable[P, T]) -> Callable[P, T]:
+    """If such an error lasts, it is raised as the `OSError` that it is. A failed read is never damage."""
+
+    @functools.wraps(read)
+    def reading(*arguments: P.args, **named: P.kwargs) -> T:
+        for wait in READ_AGAIN_AFTER:
+            try:
+                return read(*arguments, **named)
+            except OSError as error:
+                if error.errno not in _PASSING:
+                    raise
+            time.sleep(wait)
+        return read(*arguments, **named)
+
+    return reading
+
+
+def _name_the_folder(error: BaseException, temporary: Path) -> None:
+    """A temporary file's name would tell the user nothing."""
+    if isinstance(error, OSError) and str(error.filename) == str(temporary):
+        cause = "it has been moved or deleted" if error.errno == errno.ENOENT else error.strerror
+        error.strerror, error.filename = f"A folder cannot be written to ({cause})", str(temporary.parent)
+        del error.filename2
 
 
 def temporary_beside(path: Path) -> Path:
@@ -42,8 +75,10 @@ def write_file(path: Path, chunks: Iterable[Bytes], *, durable: bool = True) -> 
         finally:
             os.close(descriptor)
         os.replace(temporary, path)
-    except BaseException:
-        temporary.unlink(missing_ok=True)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        _name_the_folder(error, temporary)
         raise
     if durable:
         sync(path.parent)
@@ -99,9 +134,13 @@ def new_folder(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """On the same file system, so that what is made in it can be renamed into place."""
-    (scratch := temporary_beside(parent / "scratch")).mkdir()
+    scratch = temporary_beside(parent / "scratch")
     try:
+        scratch.mkdir()
         yield scratch
+    except OSError as error:
+        _name_the_folder(error, scratch)
+        raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -110,6 +149,7 @@ def write_json(path: Path, data: Any, *, durable: bool = True) -> None:
     write_file(path, [json.dumps(data, default=vars).encode() + b"\n"], durable=durable)
 
 
+@retried
 def read_json(path: Path | str) -> Any:
     """None if there is no such file."""
     try:
@@ -121,20 +161,39 @@ def read_json(path: Path | str) -> Any:
         raise Damaged(f"{path} is damaged: {error}") from None
 
 
-def size_of(path: Path) -> int:
+def read_table(path: Path | str) -> dict[str, Any] | None:
+    """For a file that Perdure can do without: None if it is missing or damaged."""
+    try:
+        found = read_json(path)
+    except Damaged:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+@retried
+def size_of(path: Path | str) -> int:
     """0 if there is no such file."""
     try:
-        return path.stat().st_size
-    except OSError:
+        return os.stat(path).st_size
+    except (FileNotFoundError, NotADirectoryError):
         return 0
 
 
-def tail(path: Path, size: int) -> bytes:
-    """The last `size` bytes. A file that cannot be read has none."""
+@retried
+def tail_of(path: Path | str, size: int) -> bytes:
+    """The last `size` bytes. A file that is not there has none."""
     try:
-        with path.open("rb") as file:
-            file.seek(max(0, size_of(path) - size))
-            return file.read(size)
+        with open(path, "rb", buffering=0) as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+            return file.readall()[:size]
+    except FileNotFoundError:
+        return b""
+
+
+def tail(path: Path, size: int) -> bytes:
+    """For what is only shown: a file that cannot be read has no bytes."""
+    try:
+        return tail_of(path, size)
     except OSError:
         return b""
 
@@ -143,6 +202,7 @@ def last_line(log: Path) -> str:
     return tail(log, 4096).decode(errors="replace").strip().rpartition("\n")[2][-300:]
 
 
+@retried
 def names_in(folder: Path | str) -> list[str]:
     """Without temporary and hidden files. A folder that is not there yet is empty."""
     try:

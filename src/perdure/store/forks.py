@@ -65,7 +65,7 @@ def _copy(parent: History, checkpoint: CheckpointFile, fork: RunFolder) -> None:
     _copy_file(checkpoint.path, attempt.checkpoint(step).path)
     sources: Sources = {}
     for segment in reversed(segments):
-        sources |= segment.attempt.sources()
+        sources |= segment.attempt.sources(expected=True)
         _copy_snapshots(segment.attempt, min(step, segment.last), attempt)
     for name, system in ((layout.METRICS, False), (layout.SYSTEM_METRICS, True)):
         files.write_file(attempt / name, _chunks(rows_up_to(parent, step, system=system)))

@@ -1,5 +1,8 @@
 """Which parts of which attempts make up a run's one history."""
 
+import contextlib
+import dataclasses
+import json
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,6 +10,8 @@ from pathlib import Path
 
 from perdure.config.fingerprints import Sources
 from perdure.errors import Damaged
+from perdure.processes import Process
+from perdure.store import layout
 from perdure.store.layout import AttemptFolder, CheckpointFile, RunFolder
 from perdure.store.records import Start
 
@@ -30,7 +35,9 @@ class History:
         self.attempts: list[AttemptFolder] = [*before.attempts] if before else []
         new = run.attempts(after=self.attempts[-1].number if self.attempts else -1)
         self.attempts += new
-        self.starts: list[Start] = [*(before.starts if before else ()), *(attempt.start() for attempt in new)]
+        self.starts: list[Start] = [*(before.starts if before else ()), *map(read_start, new)]
+        if not self.attempts and run.has_lost_its_attempts():
+            raise Damaged(f"{run.attempts_folder} has been deleted or emptied, and with it all that the run had done")
         self.segments: list[Segment] = []
         limit = math.inf
         for attempt, start in zip(reversed(self.attempts), reversed(self.starts), strict=True):
@@ -78,4 +85,32 @@ class History:
             outcome = latest.outcome()
             if outcome is not None and not outcome.state.finished and not latest.checkpoints():
                 segments = segments[:-1]
-        return [segment.attempt.sources() for segment in segments]
+        return [segment.attempt.sources(expected=_has_lasting_work(segment)) for segment in segments]
+
+
+def _has_lasting_work(segment: Segment) -> bool:
+    outcome = segment.attempt.outcome()
+    return segment.last != math.inf or (outcome is not None and outcome.state.finished)
+
+
+def read_start(attempt: AttemptFolder) -> Start:
+    """If it is lost, the attempt's other files show from which step it counts."""
+    try:
+        return attempt.start()
+    except Damaged:
+        if not attempt.path.is_dir():
+            raise
+    steps = [file.step for file in attempt.checkpoints()] + [file.step for file in attempt.window()]
+    steps += [int(path.name.partition("-")[0]) for path in attempt.saved_files() if "-" in path.name]
+    with (
+        contextlib.suppress(FileNotFoundError, KeyError, TypeError, ValueError),
+        open(attempt / layout.METRICS) as file,
+    ):
+        steps.append(json.loads(file.readline())["step"])
+    outcome = attempt.outcome()
+    resumed = max(0, min(steps) - 1) if steps else None
+    if attempt.number == 1 or (not steps and outcome is not None and outcome.state.finished):
+        resumed = 0
+    owner = dataclasses.replace(Process.current(), host="an unknown host", pid=0)
+    lost = f"{layout.START} of attempt {attempt.number} is lost, and with it the record of its machine and libraries"
+    return Start(token="lost", owner=owner, time=0.0, resumed=resumed, environment={}, warnings=[lost])

@@ -17,10 +17,14 @@ from perdure.errors import BadInput, Damaged
 from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder, RunFolder
-from perdure.store.records import Record
+from perdure.store.records import Heartbeat, Record
 
 MAX_COMMANDS = 10_000
 MAX_COMMAND_BYTES = 65_536
+
+
+class LostJournal(Damaged):
+    pass
 
 
 class Kind(enum.StrEnum):
@@ -86,12 +90,18 @@ class Inbox:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._read: dict[str, Command | None] = {}
+        #: The ids of the commands that cannot be read, and so are passed over.
+        self.damaged: list[str] = []
 
     def commands(self) -> list[Command]:
         names = _names(self._run)
         for name in names:
             if name not in self._read:
-                self._read[name] = Command.read(self._run.inbox / name)
+                try:
+                    self._read[name] = Command.read(self._run.inbox / name)
+                except Damaged:
+                    self._read[name] = None
+                    self.damaged.append(name.removesuffix(".json"))
         return [command for name in names if (command := self._read[name])]
 
 
@@ -108,20 +118,45 @@ def is_held(commands: Sequence[Command], history: History) -> bool:
     return step is not None and history.resume_step() >= step
 
 
-def read_journal(history: History) -> list[Command]:
-    """Each attempt begins with a copy of the journal so far, so the highest one's is the whole of it."""
-    return journal_of(history.attempts[-1]) if history.attempts else []
+def journal_length(history: History) -> int | None:
+    """How many entries the journal has at least. None if that is not known."""
+    latest = history.attempts[-1]
+    report = latest.outcome() or latest.heartbeat() or Heartbeat()
+    return max((count for count in (history.starts[-1].journal, report.journal) if count is not None), default=None)
 
 
-def journal_of(attempt: AttemptFolder) -> list[Command]:
-    path = attempt / layout.JOURNAL
+def read_journal(history: History, at_least: int = 0) -> list[Command]:
+    """Each attempt begins with a copy of the journal so far, so the highest one's is the whole of it.
+
+    An earlier one's stands in if it has all the entries. Otherwise this raises `Damaged`.
+    """
+    if not history.attempts:
+        return []
+    known = journal_length(history)
+    wanted = max(known or 0, at_least)
+    for attempt in reversed(history.attempts if known is not None else history.attempts[-1:]):
+        entries = journal_of(attempt)
+        if entries is not None and len(entries) >= wanted:
+            return entries
+    if not wanted and not _names(history.run):
+        return []  # It was never told anything.
+    raise LostJournal(
+        f"{layout.JOURNAL} of attempt {history.attempts[-1].number} has lost entries, so it is not known how the run "
+        "was steered. Put it back, or start anew with --force"
+    )
+
+
+@files.retried
+def journal_of(attempt: AttemptFolder) -> list[Command] | None:
+    """None if it cannot be parsed."""
     try:
-        # What follows the last newline is a torn entry, which was never applied.
-        return [Command.parse(json.loads(line)) for line in path.read_bytes().split(b"\n")[:-1]]
+        with open(f"{attempt.path}/{layout.JOURNAL}", "rb", buffering=0) as file:
+            # What follows the last newline is a torn entry, which was never applied.
+            return [Command.parse(json.loads(line)) for line in file.read().split(b"\n")[:-1]]
     except FileNotFoundError:
         return []
-    except ValueError as error:
-        raise Damaged(f"{path} is damaged: {error}") from None
+    except ValueError:
+        return None
 
 
 def steered_values(journal: Iterable[Command]) -> list[tuple[int, Values]]:

@@ -1,5 +1,6 @@
 """Every path in a folder of runs."""
 
+import contextlib
 import os
 import re
 import time
@@ -7,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.config.fingerprints import Sources
+from perdure.config.fingerprints import Source, Sources
 from perdure.config.identity import ID_LENGTH
 from perdure.config.values import Values
 from perdure.errors import Damaged
 from perdure.store import files
-from perdure.store.records import Heartbeat, Outcome, Spec, Start
+from perdure.store.records import Cause, Heartbeat, Outcome, Spec, Start, State
 
 _RUN_NAME = re.compile(rf".*-([0-9a-f]{{{ID_LENGTH}}})")
 _CHECKPOINT_NAME = re.compile(r"(\d+)(\.final)?\.safetensors")
@@ -54,12 +55,21 @@ class AttemptFolder:
         return start
 
     def outcome(self) -> Outcome | None:
-        """Once there is one, it never changes."""
-        self._outcome = self._outcome or Outcome.read(f"{self.path}/{OUTCOME}")
+        """Once there is one, it never changes. One that is damaged still shows that the attempt has ended."""
+        try:
+            self._outcome = self._outcome or Outcome.read(f"{self.path}/{OUTCOME}")
+        except Damaged:
+            beat = self.heartbeat() or Heartbeat()
+            lost = f"{OUTCOME} of attempt {self.number} is damaged, so that attempt counts as interrupted"
+            return Outcome(state=State.INTERRUPTED, cause=Cause.DAMAGE, steps=beat.steps, warnings=[lost])
         return self._outcome
 
-    def sources(self) -> Sources:
-        return files.read_json(f"{self.path}/{SOURCES}") or {}
+    def sources(self, *, expected: bool = False) -> Sources:
+        """If they were `expected` and are lost, they never equal the present code."""
+        found = files.read_table(f"{self.path}/{SOURCES}")
+        if found is None and expected:
+            return {f"unknown code ({SOURCES} is lost)": Source(path="", fingerprint="lost")}
+        return found or {}
 
     def heartbeat(self) -> Heartbeat | None:
         try:
@@ -123,6 +133,10 @@ WINDOW = "window"
 SCORES = "scores.jsonl"
 #: A driver keeps changing it while it has the worker suspended for heat, in place of the heartbeat.
 COOLING = "cooling"
+#: The runs that the attempt has read through `perdure.load`.
+READS = "reads.jsonl"
+#: In a campaign's folder: the name of each id's folder, and whether that run has begun.
+LABELS = "labels"
 
 
 class RunFolder:
@@ -156,6 +170,22 @@ class RunFolder:
     @property
     def spec_file(self) -> Path:
         return self.path / SPEC
+
+    @property
+    def begun_file(self) -> Path:
+        """It lies outside the run's folder, so that it shows when that is lost."""
+        return self.path.parent / LABELS / f"{self.path.name}.begun"
+
+    def mark_begun(self) -> None:
+        with contextlib.suppress(OSError):
+            self.begun_file.touch()
+
+    def has_lost_its_attempts(self) -> bool:
+        """Of one that has none. Copies made with git or zip may lack all empty folders."""
+        if not self.spec_file.exists():
+            return False
+        was_deleted = not self.attempts_folder.exists() and (self.output.exists() or not self.inbox.exists())
+        return was_deleted or (self.begun_file.exists() and not self.attempts())
 
     @property
     def replay_file(self) -> Path:
@@ -196,7 +226,7 @@ class RunFolder:
         return spec
 
     def assumed(self) -> Values:
-        return files.read_json(self.assumed_file) or {}
+        return files.read_table(self.assumed_file) or {}
 
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self.path / f"{ATTEMPTS}/{number:04d}", number)
@@ -216,6 +246,11 @@ def log_files(run: RunFolder) -> dict[str, Path]:
     return {f"{title}attempt {a.number}": a / LOG for title, folder in folders.items() for a in folder.attempts()}
 
 
+def _how_far(run: RunFolder) -> tuple[bool, int]:
+    outcome = run.latest_outcome()
+    return outcome is not None and outcome.state.finished, len(run.attempts())
+
+
 class CampaignFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
@@ -227,11 +262,20 @@ class CampaignFolder:
 
     def runs(self) -> dict[str, RunFolder]:
         """By id. A run has a folder from its first attempt on; the label before the id is only for people."""
-        matches = filter(None, map(_RUN_NAME.fullmatch, sorted(files.names_in(self.path), reverse=True)))
-        return {match[1]: RunFolder(self.path / match[0]) for match in matches}
+        found: dict[str, RunFolder] = {}
+        for match in filter(None, map(_RUN_NAME.fullmatch, sorted(files.names_in(self.path), reverse=True))):
+            run, twin = RunFolder(self.path / match[0]), found.get(match[1])
+            # Format 1 could give one id two folders.
+            found[match[1]] = run if twin is None else max(run, twin, key=_how_far)
+        return found
 
-    def place(self, spec: Spec) -> RunFolder:
-        return self.named(spec.name, spec.id)
+    def place(self, name: str, id: str) -> RunFolder:
+        """Where a run is made that `runs` did not list. One id can have several names, and the first is kept."""
+        with contextlib.suppress(OSError, ValueError), open(f"{self.path}/{LABELS}/{id}") as file:
+            label = file.read(256)
+            if re.fullmatch(rf"[\w.=@]+-{id}", label):
+                return RunFolder(self.path / label)
+        return self.named(name, id)
 
     def named(self, name: str, id: str) -> RunFolder:
         label = re.sub(r"[^A-Za-z0-9.=@]+", "_", name)[:80].strip("._") or "run"
@@ -243,7 +287,11 @@ class CampaignFolder:
             files.write_json(prepared.spec_file, spec)
             fill(prepared)
 
-        run = self.place(spec)
+        files.make_folder(labels := self.path / LABELS)
+        with contextlib.suppress(FileExistsError), open(labels / spec.id, "x") as file:
+            file.write(self.named(spec.name, spec.id).path.name)
+        run = self.place(spec.name, spec.id)
+        run.begun_file.unlink(missing_ok=True)
         run.create(fill_run)
         return run
 
@@ -254,6 +302,7 @@ class CampaignFolder:
         """Move a run or an evaluation out of the campaign, whole."""
         target = self.path / "set-aside" / f"{run.path.name}.{time.strftime('%Y%m%d-%H%M%S')}.{os.urandom(2).hex()}"
         files.make_folder(target.parent)
+        run.begun_file.unlink(missing_ok=True)
         os.rename(run.path, target)
         files.sync(target.parent)
         files.sync(run.path.parent)

@@ -13,6 +13,7 @@ from typing import Any
 from perdure.formatting import counted
 from perdure.store import files, layout
 from perdure.store.history import History
+from perdure.store.records import Heartbeat
 
 Row = dict[str, Any]
 
@@ -45,14 +46,49 @@ class RowWriter:
 
 def read_rows(history: History, *, system: bool = False) -> Iterator[Row]:
     """In order of step."""
+    for loss in lost_rows(history):
+        warnings.warn(f"{history.run.path.name}: {loss}", stacklevel=2)
     if system:
         return _loop_rows(history, layout.SYSTEM_METRICS)
-    for segment in history.segments:
-        if not (path := segment.attempt / layout.METRICS).exists():  # A claim makes it, even if it stays empty.
-            warnings.warn(f"{path} is gone, and with it the rows of that attempt", stacklevel=2)
     if has_loop_rows(history):
         return _loop_rows(history, layout.METRICS)
     return iter(reported_rows(history))
+
+
+def lost_rows(history: History) -> Iterator[str]:
+    """A sentence for each file that ends before the last row that is known to have been written to it."""
+    segments = history.segments
+    if not segments:
+        return
+    outcome = segments[-1].attempt.outcome()
+    latest = outcome or segments[-1].attempt.heartbeat() or Heartbeat()
+    for segment, record in zip(segments, [*(later.start for later in segments[1:]), latest], strict=True):
+        attempt, first = segment.attempt, segment.first
+        if segment is segments[0] and first:
+            yield f"the rows up to step {first} are gone, with the attempts that logged them"
+        for name, step in record.last_rows.items():
+            if (step > first or not first) and (found := _last_step(f"{attempt.path}/{name}")) < step:
+                begins = max(found, first) + 1 if step > first else step
+                yield f"the rows of steps {begins} to {step} are gone from {name} of attempt {attempt.number}"
+        # A claim makes this file, even if it stays empty.
+        if layout.METRICS not in record.last_rows and not os.path.exists(f"{attempt.path}/{layout.METRICS}"):
+            yield f"{layout.METRICS} is gone from attempt {attempt.number}, and with it any rows of that attempt"
+    if outcome is not None and outcome.state.finished and outcome.steps is None and outcome.last:
+        paths = reported_files(history)
+        if max(map(_last_step, paths)) < outcome.step:
+            with warnings.catch_warnings(action="ignore"):
+                found = max((row["step"] for path in paths for row in read_lines(path)), default=0)
+            yield from [f"the rows of steps {found + 1} to {outcome.step} are gone"] * (found < outcome.step)
+
+
+def _last_step(path: Path | str) -> int:
+    """-1 if it has no row near its end."""
+    for size in (2048, 2 * MAX_LINE):
+        end = files.tail_of(path, size)
+        row = next(filter(None, map(parse_row, reversed(end.split(b"\n")))), None)
+        if row is not None or len(end) < size:
+            break
+    return -1 if row is None else int(row["step"])
 
 
 def has_loop_rows(history: History) -> bool:
@@ -115,7 +151,7 @@ def rows_after(path: Path, step: int) -> Generator[Row, None, None]:
 def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:
     skipped = 0
     try:
-        file = path.open("rb")
+        file = files.retried(path.open)("rb")
     except FileNotFoundError:
         return
     with file:

@@ -48,6 +48,7 @@ class Plan(Record):
     variants: list[PlannedVariant]
     steerable: Steerable = field(default_factory=dict)
     evaluation: Evaluation | None = None
+    require: list[str] = field(default_factory=list)
 
     def identity(self, variant: PlannedVariant, fold: int | None, seed: int) -> Identity:
         return Identity(

@@ -112,6 +112,9 @@ class Start(Record):
     #: What exactness depends on, besides the user's code.
     environment: dict[str, str]
     warnings: list[str]
+    #: How many entries its journal began with, and its checkpoint's `last_rows`. Format 1 has neither.
+    journal: int | None = None
+    last_rows: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +129,12 @@ class Heartbeat(Record):
     saved: int = 0
     warnings: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    #: How long a step has taken in this attempt.
+    step_seconds: float | None = None
+    #: How many entries its journal has.
+    journal: int | None = None
+    #: By the name of each file of rows, the step of its last row as of the newest checkpoint.
+    last_rows: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +156,12 @@ class Outcome(Record):
     room: int = 0
     #: Likely mistakes that showed while it ran.
     warnings: list[str] = field(default_factory=list)
+    #: As in its last heartbeat.
+    step_seconds: float | None = None
+    journal: int | None = None
+    last_rows: dict[str, int] = field(default_factory=dict)
+    #: The files of `require` that were there when it ended.
+    required: list[str] = field(default_factory=list)
 
     def value(self, metric: str) -> float | None:
         """The result of that name, else the last logged value."""

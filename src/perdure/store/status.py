@@ -6,12 +6,14 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from perdure.errors import Damaged
 from perdure.store import layout
 from perdure.store.exactness import Evidence, read_evidence
 from perdure.store.forks import INHERITED
 from perdure.store.history import History
 from perdure.store.inbox import Command, Inbox, Kind, is_held, read_journal
 from perdure.store.layout import AttemptFolder, CheckpointFile
+from perdure.store.metrics import lost_rows
 from perdure.store.records import Heartbeat, Outcome, Start, State
 
 #: A reader that only looks once shows a run on another host as interrupted after this much silence.
@@ -35,6 +37,12 @@ class Status:
     commands: list[Command] = field(default_factory=list)
     #: The ids of those that its worker has yet to journal.
     waiting: frozenset[str] = frozenset()
+    #: What is missing from its files now.
+    losses: list[str] = field(default_factory=list)
+    #: Whether it was told something of which nothing is left.
+    lost_journal: bool = False
+    #: How long a step took in the last attempt that did any.
+    step_seconds: float | None = None
 
 
 def ending(attempt: AttemptFolder, start: Start) -> tuple[Outcome | None, bool | None]:
@@ -48,20 +56,27 @@ def ending(attempt: AttemptFolder, start: Start) -> tuple[Outcome | None, bool |
 
 
 def read_status(history: History) -> Status:
-    status, inbox = _of_attempts(history), Inbox(history.run).commands()
-    if not inbox:
+    status, box = _of_attempts(history), Inbox(history.run)
+    inbox, outcome = box.commands(), status.outcome
+    if not (inbox or box.damaged) and (not history.attempts or (outcome is not None and outcome.journal == 0)):
         return status
-    journal = {entry.id: entry for entry in read_journal(history)}
     if status.state is not State.RUNNING and not status.state.finished and is_held(inbox, history):
         status = dataclasses.replace(status, state=State.PAUSED)
+    try:
+        journal = {entry.id: entry for entry in read_journal(history)}
+    except Damaged as error:
+        told = [command for command in inbox if command.kind is not Kind.SAVE]
+        return dataclasses.replace(status, commands=told, losses=[*status.losses, str(error)], lost_journal=not inbox)
+    losses = [f"the command inbox/{id}.json is damaged, and is passed over" for id in box.damaged if id not in journal]
     waiting = {command.id for command in inbox if command.steers and command.id not in journal}
     if status.state.finished:  # These came too late.
         inbox, waiting = [command for command in inbox if command.id not in waiting], set()
-    told = [journal.get(command.id, command) for command in inbox if command.kind is not Kind.SAVE]
+    everything = {command.id: command for command in inbox} | journal
+    told = [everything[id] for id in sorted(everything) if everything[id].kind is not Kind.SAVE]
     for index, command in enumerate(told):
         if status.state.finished and command.steers and command.step > status.step:
             told[index] = dataclasses.replace(command, refused="the run ended before this step")
-    return dataclasses.replace(status, commands=told, waiting=frozenset(waiting))
+    return dataclasses.replace(status, commands=told, waiting=frozenset(waiting), losses=status.losses + losses)
 
 
 def _of_attempts(history: History) -> Status:
@@ -94,6 +109,8 @@ def _of_attempts(history: History) -> Status:
         outcome=outcome,
         warnings=[warning for warning in dict.fromkeys(warnings) if warning not in evidence.silenced],
         evidence=evidence,
+        losses=list(lost_rows(history)),
+        step_seconds=next((report.step_seconds for report in reversed(reports) if report.step_seconds), None),
     )
 
 

@@ -115,6 +115,8 @@ class Loop:
         self._resume = resume
         self._shutdown = shutdown
         self._poll_at = 0.0
+        #: The step and the time at which this attempt's steps began, and at which the last was completed.
+        self._began = self._latest = (0, 0.0)
         self._failure: BaseException | None = None
 
     def start_followers(self) -> None:
@@ -167,7 +169,13 @@ class Loop:
         self.steering.saved(self.step)
         assert self.total is not None
         self.exactness.begin(self.step, self.total, lost)
+        self._began = self._latest = self.step, time.monotonic()
         return self._go_on(self.step != self.total)
+
+    @property
+    def step_seconds(self) -> float | None:
+        (first, began), (last, ended) = self._began, self._latest
+        return (ended - began) / (last - first) if last > first else None
 
     def end_step(self) -> bool:
         """Returns whether there is a further step to do. Raises `Interrupted`, after saving, to end the attempt."""
@@ -178,7 +186,7 @@ class Loop:
 
     def _complete_step(self) -> None:
         self.saver.end_step(self.step)
-        self.completed = self.step
+        self.completed, self._latest = self.step, (self.step, time.monotonic())
         if self.checks.replaced:
             self.checks.after_first_step_of_fork()
 
@@ -231,7 +239,7 @@ class Loop:
         self.exactness.look(self.step)
         state = self.capture()
         self.exactness.on_capture()
-        self.saver.save(self.step, state)
+        self.saver.save(self.step, state, self.steering.journal_length)
 
     def _save_and_raise(self, reason: Interrupted) -> NoReturn:
         self.save()
@@ -285,7 +293,7 @@ class Loop:
         if self.step == replay_until:
             # The parent left its loop here. Only the function's return shows that this was no crash in mid-step.
             saver.log.exact.open = {}
-            saver.save(self.step, state)
+            saver.save(self.step, state, self.steering.journal_length)
             saver.writer.wait()
             raise Handover(Cause.FORK)
         if replay_until != math.inf:
@@ -296,7 +304,7 @@ class Loop:
         if self.observer is not None:
             self.observer.on_finish(self.step, state)
         saver.log.close_row(self.step)
-        saver.save(self.step, state, final=True)
+        saver.save(self.step, state, self.steering.journal_length, final=True)
         saver.writer.wait()
         return state_digest(state)
 
@@ -307,7 +315,7 @@ class Loop:
         for link in self.followers.links:
             link.receive()
         log = self.saver.log
-        log.system.close_row(log.loose_step)
+        log.system.close_row(log.numbering.step)
         log.flush()
         log.sync()
 

@@ -12,6 +12,7 @@ from perdure.errors import BadInput
 from perdure.store import layout
 from perdure.store.layout import AttemptFolder
 from perdure.store.metrics import Row, RowWriter
+from perdure.training.numbering import Numbering
 
 MAX_NAME = 256
 
@@ -102,12 +103,11 @@ def _fetch(rows: list[Row]) -> None:
 class Log:
     """All that an attempt logs."""
 
-    def __init__(self, attempt: AttemptFolder) -> None:
+    def __init__(self, attempt: AttemptFolder, earlier_rows: Callable[[], list[Row]]) -> None:
         self.exact = Rows(RowWriter(attempt / layout.METRICS))
         self.system = Rows(RowWriter(attempt / layout.SYSTEM_METRICS))
         self._loose = Rows(RowWriter(attempt / layout.LOOSE_METRICS))
-        self._loose_names: set[str] = set()
-        self.loose_step = 0
+        self.numbering = Numbering(earlier_rows)
         #: Counts calls to `run.log` and `run.log_system`, which are signs of life within a long step.
         self.calls = 0
 
@@ -115,12 +115,8 @@ class Log:
         """This is row 0 if a loop follows. Until that is known, it is also a row that the function numbers itself."""
         self.exact.add(values)
         self.exact.repeated = None
-        if step is None:
-            step = self.loose_step + (self.loose_step == 0 or not self._loose_names.isdisjoint(values))
-        self._loose_names = {*values, *(self._loose_names if step == self.loose_step else ())}
-        self.loose_step = step
         self._loose.add(values)
-        self._loose.close_row(step)
+        self._loose.close_row(self.numbering.number(self._loose.open, step))
         self._loose.flush()
 
     def close_row(self, step: int) -> None:
@@ -130,6 +126,11 @@ class Log:
     def flush(self) -> None:
         self.exact.flush()
         self.system.flush()
+
+    def last_rows(self) -> dict[str, int]:
+        """By the name of each file, the step of the last row that this attempt has closed."""
+        files = {layout.METRICS: self.exact, layout.SYSTEM_METRICS: self.system}
+        return {name: rows.previous["step"] for name, rows in files.items() if rows.previous}
 
     def sync(self) -> None:
         for rows in (self.exact, self.system, self._loose):

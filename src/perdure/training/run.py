@@ -90,7 +90,7 @@ class Run(Generic[ConfigT]):
         log.calls += 1
         log.system.add(values if mapping is None else _joined(mapping, values))
         if loop.phase is Phase.SETUP:
-            log.system.close_row(loop.step or log.loose_step)
+            log.system.close_row(loop.step or log.numbering.step)
             log.system.flush()
 
     def best(self) -> Snapshot | None:

@@ -147,13 +147,17 @@ class Steering:
 
     def last_step_shared_with(self, other: AttemptFolder) -> Callable[[], float]:
         """A function that gives the last step before a change which that attempt knew nothing of."""
-        known = {entry.id for entry in journal_of(other)}
+        known = {entry.id for entry in journal_of(other) or ()}
 
         def last_step() -> float:
             new = [entry for entry in self._journal if entry.id not in known]
             return min((step - 1 for step, _ in steered_values(new)), default=math.inf)
 
         return last_step
+
+    @property
+    def journal_length(self) -> int:
+        return len(self._journal)
 
     def holds(self, completed: int) -> bool:
         return self._hold is not None and completed >= self._hold

@@ -13,8 +13,9 @@ from perdure.errors import NO_ROOM, BadInput, Damaged, Interrupted, out_of_room
 from perdure.formatting import listing
 from perdure.store import claims, files, layout
 from perdure.store.history import History
-from perdure.store.inbox import Inbox, hold_step, is_held, journal_bytes, read_journal
+from perdure.store.inbox import Inbox, LostJournal, hold_step, is_held, journal_bytes, read_journal
 from perdure.store.layout import RunFolder
+from perdure.store.reads import ATTEMPT_VARIABLE
 from perdure.store.records import Cause, Handover, Heartbeat, Outcome, Start, State
 from perdure.worker.command import CommandWork
 from perdure.worker.heartbeat import HeartbeatThread
@@ -31,6 +32,8 @@ def run_attempt(job: TrainJob | EvaluateJob, *, inline: bool) -> Reply:
             with contextlib.ExitStack() as afterwards:
                 _claim_and_work(job, _work_for(job, shutdown, afterwards, inline), shutdown, inline)
         except (OSError, BadInput, Damaged) as error:
+            if isinstance(error, OSError | Damaged) and not os.path.isdir(job.run):
+                return Reply(signal=shutdown.number)  # The driver finds out where the run has gone.
             return Reply(error=str(error), out_of_room=out_of_room(error), signal=shutdown.number)
         shutdown.poll()
         return Reply(signal=None if shutdown.pausing else shutdown.number)
@@ -71,6 +74,8 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, shutdown: ShutdownS
     history, damage = History(run), None
     try:
         resumed, warnings = work.open(history)
+    except LostJournal:
+        raise  # No attempt is claimed, since its copy of the journal would hide the loss.
     except Damaged as error:
         resumed, warnings, damage = None, [], error
     journal, inbox = read_journal(history), Inbox(run)
@@ -79,11 +84,19 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, shutdown: ShutdownS
         return
     owner = processes.Process.current()
     start = Start(
-        token=job.token, owner=owner, time=time.time(), resumed=resumed, environment=environment, warnings=warnings
+        token=job.token,
+        owner=owner,
+        time=time.time(),
+        resumed=resumed,
+        environment=environment,
+        warnings=warnings,
+        journal=len(journal),
+        last_rows=work.report().last_rows if resumed and isinstance(job, TrainJob) else {},
     )
     attempt = claims.claim(run, job.number, start, journal_bytes(journal))
     if attempt is None:
         return
+    run.mark_begun()
 
     def on_superseded() -> None:
         shutdown.asked = True
@@ -99,7 +112,8 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, shutdown: ShutdownS
 
     with (
         output_to(attempt / layout.LOG, inline=inline),
-        HeartbeatThread(run, attempt, report, on_superseded) as heartbeat,
+        processes.variables_set({ATTEMPT_VARIABLE: str(attempt.path)}),
+        HeartbeatThread(run, attempt, job.token, report, on_superseded) as heartbeat,
     ):
         for warning in warnings:
             note(f"perdure: warning: {warning}")
@@ -109,7 +123,17 @@ def _claim_and_work(job: TrainJob | EvaluateJob, work: Work, shutdown: ShutdownS
             outcome = _confirmed(work.do(attempt, journal), job, run, inline)
         except BaseException as error:
             outcome = _unfinished(error, job, run, work, shutdown)
-        files.write_json(attempt / layout.OUTCOME, dataclasses.replace(outcome, seconds=heartbeat.seconds))
+    if claims.displaced(attempt, job.token):
+        return
+    beat = work.report()
+    outcome = dataclasses.replace(
+        outcome,
+        seconds=heartbeat.seconds,
+        step_seconds=beat.step_seconds,
+        journal=beat.journal or len(journal),
+        last_rows=beat.last_rows,
+    )
+    files.write_json(attempt / layout.OUTCOME, outcome)
     work.close(outcome)
 
 
@@ -124,11 +148,12 @@ def _has_moved_on(history: History, job: AttemptJob) -> bool:
 def _confirmed(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool) -> Outcome:
     if not inline:
         flush_open_files()
-    missing = [name for name in (job.require if isinstance(job, TrainJob) else ()) if not (run.output / name).exists()]
+    required = job.require if isinstance(job, TrainJob) else []
+    missing = [name for name in required if not (run.output / name).exists()]
     if missing and outcome.state is State.DONE:
         raise Failure(f'it ended cleanly, but did not write {listing(missing)}, which "require" lists')
     files.sync_tree(run.output)  # After a power cut, a run that is done must still have its files.
-    return outcome
+    return dataclasses.replace(outcome, required=required)
 
 
 def _unfinished(

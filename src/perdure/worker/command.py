@@ -11,13 +11,16 @@ from pathlib import Path
 
 from perdure import processes
 from perdure.config import command
+from perdure.config.scripts import scripts
 from perdure.errors import Interrupted
 from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.inbox import Command
 from perdure.store.layout import AttemptFolder, RunFolder
 from perdure.store.metrics import last_reported_step
+from perdure.store.reads import read_by
 from perdure.store.records import Cause, Heartbeat, Outcome, Spec, State
+from perdure.worker.inputs import InputWatch
 from perdure.worker.jobs import AttemptJob, TrainJob
 from perdure.worker.signals import ShutdownSignals
 from perdure.worker.work import MAX_RESULTS_BYTES, Failure, last_reported, plain_results
@@ -52,7 +55,7 @@ class CommandWork:
         output.mkdir(exist_ok=True)
         config_file = attempt / layout.COMMAND_CONFIG
         files.write_json(config_file, identity.config)
-        files.write_json(attempt / layout.SOURCES, command.scripts(identity.command, root))
+        inputs = InputWatch(self._job, identity.inputs)
         values = command.placeholders(
             identity.config, identity.seed, identity.fold, identity.folds, str(output), str(config_file)
         )
@@ -60,7 +63,13 @@ class CommandWork:
             command.substitute(identity.command, values),
             command.environment(identity, output, config_file),
         )
+        # What lies in the run's own folder is no code of the user's.
+        sources = scripts([each for each in arguments if str(output) not in each] or arguments, root) | inputs.sources
+        files.write_json(attempt / layout.SOURCES, sources)
         run_child(arguments, self._job, variables, self._shutdown, dumps=not self._inline)
+        inputs.check()
+        if read := read_by(attempt, root):
+            files.write_json(attempt / layout.SOURCES, sources | read)
         step, last, skipped = last_reported(History(self._run))
         results = plain_results(_read_results(output / RESULTS))
         return Outcome(state=State.DONE, step=step, last=last, results=results, warnings=skipped)

@@ -15,9 +15,11 @@ from perdure.store import files, layout
 from perdure.store.history import History
 from perdure.store.inbox import Command, read_journal, steered_values
 from perdure.store.layout import AttemptFolder, RunFolder, WindowFile
+from perdure.store.reads import read_by
 from perdure.store.records import Cause, Outcome
 from perdure.training.checkpoint.snapshots import WindowSnapshot, read_snapshot
 from perdure.training.rng import imports_draw_nothing, seed_globals
+from perdure.worker.inputs import InputWatch
 from perdure.worker.jobs import EvaluateJob
 from perdure.worker.output import note
 from perdure.worker.scoring import Scoring, numbers_of
@@ -43,6 +45,7 @@ class EvaluateWork(Scoring):
         assert job.evaluation.function is not None
         self.begin(attempt)
         trained = RunFolder(Path(job.trained)) if job.trained else None
+        inputs = InputWatch(job, trained.spec().identity.inputs if trained else {})
         main = (trained and trained.spec().identity.function) or job.evaluation.function
         # Every score is durable, so there is nothing to wait for when it is told to stop.
         with UserCode.of(Path(job.root), main) as code, self._torch.settings(), self._shutdown.raising(lambda: True):
@@ -56,7 +59,8 @@ class EvaluateWork(Scoring):
                     continue
                 self.identify(file)
                 returned = self._evaluate(evaluate, file, about)
-                if (sources := code.sources()) != recorded:
+                inputs.check_if_due()
+                if (sources := code.sources() | read_by(attempt, Path(job.root))) != recorded:
                     files.write_json(attempt / layout.SOURCES, recorded := sources)
                 self.record(file, returned)
         return self.outcome()

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perdure.config import command, yamlfile
+from perdure.config import yamlfile
+from perdure.config.scripts import scripts
 from perdure.config.values import Values
 from perdure.errors import BadInput, Interrupted
 from perdure.formatting import counted, listing
@@ -114,7 +115,7 @@ class EvaluateCommandWork(Scoring):
         job, evaluation = self._job, self._job.evaluation
         assert evaluation.command is not None
         self.begin(attempt)
-        files.write_json(attempt / layout.SOURCES, command.scripts(evaluation.command, Path(job.root)))
+        files.write_json(attempt / layout.SOURCES, scripts(evaluation.command, Path(job.root)))
         for file in self.todo:
             if self._shutdown.poll():
                 raise Interrupted

@@ -19,8 +19,14 @@ EARLY_INTERVAL = 0.2
 
 class HeartbeatThread:
     def __init__(
-        self, run: RunFolder, attempt: AttemptFolder, report: Callable[[], Heartbeat], on_superseded: Callable[[], None]
+        self,
+        run: RunFolder,
+        attempt: AttemptFolder,
+        token: str,
+        report: Callable[[], Heartbeat],
+        on_superseded: Callable[[], None],
     ) -> None:
+        self._token = token
         self._run = run
         self._attempt = attempt
         self._report = report
@@ -47,7 +53,8 @@ class HeartbeatThread:
             beat += 1
             # A missed beat at worst invites a takeover, and the loop meets a full disk by itself.
             with contextlib.suppress(OSError, Damaged):
-                if claims.superseded(self._run, self._attempt):
+                if claims.superseded(self._run, self._attempt, self._token):
                     self._on_superseded()
+                    continue
                 report = dataclasses.replace(self._report(), beat=beat, seconds=self.seconds)
                 files.write_json(self._attempt / layout.HEARTBEAT, report, durable=False)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from perdure.config.inputs import Input
 from perdure.config.values import Values
 from perdure.config.window import Evaluation
 from perdure.store.records import Record
@@ -35,6 +36,8 @@ class AttemptJob(Record):
     #: The UUIDs of its GPUs.
     gpus: list[str]
     deterministic: bool
+    #: The inputs as the driver has read them, which saves reading them again.
+    inputs: dict[str, Input] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

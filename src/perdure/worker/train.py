@@ -15,11 +15,12 @@ from perdure.config.schema import ConfigType
 from perdure.config.window import check_size
 from perdure.errors import Diverged, Interrupted
 from perdure.formatting import listing
-from perdure.store import files, forks, layout, replays
+from perdure.store import claims, files, forks, layout, replays
 from perdure.store.exactness import Finding
 from perdure.store.history import History
 from perdure.store.inbox import Command, Inbox, Kind, read_journal
 from perdure.store.layout import AttemptFolder, RunFolder
+from perdure.store.reads import read_by
 from perdure.store.records import Cause, Heartbeat, Outcome, Spec, State
 from perdure.store.replays import Replay
 from perdure.training.checkpoint.file import Checkpoint, open_newest, parts_of
@@ -33,6 +34,7 @@ from perdure.training.rng import imports_draw_nothing, seed_globals
 from perdure.training.run import Run
 from perdure.training.steering import Steering
 from perdure.worker.distributed import GRACE_SECONDS, RankGroup
+from perdure.worker.inputs import InputWatch
 from perdure.worker.jobs import TrainJob
 from perdure.worker.output import note
 from perdure.worker.signals import ShutdownSignals
@@ -79,6 +81,8 @@ class TrainWork:
         self._history = history
         self._resume, warnings = open_newest(history, skip=self._step_to_redo(history))
         resumed, parent = self._resume.step if self._resume else 0, self._spec.parent
+        if self._resume is not None and resumed > self._spec.identity.forked_at:
+            read_journal(history, at_least=self._resume.about.get("journal", 0))
         at_fork = parent is not None and resumed == parent["step"]
         if parent and at_fork and forks.rows_digest(history, parent["rows_until"])[1] != parent["rows"]:
             text = (
@@ -158,6 +162,7 @@ class TrainWork:
         self._attempt = attempt
         if self._refusal is not None:
             raise self._refusal
+        self._inputs = InputWatch(job, identity.inputs)
         with UserCode.of(Path(job.root), identity.function) as self._code, self._torch.settings():
             with self._interruptible(), self._together():
                 for link in self._links:
@@ -169,6 +174,7 @@ class TrainWork:
                     results, divergence = self._call(function, loop)
                 if loop.total is None and self._shutdown.poll():
                     raise Interrupted  # It saw the signal and returned, which is not the same as being done.
+                self._inputs.check()
                 digest, divergence = self._finish(loop, divergence)
             finally:
                 with contextlib.suppress(OSError):
@@ -186,6 +192,8 @@ class TrainWork:
         step, last, skipped = (
             (loop.step, loop.saver.log.exact.last, []) if digest else last_reported(History(self._run))
         )
+        if loop.total is None and (warning := loop.saver.log.numbering.warning):
+            skipped.append(warning)
         if job.pause_after is not None and loop.total is None:
             skipped.append("--pause-after did not hold it, since its function does not loop over run.steps")
         return Outcome(
@@ -208,7 +216,7 @@ class TrainWork:
         steering = Steering(self._run, attempt, journal, kind, identity, resume.step if resume else 0, job.pause_after)
         goal = Goal.parse(self._spec.goal) if self._spec.goal else None
         settings = SaveSettings(job.every, job.keep, goal, identity.patience, self._torch.cuda, self._window)
-        saver = Saver(self._history, attempt, settings, self._record_sources)
+        saver = Saver(self._history, attempt, settings, self._before_commit)
         findings = Findings(attempt, lambda text: note(f"perdure: {text}"))
         for finding in self._found:
             findings.keep(finding)
@@ -254,9 +262,15 @@ class TrainWork:
         # While a fork replays its parent, `total` is the parent's.
         return steps if self._loop and self._loop.steering.replay_until == math.inf else ()
 
+    def _before_commit(self) -> None:
+        if claims.displaced(self._attempt, self._job.token):
+            raise Interrupted
+        self._inputs.check_if_due()
+        self._record_sources()
+
     def _record_sources(self) -> None:
         """Before anything that they made becomes durable. They grow when the function imports more."""
-        sources = self._code.sources()
+        sources = self._code.sources() | self._inputs.sources | read_by(self._attempt, Path(self._job.root))
         if sources != self._recorded:
             files.write_json(self._attempt / layout.SOURCES, sources)
             self._recorded = sources
@@ -264,15 +278,18 @@ class TrainWork:
     def report(self) -> Heartbeat:
         loop = self._loop
         if loop is None:
-            return Heartbeat()
+            return Heartbeat(last_rows=self._resume.about.get("last_rows", {}) if self._resume else {})
         # Inside the loop, output alone is not progress: a step that retries something for ever may well print.
         output = 0 if loop.phase is Phase.LOOP else files.size_of(self._attempt / layout.LOG)
         return Heartbeat(
             progress=loop.completed + loop.saver.log.calls + loop.phase.value + output,
-            step=loop.saver.log.loose_step if loop.total is None and not loop.completed else loop.completed,
+            step=loop.saver.log.numbering.step if loop.total is None and not loop.completed else loop.completed,
             steps=loop.total,
             saved=loop.saver.writer.saved,
             warnings=loop.warnings(),
+            step_seconds=loop.step_seconds,
+            journal=loop.steering.journal_length,
+            last_rows=loop.saver.last_rows,
         )
 
     def bytes_needed(self) -> int:

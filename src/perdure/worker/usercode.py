@@ -7,20 +7,23 @@ import importlib.abc
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import sysconfig
 import tempfile
 import traceback
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from perdure.config.fingerprints import Source, Sources, fingerprint
+from perdure.config.scripts import scripts
 from perdure.errors import BadInput
 from perdure.formatting import suggest
+from perdure.worker.loaded_by_path import listening
 
 _PERDURE = Path(__file__).parent.parent
 _RECIPES = "perdure.recipes."
@@ -41,6 +44,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         #: Those that hold a function that the user named are the user's own, even where they are installed.
         self._packages = {_package_of(function)}
         self._sources: Sources = {}
+        self._files: set[str] = set()
 
     @classmethod
     @contextlib.contextmanager
@@ -57,7 +61,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         importlib.invalidate_caches()
         cls.active = code
         try:
-            with contextlib.chdir(root):
+            with contextlib.chdir(root), listening(code._record_file, code._record_command):
                 yield code
         finally:
             cls.active = None
@@ -84,8 +88,27 @@ class UserCode(importlib.abc.MetaPathFinder):
                     else:  # A library's, such as beartype's, may rewrite the code, so it stays.
                         self._record(name, spec.loader.path, spec.loader.get_data(spec.loader.path))
                         spec.loader.path_stats = _no_stats  # type: ignore[method-assign]
+                elif isinstance(spec.loader, ExtensionFileLoader):
+                    self._record_file(spec.loader.path)
                 return spec
         return None
+
+    def _record_file(self, file: str) -> None:
+        """Of code that is not imported from its source."""
+        path = os.path.abspath(file)
+        if path not in self._files:
+            self._files.add(path)
+            if self._is_users_file(path):
+                self._record(os.path.relpath(path, self._root), path, Path(path).read_bytes())
+
+    def _record_command(self, command: list[str]) -> None:
+        for name in scripts(command, self._root):
+            self._record_file(str(self._root / name))
+
+    def _is_users_file(self, path: str) -> bool:
+        # Compilers, such as that of torch.compile, load what they generate by its path.
+        is_generated = re.search("cache|inductor|triton", os.path.dirname(os.path.relpath(path, self._root)), re.I)
+        return not is_generated and self._owns("", path) and os.path.isfile(path)
 
     def _owns(self, name: str, file: Any) -> bool:
         path = Path(file)
@@ -100,6 +123,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         return path.is_relative_to(self._root) or not generated
 
     def _record(self, name: str, path: str, source: bytes) -> None:
+        self._files.add(os.path.abspath(path))
         self._sources[name] = Source(path=os.path.relpath(path, self._root), fingerprint=fingerprint(source, path))
 
     def sources(self) -> Sources:

@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from perdure.config.values import MAX_DEPTH, KeyPath, to_plain, too_deep
 from perdure.errors import BadInput
+from perdure.store import layout
 from perdure.store.history import History
 from perdure.store.inbox import Command
 from perdure.store.layout import AttemptFolder
-from perdure.store.metrics import reported_rows
+from perdure.store.metrics import read_lines, reported_rows
 from perdure.store.records import Cause, Heartbeat, Outcome
 
 MAX_RESULTS_BYTES = 1_000_000
@@ -95,6 +96,11 @@ def last_reported(history: History) -> tuple[int, dict[str, float], list[str]]:
     """For a run that numbers its own rows: its last step and values, and a warning of lines that are not rows."""
     last: dict[str, Any] = {"step": 0}
     with warnings.catch_warnings(record=True, action="always") as caught:
-        for row in reported_rows(history):
+        # An earlier attempt may have got further than the one that ended the run.
+        own = sorted(read_lines(history.attempts[-1] / layout.LOOSE_METRICS), key=lambda row: row["step"])
+        for row in (*reported_rows(history), *own):
             last |= {name: value for name, value in row.items() if isinstance(value, int | float)}
-    return last.pop("step"), last, [str(warning.message).rpartition(os.sep)[2] for warning in caught or []]
+    found = [str(warning.message).rpartition(os.sep)[2] for warning in caught or []]
+    if "run" in last:
+        found.append('its rows have a metric named "run", which tables replace with the run\'s id. Rename it')
+    return last.pop("step"), last, found

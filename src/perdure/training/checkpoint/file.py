@@ -1,15 +1,13 @@
 """Checkpoints and snapshots on disk: one safetensors file each, with a tree and a checksum in its metadata."""
 
+import errno
 import itertools
 import json
 import struct
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
@@ -59,6 +57,7 @@ def write_state(path: Path, packed: Packed, about: dict[str, Any]) -> None:
     files.write_file(path, itertools.chain([struct.pack("<Q", len(text)) + text], map(raw_bytes, tensors.values())))
 
 
+@files.retried
 @without_collections()
 def read_state(path: Path) -> tuple[Packed, dict[str, Any]]:
     """The verified content, mapped from the file and not yet copied. Raises `Damaged`."""
@@ -66,8 +65,14 @@ def read_state(path: Path) -> tuple[Packed, dict[str, Any]]:
         with safe_open(path, framework="pt") as file:
             content = dict(json.loads(file.metadata()[METADATA_KEY]))
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{path} cannot be read ({error})") from None
+    except (OSError, RuntimeError) as error:
+        try:
+            path.open("rb").close()  # The library says "no such file", whatever has kept it from opening one.
+        except FileNotFoundError:
+            raise Damaged(f"{path} is gone") from None
+        raise OSError(errno.EIO, f"It could not be read ({error})", str(path)) from None
     packed = Packed(content.get("tree"), tensors)
     if content.pop("checksum", None) != _checksum(content, packed):
         raise Damaged(f"{path} does not match its checksum")
@@ -78,15 +83,6 @@ def read_state(path: Path) -> tuple[Packed, dict[str, Any]]:
 def _checksum(content: dict[str, Any], packed: Packed) -> str:
     hashes = {name: tensor_hash(tensor) for name, tensor in packed.tensors.items()}
     return xxhash.xxh3_128_hexdigest(canonical([content, hashes]).encode())
-
-
-def plain_safetensors(weights: Mapping[str, Any], about: Mapping[str, str]) -> tuple[bytes, list[str]]:
-    """The file, and the names of the entries that it cannot hold. Tied weights are written under each name."""
-    dense = {name: value for name, value in weights.items() if torch.is_tensor(value) and not value.is_sparse}
-    if not dense:
-        raise BadInput("The run's model holds no tensor, so there is nothing to export.")
-    copies = {name: value.clone(memory_format=torch.contiguous_format) for name, value in dense.items()}
-    return safetensors.torch.save(copies, {"format": "pt", **about}), [name for name in weights if name not in dense]
 
 
 def parts_of(state: Packed) -> list[Packed]:

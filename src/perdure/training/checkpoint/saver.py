@@ -9,6 +9,7 @@ from typing import Any
 from perdure.config.goal import Goal
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder
+from perdure.store.metrics import reported_rows
 from perdure.training.checkpoint.file import Checkpoint, parts_of
 from perdure.training.checkpoint.snapshots import MODEL, Snapshots
 from perdure.training.checkpoint.window import WindowPlan, WindowSaver
@@ -49,13 +50,15 @@ class Saver:
         self._run = before.run
         self.attempt = attempt
         self.settings = settings
-        self.log = Log(attempt)
+        self.log = Log(attempt, lambda: reported_rows(before))
         self.writer = CheckpointWriter(before, attempt, settings.keep, make_durable)
         self.snapshots = Snapshots(before.run, self.writer, {})
         self._window = WindowSaver(attempt, self.writer, {}, ())
         self.state = TrackedState({})
         self._saved_at = 0.0
         self._flush_until = 0
+        #: As of the newest checkpoint. It is replaced and never changed, since the heartbeat's thread reads it.
+        self.last_rows: dict[str, int] = {}
 
     @property
     def captured(self) -> Packed | None:
@@ -80,6 +83,7 @@ class Saver:
         else:
             lost = self.state.restore(parts_of(resume.state)[0])
             self.snapshots.restore(resume.about)
+            self.last_rows = resume.about.get("last_rows", {})
             self.log.exact.open, self.log.exact.last = {}, resume.about["last"]
             if self.out_of_patience:
                 self.snapshots.waited = 0  # A fork of a run that patience ended.
@@ -111,10 +115,13 @@ class Saver:
         self.writer.wait()
         return self.state.capture()
 
-    def save(self, step: int, state: Packed, *, final: bool = False) -> None:
-        """The checkpoint is written in the background."""
+    def save(self, step: int, state: Packed, journal: int, *, final: bool = False) -> None:
+        """The checkpoint is written in the background. `journal` is how many entries that has."""
         self.log.flush()
+        self.last_rows = self.last_rows | self.log.last_rows()
         about = self.snapshots.commit() | {"last": dict(self.log.exact.last)}
+        if not final:  # The outcome has these, and the final file's bytes depend on the state alone.
+            about |= {"last_rows": self.last_rows, "journal": journal}
         self.writer.write(Checkpoint(step, state, about), final=final)
         self._saved_at, self._flush_until = time.monotonic(), step + FLUSHED_STEPS
 

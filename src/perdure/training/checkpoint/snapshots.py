@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from perdure.config.goal import Goal
-from perdure.errors import BadInput
+from perdure.errors import BadInput, Damaged
 from perdure.formatting import listing, suggest
 from perdure.store.checkpoint_header import read_about
 from perdure.store.history import History
@@ -106,6 +106,9 @@ def stored_snapshot(history: History, name: str, *, best: bool, pin: str | None)
     checkpoints = history.checkpoints()
     if not checkpoints:
         raise BadInput(f"{name} has no checkpoint, so it has no weights to read.")
+    outcome = history.attempts[-1].outcome()
+    if outcome is not None and outcome.state.finished and not checkpoints[-1].final:
+        raise Damaged(f"The final checkpoint of {name} is gone. Its newest one is that at step {checkpoints[-1].step}.")
     if not best and pin is None:
         return read_snapshot(checkpoints[-1].path)
     about = read_about(checkpoints[-1].path)

@@ -1,0 +1,43 @@
+"""A run's id stands for the content of its inputs, so an attempt makes nothing durable once they have changed."""
+
+import time
+from pathlib import Path
+
+from perdure.config.fingerprints import Sources
+from perdure.config.inputs import hidden_sources, read_input
+from perdure.store.records import Cause
+from perdure.worker.jobs import AttemptJob
+from perdure.worker.work import Failure
+
+#: The share of an attempt's time that the checks between its first and its last may take.
+SHARE = 0.02
+
+
+class InputWatch:
+    def __init__(self, job: AttemptJob, digests: dict[str, str]) -> None:
+        """It checks at once. `digests` are those in the run's id."""
+        self._root = Path(job.root)
+        self._digests = digests
+        self._known = {name: job.inputs[name] for name in digests if name in job.inputs}
+        self._due = 0.0
+        self.check()
+        self.sources: Sources = hidden_sources(self._known)
+
+    def check_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.check()
+
+    def check(self) -> None:
+        began = time.monotonic()
+        for name, digest in self._digests.items():
+            try:
+                self._known[name] = read_input(self._root / Path(name).expanduser(), self._known.get(name))
+            except FileNotFoundError:
+                self._known.pop(name, None)
+            if name not in self._known or self._known[name].digest != digest:
+                raise Failure(
+                    f'its input "{name}" has changed since it was planned, so no result is kept under the old content. '
+                    "Run the command again to train on the new. A run must not write into its inputs",
+                    Cause.CONFIG,
+                )
+        self._due = began + (time.monotonic() - began) / SHARE
