@@ -169,6 +169,8 @@ def test_a_client_written_for_openenv_hack_plays_a_whole_episode(project):
         result = env.call_tool("run_epochs")
         assert (result["current_epoch"], result["val_accuracy"] > 0.9) == (10, True)
         assert result["result"].items() <= result.items()
+        refused = env.step(CallToolAction(tool_name="run_epochs", arguments={"num_epochs": 21}))
+        assert "from 1 up to 20" in refused.observation.metadata["error"]
         env.call_tool("toggle_augmentation")
         env.call_tool("adjust_learning_rate", new_lr=0.0005)
         step = env.step(CallToolAction(tool_name="run_epochs", arguments={"num_epochs": 2}))

@@ -95,11 +95,13 @@ class TuningEnvironment(Environment):  # type: ignore[misc]
         except BadInput as refusal:
             known = any(tool.name == action.tool_name for tool in TOOLS)
             kind = mcp.ToolErrorType.INVALID_ARGS if known else mcp.ToolErrorType.TOOL_NOT_FOUND
-            error, done = (
-                mcp.ToolError(error_type=kind, message=str(refusal)),
-                bool(self._episode and self._episode.done),
+            return ToolObservation(
+                tool_name=action.tool_name,
+                error=mcp.ToolError(error_type=kind, message=str(refusal)),
+                metadata={"error": str(refusal)},  # Some clients look only here when there is no result.
+                reward=0.0,
+                done=bool(self._episode and self._episode.done),
             )
-            return ToolObservation(tool_name=action.tool_name, error=error, reward=0.0, done=done)
         return _observed(action.tool_name, answer, {k: answer[k] for k in ("grade", "auto_submitted") if k in answer})
 
     @property
