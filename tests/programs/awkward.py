@@ -151,6 +151,29 @@ def same_attribute_that_has_left_an_object_which_another_still_holds(run):
         run.log(gain=(tracker.best - tracker.first).sum())
 
 
+def same_new_optimizer_and_scheduler_for_a_second_phase(run):
+    model, optimizer = linear()
+    phase = {"optimizer": optimizer, "scheduler": lr_scheduler.StepLR(optimizer, 1), "act": torch.tanh}
+    for step in run.steps(N, model=model, phase=phase):
+        kill_once(run, step)
+        if step == 3:
+            phase["optimizer"], phase["act"] = torch.optim.SGD(model.parameters(), 0.1, 0.9), torch.sigmoid
+            phase["scheduler"] = lr_scheduler.CosineAnnealingLR(phase["optimizer"], N)
+        run.log(loss=fit(model, phase["optimizer"], phase["act"](X)))
+        phase["scheduler"].step()
+
+
+def same_first_scheduler_that_the_loop_makes(run):
+    (model, optimizer), later = linear(), []
+    for step in run.steps(N, model=model, optimizer=optimizer, later=later):
+        kill_once(run, step)
+        if step == 3:
+            later.append(lr_scheduler.StepLR(optimizer, 2))
+        run.log(loss=fit(model, optimizer))
+        for scheduler in later:
+            scheduler.step()
+
+
 def same_two_entries_that_are_one_list(run):
     games = {"all": []}
     for step in run.steps(N, games=games):
@@ -635,6 +658,50 @@ def loud_streaming_data_set(run):
     for step in run.steps(N, stream=stream, ignore="rows"):
         kill_once(run, step)
         run.log(next(rows))
+
+
+def loud_new_batches(run):
+    data = {"batches": perdure.Batches(X, 8, 0)}
+    for step in run.steps(N, data=data):
+        kill_once(run, step)
+        if step == 2:
+            data["batches"] = perdure.Batches(-X, 8, 0)
+        next(data["batches"])
+
+
+def loud_new_scheduler_with_a_new_function(run):
+    model, optimizer = linear()
+    phase = {"scheduler": lr_scheduler.LambdaLR(optimizer, lambda step: 1)}
+    for step in run.steps(N, model=model, optimizer=optimizer, phase=phase):
+        kill_once(run, step)
+        if step == 2:
+            phase["scheduler"] = lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        fit(model, optimizer)
+        phase["scheduler"].step()
+
+
+def loud_file_that_a_resume_empties(run):
+    with open(run.folder / "rows.csv", "w") as file:
+        for step in run.steps(N):
+            kill_once(run, step)
+            print(step, file=file)
+
+
+def loud_loader_with_a_generator(run):
+    loader = DataLoader(X, batch_size=20, shuffle=True, generator=torch.Generator())
+    for step in run.steps(N):
+        kill_once(run, step)
+        run.log(x=next(iter(loader)).sum())
+
+
+def loud_data_frame(run):
+    import pandas as pd
+
+    table = pd.DataFrame({"step": [0]})
+    for step in run.steps(N):
+        kill_once(run, step)
+        table.loc[step] = [step]
+    return {"rows": len(table)}
 
 
 def loud_held_iterator(run):

@@ -149,7 +149,11 @@ def _by_object(paths: list[str]) -> list[str]:
     below: dict[str, list[str]] = {}
     for path in paths:
         below.setdefault(path.partition("/")[0], []).append(path)
-    return [some[0] if len(some) == 1 else name for name, some in below.items()]
+    return [path for name, some in below.items() for path in (some if _are_few_and_plain(some) else [name])]
+
+
+def _are_few_and_plain(paths: list[str]) -> bool:
+    return len(paths) == 1 or (len(paths) <= 3 and not any(path.endswith(("weight", "bias")) for path in paths))
 
 
 @dataclass

@@ -1,11 +1,14 @@
 """When each check runs in the life of a loop. None of them ever fails a run."""
 
 import contextlib
+import io
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,7 +20,7 @@ from perdure.training.exactness.bytecode import Instruction, nested_code, progra
 from perdure.training.exactness.carried import CarriedState
 from perdure.training.exactness.findings import Findings
 from perdure.training.exactness.rows import RowComparison
-from perdure.training.exactness.variables import Call, is_generator, user_frames
+from perdure.training.exactness.variables import Call, is_generator, locals_of, user_frames
 from perdure.training.state import objects
 from perdure.training.state.graph import MAX_OBJECTS
 from perdure.training.steering import Steering
@@ -121,6 +124,9 @@ class ExactnessChecks:
                     self.findings.add(messages.of_collector(*collector), collector[0])
                 self._statement = Call.of(frame), statements.current_instruction(frame)
                 break
+        for name, value in (pair for frame in frames for pair in locals_of(frame).items()):
+            if issubclass(type(value), io.TextIOWrapper | io.BufferedWriter) and _is_output(value):
+                self.findings.add(messages.of_open_file(name, value.name, getattr(value, "mode", "w")), name)
         also = {messages.CONFIG: self._steering.config}
         self._carried = CarriedState(frames, users, self._saver.state.origins, ignore=self.findings.ignored, also=also)
 
@@ -208,6 +214,13 @@ class ExactnessChecks:
         if self._comparison is not None:
             self._comparison.close()
         self.findings.write()
+
+
+def _is_output(file: Any) -> bool:
+    """Logs are not meant to be exact."""
+    path = getattr(file, "name", None)
+    is_named = isinstance(path, str) and os.path.isfile(path) and not path.endswith(".log")
+    return is_named and not file.closed and file.writable()
 
 
 def _torch_settings() -> dict[str, object]:

@@ -1,9 +1,13 @@
 """The warnings about state, each with its fix."""
 
+import os
 from collections.abc import Iterator
+
+from torch.utils.data import DataLoader
 
 from perdure.training.exactness.carried import Carried, How
 from perdure.training.state.codec import Unsaveable
+from perdure.training.state.objects import Kind, has_state_dict, kind_of
 
 CONFIG = "run.config"
 
@@ -31,13 +35,26 @@ def of_variable(found: Carried, *, is_given: bool) -> str:
     elif found.how is How.CHANGED and not isinstance(found.value, Iterator):
         problem = "changes in the loop" + (f", in {found.part}," if found.part != name else ",") + " but is not saved"
         fix = f"Give it to run.steps, as {key}={name}" if name.isidentifier() else "Give it to run.steps"
+        if isinstance(found.value, DataLoader):
+            fix = "Use perdure.Batches in its place, and give that to run.steps"
     elif found.part != name or not isinstance(found.value, Iterator):
         problem = f"{'holds' if found.part != name else 'is'} an iterator or a simulator whose state cannot be saved"
         fix = "Give run.steps an object whose state_dict and load_state_dict save it"
     else:
         problem = "is an iterator, which a resume begins again"
         fix = "Use perdure.Batches for data, and give that to run.steps"
+    is_foreign = kind_of(found.value) is Kind.FOREIGN and not isinstance(found.value, Iterator)
+    if is_foreign and found.how is not How.OPAQUE and not has_state_dict(found.value):
+        fix = f"A {type(found.value).__name__} cannot be saved, so keep its data in a list that run.steps is given"
     return f'{subject} {problem}. {fix}; or, if it cannot affect the result, pass ignore="{name}"'
+
+
+def of_open_file(name: str, path: str, mode: str) -> str:
+    effect = "adds the steps since the checkpoint to it again" if "a" in mode else "empties it"
+    return (
+        f'"{name}" is the file {os.path.basename(path)}, which is open during the loop, and a resume {effect}. '
+        f'Use run.log, or write it after the loop from a list that run.steps is given; or pass ignore="{name}"'
+    )
 
 
 def of_wrapper(name: str, place: str) -> str:

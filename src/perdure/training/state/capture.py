@@ -52,7 +52,7 @@ class Capture(Encoder):
         self._seen: dict[int, tuple[Any, Node]] = {}
         self._shared: dict[int, tuple[int, Node]] = {}
         self._stored: dict[object, tuple[str, torch.Tensor]] = {}
-        self._found: dict[int, bool] = {}
+        self._found: dict[int, list[str] | None] = {}
         #: In a state dict, values are copies that `load_state_dict` may keep. Elsewhere they are the loop's objects.
         self._copying = self._in_state_dict = False
         self._in_changes = False
@@ -165,12 +165,17 @@ class Capture(Encoder):
             with self._undone_if_unsaveable():
                 self._in_changes = True
                 return self._rebuilt(value, kind, path, depth) | content
-        except Unsaveable:
+        except Unsaveable as problem:
             # It has taken the place of one of its kind, which can load its state instead.
             replaced = self._origins.by_path.get(path)
             if replaced is None or type(replaced.value) is not type(value):
                 what = f"a {type(value).__name__} that was not there when the loop began"
                 raise Unsaveable(path, what, _MAKE_IT_EARLIER) from None
+            why = "" if problem.path == path else f" that holds {problem.what}"
+            hint = (
+                "A resume loads its state into the one that set-up made. Make both before run.steps, and give it both."
+            )
+            self.left_out.append(Unsaveable(path, f"a new {type(value).__name__}{why}", hint))
             return {"t": "slot", "origin": path, **content}
         finally:
             self._in_changes = in_changes
@@ -202,10 +207,10 @@ class Capture(Encoder):
         return {"t": "named", "code": self._name(value, path)}
 
     def _name(self, code: Any, path: str) -> list[str]:
-        name = names.name_of(code)
         if id(code) not in self._found:
-            self._found[id(code)] = name[0] in self._modules and names.find(name) is code
-        if not self._found[id(code)]:
+            self._found[id(code)] = names.name_of(code)
+        name = self._found[id(code)]
+        if name is None or name[0] not in self._modules:
             what = f"a {code.__name__}, whose class" if isinstance(code, type) else f"a {type(code).__name__} that"
             raise Unsaveable(path, f"{what} was defined inside the loop", "Define or import it before run.steps.")
         return name

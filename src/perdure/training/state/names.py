@@ -5,8 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def name_of(code: Any) -> list[str]:
-    return [str(getattr(code, "__module__", None)), str(getattr(code, "__qualname__", None))]
+def name_of(code: Any) -> list[str] | None:
+    """None if no name leads to it. Functions that are written in C, as `torch.tanh` is, go by their short name."""
+    names = (
+        [str(getattr(code, "__module__", None)), str(getattr(code, key, None))] for key in ("__qualname__", "__name__")
+    )
+    return next((name for name in names if find(name) is code), None)
 
 
 def find(name: list[str]) -> Any:

@@ -157,6 +157,8 @@ def attributes_of(value: object) -> dict[str, Any]:
         return {}
     found: Any = object.__getstate__(value)
     attributes = {**(found[0] or {}), **found[1]} if type(found) is tuple else {**(found or {})}
+    if type(step := attributes.get("step")) is types.FunctionType and hasattr(step, "_wrapped_by_lr_sched"):
+        del attributes["step"]  # A scheduler wraps its optimizer's method, only to warn of calls in the wrong order.
     if _is_wrapper(type(value)):
         return {name: attributes[name] for name in MODULE_TABLES if name in attributes}
     return attributes
