@@ -8,7 +8,6 @@ import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import psutil
 import pytest
 
 from harness import PROGRAMS, until
@@ -264,7 +263,7 @@ def test_a_watching_script_finds_times_processes_and_summaries(project):
     status = until(lambda: (seen := board(project))["completed_units"] and seen)
     running, waiting = status["tasks"].values()
     assert (running["stage"], running["job_name"], running["state"]) == ("main", "a", "running")
-    assert psutil.Process(running["pid"]) in driver.family()
+    assert running["pid"] == calls(project)[0]["pid"]
     assert [status["finished_at"], *(running[key] for key in ("finished_at", "return_code", "summary_path"))] == [
         None
     ] * 4
@@ -281,6 +280,12 @@ def test_a_watching_script_finds_times_processes_and_summaries(project):
     assert (order, last["created_at"]) == (sorted(order), status["created_at"])
     assert (good["return_code"], bad["return_code"], bad["summary_path"]) == (0, 1, None)
     assert summarised(good, "map") == dict.fromkeys(["ep000098", "ep000099", "ep000100"], "north")
+
+
+def test_a_failed_task_has_its_commands_exit_status(project):
+    stage(project, "s", {"a": WHOLE})
+    evaluate(project, "--command", "sh -c 'exit 7'", "--retries", "0", status=1)
+    assert board(project)["tasks"]["main/a"]["return_code"] == 7
 
 
 def test_the_summary_has_the_whole_window_and_no_more_however_many_attempts_made_it(project):

@@ -11,6 +11,7 @@ import pytest
 
 from harness import PROGRAMS, alive, bits, until
 from perdure.config.settings import Thermal
+from perdure.engines.devices import installed_gpus
 from perdure.thermal.rule import Heat
 from surface.recorded import assert_keys
 
@@ -218,3 +219,65 @@ def test_an_evaluator_command_is_guarded_too(gpus):
     gpus.release("gate")
     heat(gpus, "99 99 40 99")
     driver.wait()
+
+
+EVALUATE = ["eval", "old/{step}.pt", "--command", f"{sys.executable} {PROGRAMS / 'evaluator.py'}"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "visible", "told", "card"),
+    [
+        (["--cuda", "1"], None, "1", 1),
+        (["--cuda=0", "--gpu", "0"], None, "0", 0),
+        (["--cuda", "1"], "3,2", "1", 2),
+        (["--cuda"], "3", "true", 3),
+    ],
+)
+def test_an_evaluators_index_is_the_gpu_that_the_guard_watches(gpus, monkeypatch, flags, visible, told, card):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    gpus.environment |= {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+    gpus.write("old/1.pt", "gate")
+    heat(gpus, " ".join("40" if number == card else "99" for number in range(4)))
+    driver = gpus.background("eval", *flags, *EVALUATE[1:], *QUICK)
+    command = psutil.Process(int(until(lambda: next((p.read_text() for p in gpus.root.glob("at-gate")), None))))
+    cuda = json.loads((gpus.root / "calls.jsonl").read_text())["config"]["cuda"]
+    seen = command.environ()["CUDA_VISIBLE_DEVICES"].split(",")
+    assert (json.dumps(cuda), seen[0 if cuda is True else cuda][:5]) == (told, f"GPU-{card}")
+    heat(gpus, " ".join("99" if number == card else "40" for number in range(4)))
+    until(lambda: all(stopped(command)) and status(gpus)["state"] == "paused")
+    gpus.release("gate")
+    heat(gpus, "40 40 40 40")
+    driver.wait()
+
+
+def test_an_evaluator_function_gets_the_index_as_its_device(gpus, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    gpus.write("old/1.pt", "1")
+    gpus.write("judge.py", "def evaluate(snapshot):\n    return {'index': snapshot.device.index}\n")
+    gpus.cli("eval", "old/{step}.pt", "--function", "judge.py:evaluate", "--cuda", "2")
+    assert json.loads((gpus.root / "runs/eval/status.json").read_text())["tasks"]["old"]["metrics"]["index_mean"] == 2
+
+
+def test_where_no_gpu_is_listed_the_evaluator_and_the_sensor_still_get_the_index(project, monkeypatch):
+    if installed_gpus():
+        pytest.skip("this machine has a GPU")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    project.write("old/1.pt", "1")
+    done = project.cli(*EVALUATE, "--cuda", "1", "--sensor", "echo 4{gpu}", *QUICK)
+    assert json.dumps(json.loads((project.root / "calls.jsonl").read_text())["config"]["cuda"]) == "1"
+    assert (status(project)["temperature"], "no such GPU was found" in done.stderr) == (41, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--cuda", "4"], "has 4 GPUs"),
+        (["--cuda", "1", "--gpu", "2"], "are different GPUs"),
+        (["--cuda", "0,1"], "the index of one GPU"),
+        (["--cuda", "-1"], "the index of one GPU"),
+    ],
+)
+def test_an_index_that_names_no_single_gpu_exits_2(gpus, monkeypatch, flags, named):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    gpus.write("old/1.pt", "1")
+    assert named in gpus.cli(*EVALUATE, *flags, status=2).stderr

@@ -91,7 +91,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *place, **more: f"warning: {printable(str(message))}\n"
     try:
-        application(next(iter(sys.argv[1:]), None))(repeat_flags(sys.argv[1:]), prog_name="perdure")
+        wanted, arguments = next(iter(sys.argv[1:]), None), repeat_flags(sys.argv[1:])
+        if wanted == "eval":
+            arguments = import_module("perdure.cli.evaluate").give_cuda_a_value(arguments)
+        application(wanted)(arguments, prog_name="perdure")
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

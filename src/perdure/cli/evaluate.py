@@ -1,5 +1,6 @@
 """`perdure eval`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,16 @@ _CAMPAIGN_ONLY = ("fill_missing", "groups", "exp", "folds", "seeds", "inline", "
 _STAGES_ONLY = ("recovery_stage", "job_pattern")
 _GUARD = ("gpu", "pause_at", "resume_at", "poll_seconds", "safe_readings", "query_failures", "sensor", "status_file")
 _EXTERNAL_ONLY = ("command", "output_dir", "steps", "cuda", "timeout", "retries", *_STAGES_ONLY, *_GUARD)
+_ANY_GPU = "any"
+
+
+def give_cuda_a_value(arguments: list[str]) -> list[str]:
+    """A bare `--cuda` as `--cuda=any`, since the parser has no flag whose value may be left out."""
+    filled = list(arguments)
+    for place, (argument, following) in enumerate(zip(arguments, [*arguments[1:], ""], strict=True)):
+        if argument == "--cuda" and not re.fullmatch(r"(cuda:)?-?[0-9][0-9,]*", following):
+            filled[place] = f"--cuda={_ANY_GPU}"
+    return filled
 
 
 def evaluate(
@@ -47,7 +58,9 @@ def evaluate(
     steps: Annotated[int | None, typer.Option(min=1, help="A pattern's last step. By default its highest.")] = None,
     command: Annotated[str | None, typer.Option(help="An evaluator program, in place of --function.")] = None,
     output_dir: Annotated[Path | None, typer.Option(help="For scores and status.json. [default: runs/eval]")] = None,
-    cuda: Annotated[bool, typer.Option("--cuda", help="Give each evaluator a GPU, and guard it.")] = False,
+    cuda: Annotated[
+        str | None, typer.Option(metavar="[N]", help="Give each evaluator a GPU, or the GPU cuda:N, and guard it.")
+    ] = None,
     timeout: Annotated[str | None, typer.Option(help='How long one may make no progress, such as "10m".')] = None,
     retries: Annotated[int | None, typer.Option(min=0, help="Further tries after a crash. [default: 1]")] = None,
     gpu: guard.Gpu = None,
@@ -106,6 +119,16 @@ def _refuse(given: dict[str, Any], names: tuple[str, ...], mode: str) -> None:
             raise BadInput(f"--{name.replace('_', '-')} does not apply to {mode}.")
 
 
+def _cuda_index(value: str | None) -> int | None:
+    if value is None or value == _ANY_GPU:
+        return None
+    if not (match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", value)):
+        raise BadInput(
+            f'--cuda takes the index of one GPU, such as 1, or nothing; not "{value}". Without it, the CPU is used.'
+        )
+    return int(match[1])
+
+
 def _evaluate_external(given: dict[str, Any], settings: dict[str, Any]) -> int:
     from perdure.campaign.evaluate import FLAGS
     from perdure.config.file import from_flags
@@ -125,7 +148,8 @@ def _evaluate_external(given: dict[str, Any], settings: dict[str, Any]) -> int:
     chosen = EvalOptions(
         output=Path(given["output_dir"] or "runs/eval"),
         workers=given["slots"],
-        cuda=given["cuda"],
+        cuda=given["cuda"] is not None,
+        cuda_index=_cuda_index(given["cuda"]),
         gpu=guard.checked_gpu(given["gpu"]),
         thermal=from_flags(Thermal, guard.thermal_flags(given)) if guarded else None,
         guard_status=given["status_file"] and Path(given["status_file"]),

@@ -80,7 +80,11 @@ def dump(data: Values) -> bytes:
 
 
 def load_plain(path: Path) -> Values:
-    """In JSON's types, with text for keys and dates."""
+    return plain_values(load(path))
+
+
+def plain_values(config: Values) -> Values:
+    """In JSON's types, with text for keys and dates. Scores are filed under a hash of this."""
     return dict(
-        to_plain(load(path), lambda value, _: sorted(value, key=str) if isinstance(value, set) else str(value), str)
+        to_plain(config, lambda value, _: sorted(value, key=str) if isinstance(value, set) else str(value), str)
     )

@@ -31,12 +31,16 @@ def process_fields(window: Window, state: str) -> dict[str, str | int | None]:
     if state == "running" and outcome is not None and window.todo:
         return _NO_PROCESS
     heard = max(start.time, _written(attempt / layout.HEARTBEAT), _written(attempt / layout.OUTCOME))
-    return {
+    process: dict[str, str | int | None] = {
+        "pid": start.owner.pid,
+        "return_code": None if outcome is None else int(outcome.state is not State.DONE),
+    }
+    command = files.read_table(attempt / layout.PROCESS) or {}
+    process |= {key: command[key] for key in process if command.get(key) is not None}
+    return process | {
         "started_at": timestamp(start.time),
         "heartbeat_at": timestamp(heard),
         "finished_at": None if outcome is None else timestamp(heard),
-        "pid": start.owner.pid,
-        "return_code": None if outcome is None else int(outcome.state is not State.DONE),
     }
 
 

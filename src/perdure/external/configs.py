@@ -11,7 +11,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from perdure.config import yamlfile
-from perdure.config.values import Values, to_plain
+from perdure.config.values import Values
 from perdure.errors import BadInput
 from perdure.store import files
 
@@ -41,13 +41,6 @@ def load_config(path: Path) -> Values:
             return yamlfile.load(copy)
         except BadInput as error:
             raise BadInput(str(error).replace(str(copy), f"{path}, without its Python tags,")) from None
-
-
-def plain_values(config: Values) -> Values:
-    """In JSON's types, as an evaluator function sees it. Scores are filed under a hash of this."""
-    return dict(
-        to_plain(config, lambda value, _: sorted(value, key=str) if isinstance(value, set) else str(value), str)
-    )
 
 
 def _without_python_tags(path: Path) -> bytes | None:

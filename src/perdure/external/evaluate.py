@@ -17,12 +17,13 @@ from perdure.config.identity import ID_LENGTH, text_digest
 from perdure.config.settings import Thermal
 from perdure.config.values import canonical
 from perdure.config.window import Evaluation
-from perdure.engines.devices import choose, installed_gpus, local_slots, visible_gpus
+from perdure.config.yamlfile import plain_values
+from perdure.engines.devices import local_slots
 from perdure.engines.engine import Engine
 from perdure.engines.forkserver import ServerSetup
 from perdure.engines.local import local_engine
 from perdure.errors import BadInput
-from perdure.external.configs import plain_values
+from perdure.external.gpus import Placement, place
 from perdure.external.jobs import ExternalJob, ExternalWindow, Found
 from perdure.external.status import QueueStatus, check_replaceable
 from perdure.formatting import counted, listing
@@ -47,6 +48,8 @@ class EvalOptions:
     output: Path
     workers: int | None
     cuda: bool
+    #: The N of --cuda N.
+    cuda_index: int | None
     #: An index as nvidia-smi shows it, or a UUID.
     gpu: str | None
     #: None if no flag of the guard was given.
@@ -69,7 +72,9 @@ def evaluate_external(found: Found, evaluation: Evaluation, options: EvalOptions
     _check(evaluation, options, output)
     sources = {job.name: _source(job, output, evaluation, options.cuda) for job in found.jobs}
     with Progress(bars=True) as progress, DriverSignals() as signals:
-        slots = _slots(options, progress)
+        placement = place(options.cuda, options.cuda_index, options.gpu)
+        if options.cuda and not placement.used:
+            progress.say("warning: --cuda was given, but no such GPU was found")
         engine = local_engine(ServerSetup(str(root), evaluation.function, []), 1, progress.say, signals.check)
         with contextlib.closing(engine):
             code = _evaluator_code(root, evaluation, engine, signals)
@@ -77,7 +82,7 @@ def evaluate_external(found: Found, evaluation: Evaluation, options: EvalOptions
             for source in sources.values():
                 refresh_evaluation(output, source.read(), code, options.stale, force=options.force)
             queue_status = QueueStatus(output.path / "status.json", sources, evaluation, found.unfinished, code)
-            errors = _drive(sources, evaluation, options, slots, engine, queue_status, progress, signals)
+            errors = _drive(sources, evaluation, options, placement, engine, queue_status, progress, signals)
         windows = {name: source.read() for name, source in sources.items()}
         errors |= {job.name: job.problem for job in found.jobs if job.problem}
         queue_status.finish(windows, errors)
@@ -122,16 +127,11 @@ def _config_file(source: ExternalWindow) -> str | None:
     return str(path)
 
 
-def _slots(options: EvalOptions, progress: Progress) -> list[list[str]]:
-    """With --cuda, workers share the GPUs in turn, since an evaluator seldom fills one."""
-    gpus = []
-    if options.cuda:
-        gpus = visible_gpus() if options.gpu is None else choose(installed_gpus(), options.gpu, by_bus=True)
-        if not gpus:
-            progress.say("warning: --cuda was given, but no such GPU was found")
+def _slots(gpus: list[str], workers: int | None) -> list[list[str]]:
+    """Workers share the GPUs in turn, since an evaluator seldom fills one."""
     if not gpus:
-        return local_slots(1, 0, options.workers)
-    return [[gpus[index % len(gpus)]] for index in range(options.workers or len(gpus))]
+        return local_slots(1, 0, workers)
+    return [[gpus[index % len(gpus)]] for index in range(workers or len(gpus))]
 
 
 def _evaluator_code(root: Path, evaluation: Evaluation, engine: Engine, signals: DriverSignals) -> CurrentCode:
@@ -146,7 +146,7 @@ def _drive(
     sources: Mapping[str, ExternalWindow],
     evaluation: Evaluation,
     options: EvalOptions,
-    slots: list[list[str]],
+    placement: Placement,
     engine: Engine,
     queue_status: QueueStatus,
     progress: Progress,
@@ -154,6 +154,8 @@ def _drive(
 ) -> dict[str, str]:
     """The error of each task that failed."""
     shared = {"root": str(Path.cwd()), "preload": [], "threads": 1, "deterministic": False, "cuda": options.cuda}
+    shared |= {"cuda_index": options.cuda_index, "numbered_gpus": placement.numbered}
+    slots = _slots(placement.used, options.workers)
     before = {name: source.read() for name, source in sources.items()}
     tasks: list[Task] = []
     for name, source in sources.items():
@@ -164,7 +166,7 @@ def _drive(
     progress.begin(len(sources), len(sources) - len(tasks))
     limits = options.thermal or (Thermal() if any(slots) else None)
     guard_status = StatusFile(options.guard_status)
-    with watching(limits, slots, progress.say, options.gpu or "0") as cooling:
+    with watching(limits, slots, progress.say, placement.watched) as cooling:
 
         def observe(active: Mapping[str, int]) -> None:
             queue_status.update(active)

@@ -131,6 +131,8 @@ CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "snapshots"
 WINDOW = "window"
 SCORES = "scores.jsonl"
+#: The `pid` of an evaluator command, and its `return_code` once it has exited.
+PROCESS = "process.json"
 #: A driver keeps changing it while it has the worker suspended for heat, in place of the heartbeat.
 COOLING = "cooling"
 #: The runs that the attempt has read through `perdure.load`.

@@ -41,6 +41,10 @@ def run_attempt(job: TrainJob | EvaluateJob, *, inline: bool) -> Reply:
 
 def _visible_devices(job: AttemptJob, inline: bool) -> dict[str, str]:
     """A run sees its own GPUs and no others. Hiding them all from the user's own process could not be undone."""
+    if isinstance(job, EvaluateJob) and job.cuda_index is not None:
+        # The order is for an evaluator that puts the index into CUDA_VISIBLE_DEVICES itself.
+        numbered = {"CUDA_VISIBLE_DEVICES": ",".join(job.numbered_gpus)} if job.numbered_gpus else {}
+        return numbered | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     finds_its_own = isinstance(job, EvaluateJob) and job.cuda  # NVML may show no GPU where its library does.
     return {"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)} if job.gpus or not (inline or finds_its_own) else {}
 

@@ -105,8 +105,12 @@ def run_child(
     *,
     meanwhile: Callable[[], None] | None = None,
     dumps: bool = True,
+    tell: Callable[[int, int | None], None] = lambda pid, status: None,
 ) -> None:
-    """Returns only if it exited 0 by its own choice. `dumps` lets a timeout ask for its stacks."""
+    """Returns only if it exited 0 by its own choice. `dumps` lets a timeout ask for its stacks.
+
+    `tell` gets its pid when it has started, and its exit status too when it has ended.
+    """
     usual = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     usual |= {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if job.deterministic else {}
     memory_kills = processes.memory_kills()
@@ -116,7 +120,11 @@ def run_child(
         child = subprocess.Popen(arguments, cwd=job.root, env=usual | os.environ | variables)
     except OSError as error:
         raise Failure(f"{arguments[0]} cannot be started: {error.strerror}", Cause.CONFIG) from None
-    status = _wait_for(child, shutdown, meanwhile, dumps)
+    tell(child.pid, None)
+    try:
+        status = _wait_for(child, shutdown, meanwhile, dumps)
+    finally:
+        tell(child.pid, child.returncode)
     # A shell gives 128 plus the signal that ended its last command.
     killed = status in (-processes.KILL_SIGNAL, 128 + processes.KILL_SIGNAL)
     if killed and processes.memory_kills() > memory_kills:

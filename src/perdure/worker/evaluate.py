@@ -35,7 +35,7 @@ Describe = Callable[[WindowFile], dict[str, Any]]
 class EvaluateWork(Scoring):
     def __init__(self, job: EvaluateJob, shutdown: ShutdownSignals) -> None:
         super().__init__(job, shutdown)
-        self._torch = TorchSetup(job)
+        self._torch = TorchSetup(job, job.cuda_index)
 
     def environment(self) -> dict[str, str]:
         return self._torch.environment()

@@ -1,5 +1,6 @@
 """An attempt at evaluating another trainer's checkpoints with a command."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,7 +39,7 @@ class Exchange:
         self.output = attempt / "output"
         self.progress = attempt / "progress.json"
 
-    def prepare(self, name: str, config: Values, episodes: int, seed: int, *, cuda: bool) -> list[str]:
+    def prepare(self, name: str, config: Values, episodes: int, seed: int, *, cuda: bool | int) -> list[str]:
         """Write the command's files, and give its arguments."""
         overlay = {
             "cuda": cuda,
@@ -59,6 +60,10 @@ class Exchange:
         self.output.mkdir()
         paths |= {"output_root": self.output, "progress_file": self.progress}
         return [part for flag, path in paths.items() for part in (f"--{flag}", str(path))]
+
+    def note_process(self, pid: int, status: int | None) -> None:
+        with contextlib.suppress(OSError):  # Only status.json shows it, and no score depends on it.
+            files.write_json(self._attempt / layout.PROCESS, {"pid": pid, "return_code": status}, durable=False)
 
     def episodes_into_checkpoint(self) -> int | None:
         try:
@@ -122,10 +127,16 @@ class EvaluateCommandWork(Scoring):
             self.identify(file)
         exchange = Exchange(attempt, self.todo)
         config = yamlfile.load(Path(job.config_file)) if job.config_file else {}
-        arguments = exchange.prepare(job.name, config, evaluation.episodes, evaluation.seed, cuda=job.cuda)
+        cuda = job.cuda if job.cuda_index is None else job.cuda_index
+        arguments = exchange.prepare(job.name, config, evaluation.episodes, evaluation.seed, cuda=cuda)
         try:
             run_child(
-                [*evaluation.command, *arguments], job, {}, self._shutdown, meanwhile=lambda: self._look(exchange)
+                [*evaluation.command, *arguments],
+                job,
+                {},
+                self._shutdown,
+                meanwhile=lambda: self._look(exchange),
+                tell=exchange.note_process,
             )
         except (Failure, Interrupted) as error:
             self._collect(exchange, ended=False)

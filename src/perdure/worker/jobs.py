@@ -70,6 +70,9 @@ class EvaluateJob(AttemptJob):
     #: That trainer's YAML.
     config_file: str | None = None
     cuda: bool = False
+    #: With --cuda N: the evaluator sees `numbered_gpus`, and its own is number N among them.
+    cuda_index: int | None = None
+    numbered_gpus: list[str] = field(default_factory=list)
 
 
 Job = ResolveJob | TrainJob | EvaluateJob
