@@ -36,7 +36,7 @@ from perdure.store.evaluations import read_window
 from perdure.store.history import History
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan
-from perdure.store.records import Spec, State
+from perdure.store.records import Cause, Spec, State
 from perdure.store.status import read_status
 from perdure.thermal.cooling import limits_of
 
@@ -194,6 +194,9 @@ class Session:
         tasks: list[Task] = []
         for run in runs:
             folder = stored(run).folder
+            ended = folder.latest_outcome() if folder and run.cause == Cause.CONFIG else None
+            if ended is not None and ended.state.finished:
+                continue  # It lacks a file that has been required since, and no further attempt would write that.
             if train and not is_finished(run):
                 tasks.append(TrainTask(options, specs[run.id], folder))
                 if folder is None and (place := tasks[-1].folder).begun_file.exists() and not place.path.exists():

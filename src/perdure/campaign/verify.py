@@ -13,6 +13,7 @@ from perdure.campaign.differences import Comparer, Mismatch
 from perdure.campaign.session import Session
 from perdure.config.file import CampaignFile, read_campaign
 from perdure.config.grid import label
+from perdure.config.inputs import Input
 from perdure.config.values import Values, flatten
 from perdure.engines.devices import slots_for
 from perdure.engines.engine import Engine
@@ -89,7 +90,7 @@ def verify(
         if chosen not in specs:
             raise file.error(f'"{run}" is not in the plan, or --set has changed which runs there are.')
         trainings = _Trainings(
-            file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, session.signals, progress
+            file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, session.inputs, session.signals, progress
         )
         try:
             return _compare(trainings, session.engine, fresh, ignore)
@@ -163,6 +164,7 @@ class _Trainings:
     scratch: CampaignFolder
     gpus: list[str]
     limit: int | None
+    inputs: dict[str, Input]
     signals: DriverSignals
     progress: Progress
 
@@ -173,7 +175,8 @@ class _Trainings:
         probes: list[dict[str, Any]] = [{"save_at": point, "kill_at": point + 1} for point in points]
         for number, probe in enumerate([*probes, {}], 1):
             job = train_job(self.file, run, number, os.urandom(8).hex(), self.gpus)
-            engine.start("verify", dataclasses.replace(job, every=NEVER, probe=probe | {"limit": self.limit}))
+            job = dataclasses.replace(job, every=NEVER, inputs=self.inputs, probe=probe | {"limit": self.limit})
+            engine.start("verify", job)
             while not engine.wait(0.2):
                 self.signals.check()
             self.signals.check()

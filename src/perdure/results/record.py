@@ -136,7 +136,7 @@ class RunRecord:
         if which not in ("last", "best"):
             raise BadInput(f'The weights are "last" or "best", not {which!r}.')
         if self._stored.folder is None:
-            raise BadInput(f"{self.name} has not begun, so it has no weights.")
+            raise BadInput(f"{self.name} has not begun, so it has no weights. Train it with perdure run.")
         return weights_of(stored_snapshot(self._stored.history(), self.name, best=which == "best", pin=pin), state)
 
 

@@ -180,7 +180,8 @@ class ReplayTask(Task):
         replays.create(self._run, self.folder, self._replay)
 
     def job(self, number: int, token: str, gpus: list[str]) -> Job:
-        return dataclasses.replace(train_job(self._options.file, self.folder, number, token, gpus), require=[])
+        job = train_job(self._options.file, self.folder, number, token, gpus)
+        return dataclasses.replace(job, require=[], inputs=self._options.inputs)
 
     def describe(self, outcome: Outcome) -> tuple[str, str]:
         return outcome.state, outcome.error or f"{duration(outcome.seconds)}  it reached the run's final digest"

@@ -28,7 +28,7 @@ def do_runs(here: SubmissionFolder, index: int, signals: DriverSignals, progress
     assert given is not None
     file = parse_campaign(Path(given.file), given.text.encode())
     options, begun = (
-        RunOptions(file, folder, file.settings.evaluation, given.fill_missing, given.pause_after),
+        RunOptions(file, folder, file.settings.evaluation, given.fill_missing, given.pause_after, given.inputs),
         folder.runs(),
     )
     (submissions := Submissions(folder)).refresh()

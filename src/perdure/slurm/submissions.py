@@ -1,8 +1,9 @@
 """What has been handed to Slurm. A submission is one job array, and is claimed as an attempt is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from perdure.config.inputs import Input
 from perdure.errors import Damaged
 from perdure.processes import Process
 from perdure.store import files
@@ -36,6 +37,8 @@ class JobOptions(Record):
     specs: list[Spec]
     pause_after: int | None
     fill_missing: bool
+    #: So that a job need not read the inputs whole to know that they are unchanged.
+    inputs: dict[str, Input] = field(default_factory=dict)
 
 
 class SubmissionFolder:

@@ -99,6 +99,7 @@ class Submitter:
             specs=list(specs),
             pause_after=self._options.pause_after,
             fill_missing=self._options.fill_missing,
+            inputs=self._options.inputs,
         )
         place = submissions.following()
         script = job_script(file, submission.name, place.path, len(submission.packs), self._cap)
