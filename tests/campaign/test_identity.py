@@ -111,7 +111,7 @@ def test_a_value_that_is_set_keeps_its_tables_order(project):
         "runpy.run_path(PATH)",
         "exec(open(PATH).read())",
         "exec(compile(Path(PATH).read_bytes(), PATH, 'exec'))",
-        "subprocess.run([sys.executable, PATH])",
+        "subprocess.run([sys.executable, PATH]); subprocess.run(['cat', 'only_read.py'])",
     ],
 )
 @pytest.mark.parametrize("place", ["lib/h.py", "../h.py"])
@@ -146,6 +146,46 @@ def test_what_a_commands_script_imports_counts(project, command):
     assert project.only().stale
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cd src; sh fit.sh",
+        'SRC=src; sh "$SRC/fit.sh"',
+        'sh "$(dirname "$0")/src/fit.sh"',
+        'sh "$PWD/src/fit.sh"',
+        "./src/go",
+    ],
+)
+def test_a_script_counts_wherever_a_wrapper_finds_it(project, line):
+    project.write("c.toml", 'command = ["sh", "job.sh"]')
+    project.write("job.sh", line)
+    project.write("src/go", "#!/bin/sh\nsh src/fit.sh").chmod(0o755)
+    project.write("src/fit.sh", "true")
+    assert not project.done_inline().stale
+    project.write("src/fit.sh", "true again")
+    assert project.only().stale
+
+
+@pytest.mark.parametrize("name", ["data/.hidden", "part.sh"])
+def test_an_edit_while_a_run_trains_counts_even_once_it_is_undone(project, name):
+    project.write("c.toml", 'command = ["sh", "job.sh"]\ninputs = ["data"]')
+    project.write("job.sh", f"echo K=2 > {name}; . ./part.sh")
+    for each in ("data/.hidden", "part.sh"):
+        project.write(each, "K=1")
+    project.done_inline()
+    project.write(name, "K=1")
+    assert project.done_inline().stale
+
+
+def test_a_run_that_averages_over_a_campaign_is_stale_once_that_has_more_runs(project):
+    teacher = project.write("teacher.toml", 'command = ["true"]\nseeds = [0, 1]')
+    perdure.run_campaign(teacher, inline=True)
+    assert not project.function("def train(run): return len(perdure.load('teacher.toml').runs)").done_inline().stale
+    project.edit("teacher.toml", "[0, 1]", "[0, 1, 2]")
+    perdure.run_campaign(teacher, inline=True)
+    assert project.only().stale
+
+
 @pytest.mark.parametrize("student", ['train = "student.py:train"', f'command = ["{sys.executable}", "student.py"]'])
 def test_a_run_is_stale_once_one_that_it_read_is_trained_anew(project, student):
     teacher = project.write("teacher.toml", 'command = ["true"]\nseeds = [0, 1]\nconfig.size = 1')
@@ -167,7 +207,7 @@ def test_a_file_that_is_required_later_is_required_of_old_runs_too(project):
     project.write("c.toml", 'command = ["touch", "{folder}/a", "{folder}/b"]\nrequire = ["a"]')
     (project.done_inline().folder / "a").unlink()
     project.edit("c.toml", '["a"]', '["a", "b"]')
-    project.run()
+    assert "a is gone from its folder" in project.run().stderr
     project.edit("c.toml", '["a", "b"]', '["a", "c"]')
     assert 'it did not write c, which "require" now lists' in project.run(status=1).stderr
     project.edit("c.toml", '["a", "c"]', '["a"]')

@@ -30,11 +30,12 @@ class Campaign:
         """In the order of the plan, as they were when this was first read."""
         if not self._has_listed:
             self._has_listed = True
-            self._note(filter(is_finished, self._index.runs))
+            self._note(filter(is_finished, self._index.runs), listed=True)
         return self._index.runs
 
-    def _note(self, runs: Iterable[RunRecord]) -> None:
-        note_reads(self._index.folder, [(run.name, run.id, folder) for run in runs if (folder := stored(run).folder)])
+    def _note(self, runs: Iterable[RunRecord], *, listed: bool = False) -> None:
+        begun = [(run.name, run.id, folder) for run in runs if (folder := stored(run).folder)]
+        note_reads(self._index.folder, begun, listed=listed)
 
     @property
     def complete(self) -> bool:

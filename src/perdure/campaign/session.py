@@ -203,7 +203,7 @@ class Session:
                     progress.event("warning", run.name, "its folder has been moved or deleted, so it starts anew")
                 if run.stale and run.checkpoints:
                     progress.event(
-                        "warning", run.name, "its code has changed since it began; it goes on with the new code"
+                        "warning", run.name, "its code or data has changed since it began; it goes on with the new"
                     )
             elif folder and is_finished(run) and not is_complete(run):
                 tasks += filter(None, [window_task(options, run.id, run.name, folder)])

@@ -31,6 +31,8 @@ MAX_ROWS = 50
 #: Results besides the goal that get a column.
 MAX_OTHER_METRICS = 2
 
+_LEFT_OUT = dict.fromkeys(NOT_FINITE, "NaN or infinite, and left out") | {"no such value": "without a value"}
+
 
 def print_summary(campaign: RunIndex, shown: str, progress: Progress) -> None:
     print(f"\n{_ranked_table(campaign)}", flush=True)
@@ -91,11 +93,12 @@ def _ranked_table(campaign: RunIndex) -> str:
 
     if goal is not None:
         groups.sort(key=lambda group: _rank(group[1], values(group[1], goal.metric), goal))
-    not_finite = {id for metric in metrics for id, (_, why) in judged[metric].items() if why in NOT_FINITE}
+    first = judged[metrics[0]] if metrics else {}
+    left_out = {id: _LEFT_OUT[why] for id, (_, why) in first.items() if why in _LEFT_OUT}
     rows = [
         [name, f"{sum(run.state == State.DONE for run in members)}/{len(members)}"]
         + [_cell(values(members, metric)) for metric in metrics]
-        + [_remarks(members, not_finite)]
+        + [_remarks(members, left_out)]
         for name, members in groups[:MAX_ROWS]
     ]
     lines = [table(["group", "done", *metrics, ""], rows, right=[1])]
@@ -141,11 +144,11 @@ def _cell(values: list[float]) -> str:
     return f"{number(mean)} ± {number(statistics.stdev(values), like=mean)}" if has_spread(values) else number(mean)
 
 
-def _remarks(runs: list[RunRecord], not_finite: set[str]) -> str:
+def _remarks(runs: list[RunRecord], left_out: dict[str, str]) -> str:
     counts = Counter(run.state for run in runs if run.state != State.DONE) + Counter(
         "stale" for run in runs if run.stale
     )
-    counts += Counter("NaN or infinite, and left out" for run in runs if run.id in not_finite)
+    counts += Counter(left_out[run.id] for run in runs if run.id in left_out)
     counts += Counter("with an incomplete window" for run in runs if is_finished(run) and not is_complete(run))
     counts += Counter(
         "evaluated by older code" for run in runs if run.evaluation and run.evaluation["stale"] and not run.stale

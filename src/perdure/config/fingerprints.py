@@ -35,6 +35,12 @@ def fingerprint(source: bytes, name: str) -> str:
         return text_digest(source)
 
 
+def with_edits(before: Sources, now: Sources) -> Sources:
+    """It is not known which version was used of one that changed meanwhile, so it equals none from here on."""
+    edited = {name for name, source in before.items() if now.get(name, source) != source}
+    return before | {name: Source(path=before[name]["path"], fingerprint="edited meanwhile") for name in edited}
+
+
 class CurrentCode:
     """The code as it is now, read without importing it."""
 

@@ -178,5 +178,6 @@ def method(ranking: Ranking) -> str:
     parts += ["Intervals are Student's" + (", corrected for overlapping folds (Nadeau and Bengio)." if folded else ".")]
     if any(comparison.p is not None for comparison in ranking.comparisons):
         adjusted = f"; p is adjusted for {ranking.family:,} comparisons" if ranking.family > 1 else ""
-        parts += [f"Tests are paired by {'fold and seed' if folded else 'seed'}{adjusted}."]
+        unpaired = " unless marked" * any(each.p is not None and not each.tested.pairs for each in ranking.comparisons)
+        parts += [f"Tests are paired by {'fold and seed' if folded else 'seed'}{unpaired}{adjusted}."]
     return " ".join(parts)

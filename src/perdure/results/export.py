@@ -54,6 +54,8 @@ def export_weights(
         raise BadInput(f"{weights} cannot be written: {error.strerror}.") from None
     for remark in remarks:
         warnings.warn(f"some entries are {remark}", stacklevel=2)
+    if run.stale:
+        warnings.warn(f"{run.name} is stale: its code or data has changed since it was trained", stacklevel=2)
     if run.state != State.DONE:
         warnings.warn(f"{run.name} is {run.state}, so these are its weights as of its newest checkpoint", stacklevel=2)
     return weights, config, snapshot.step

@@ -249,12 +249,15 @@ def read_record(entry: Entry, run: RunFolder | None, code: CurrentCode, plan: Pl
 
 
 def _checked(status: Status, run: RunFolder, require: list[str]) -> Status:
-    """A name may have been added to `require` since the run ended."""
+    """Since the run ended, its files may have been deleted, and a name may have been added to `require`."""
     if status.state is not State.DONE or status.outcome is None:
         return status
-    missing = [name for name in require if name not in status.outcome.required and not (run.output / name).exists()]
-    if not missing:
-        return status
+    gone = [name for name in require if not (run.output / name).exists()]
+    losses = [f"{name} is gone from its folder" for name in gone if name in status.outcome.required]
+    if status.outcome.digest and not any(checkpoint.final for checkpoint in status.checkpoints):
+        losses.append("its final checkpoint is gone")
+    if not (missing := [name for name in gone if name not in status.outcome.required]):
+        return dataclasses.replace(status, losses=status.losses + losses) if losses else status
     error = f'it did not write {listing(missing)}, which "require" now lists. --force trains it anew'
     outcome = dataclasses.replace(status.outcome, state=State.FAILED, cause=Cause.CONFIG, error=error)
     return dataclasses.replace(status, state=State.FAILED, outcome=outcome)

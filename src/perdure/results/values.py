@@ -50,6 +50,6 @@ def seed_has_no_effect(runs: Iterable[RunRecord]) -> bool:
 
 def same_seeds_warning(groups: str) -> str:
     return (
-        f"The seed has no effect in {groups}: all seeds end the same, so they count as one run. "
-        "If the script sets a seed of its own, use run.seed there."
+        f"The seed has no effect in {groups}: all seeds end with the same values, so they count as one run. "
+        "Unless that is a tie, look for a fixed seed in the script, and use run.seed there, or {seed} in a command."
     )

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from perdure.config.fingerprints import CurrentCode, Source, Sources
+from perdure.config.identity import text_digest
 from perdure.errors import BadInput, Damaged
 from perdure.store import files, layout
 from perdure.store.history import read_start
@@ -16,6 +17,7 @@ from perdure.store.plan import Plan
 ATTEMPT_VARIABLE = "_PERDURE_ATTEMPT"
 
 _PREFIX = "the run "
+_ALL = ""
 
 
 def _training(id: str, run: RunFolder | None) -> str:
@@ -24,11 +26,23 @@ def _training(id: str, run: RunFolder | None) -> str:
     return " ".join([id, *(f"{start.token}@{start.time!r}" for start in starts)])
 
 
-def note_reads(campaign: CampaignFolder, runs: list[tuple[str, str, RunFolder]]) -> None:
-    """`runs` has names, ids and folders. Outside an attempt, this does nothing."""
+def _ids_and_runs(folder: CampaignFolder) -> tuple[dict[str, str], dict[str, RunFolder]]:
+    plan = Plan.read(folder.plan_file)
+    return {run.name: run.id for variant in (plan.variants if plan else []) for run in variant.runs}, folder.runs()
+
+
+def _of_all(ids: dict[str, str], runs: dict[str, RunFolder]) -> str:
+    return text_digest(" ".join(_training(id, runs.get(id)) for id in ids.values()).encode())
+
+
+def note_reads(campaign: CampaignFolder, runs: list[tuple[str, str, RunFolder]], *, listed: bool = False) -> None:
+    """`runs` has names, ids and folders. `listed` is whether all were asked for, so that a further one counts too."""
     if attempt := os.environ.get(ATTEMPT_VARIABLE):
         others = [run for run in runs if not Path(attempt).is_relative_to(run[2].path)]
         lines = [json.dumps([str(campaign.path), name, _training(id, run)]) + "\n" for name, id, run in others]
+        if listed and not Path(attempt).is_relative_to(campaign.path):
+            with contextlib.suppress(Damaged):
+                lines.append(json.dumps([str(campaign.path), _ALL, _of_all(*_ids_and_runs(campaign))]) + "\n")
         with contextlib.suppress(FileNotFoundError), open(f"{attempt}/{layout.READS}", "a+") as file:
             file.seek(0)
             known = set(file)
@@ -44,7 +58,10 @@ def read_by(attempt: AttemptFolder, root: Path) -> Sources:
 
 
 def describe_source(name: str) -> str:
-    return _PREFIX + " in ".join(json.loads(name.removeprefix(_PREFIX))) if name.startswith(f"{_PREFIX}[") else name
+    if not name.startswith(f"{_PREFIX}["):
+        return name
+    run, place = json.loads(name.removeprefix(_PREFIX))
+    return f"the runs in {place}" if run == _ALL else f"the run {run} in {place}"
 
 
 class CurrentSources(CurrentCode):
@@ -63,16 +80,12 @@ class CurrentSources(CurrentCode):
             self._trainings[name, then] = then
             with contextlib.suppress(BadInput, Damaged, OSError):
                 run_name, place = json.loads(name.removeprefix(_PREFIX))
-                ids, runs = self._campaign(self._root, place)
+                if place not in self._campaigns:
+                    self._campaigns[place] = _ids_and_runs(CampaignFolder(self._root / place))
+                ids, runs = self._campaigns[place]
                 id = ids.get(run_name, then.partition(" ")[0])
-                if run_name in ids or id in runs:
+                if run_name == _ALL and ids:
+                    self._trainings[name, then] = _of_all(ids, runs)
+                elif run_name in ids or id in runs:
                     self._trainings[name, then] = _training(id, runs.get(id))
         return self._trainings[name, then]
-
-    def _campaign(self, root: Path, place: str) -> tuple[dict[str, str], dict[str, RunFolder]]:
-        if place not in self._campaigns:
-            folder = CampaignFolder(root / place)
-            plan = Plan.read(folder.plan_file)
-            ids = {run.name: run.id for variant in (plan.variants if plan else []) for run in variant.runs}
-            self._campaigns[place] = ids, folder.runs()
-        return self._campaigns[place]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from perdure import processes
 from perdure.config import command
+from perdure.config.fingerprints import with_edits
 from perdure.config.scripts import scripts
 from perdure.errors import Interrupted
 from perdure.store import files, layout
@@ -64,12 +65,12 @@ class CommandWork:
             command.environment(identity, output, config_file),
         )
         # What lies in the run's own folder is no code of the user's.
-        sources = scripts([each for each in arguments if str(output) not in each] or arguments, root) | inputs.sources
-        files.write_json(attempt / layout.SOURCES, sources)
+        named = [each for each in arguments if str(output) not in each] or arguments
+        files.write_json(attempt / layout.SOURCES, first := scripts(named, root) | inputs.sources)
         run_child(arguments, self._job, variables, self._shutdown, dumps=not self._inline)
         inputs.check()
-        if read := read_by(attempt, root):
-            files.write_json(attempt / layout.SOURCES, sources | read)
+        if (sources := with_edits(first, scripts(named, root) | inputs.sources) | read_by(attempt, root)) != first:
+            files.write_json(attempt / layout.SOURCES, sources)
         step, last, skipped = last_reported(History(self._run))
         results = plain_results(_read_results(output / RESULTS))
         return Outcome(state=State.DONE, step=step, last=last, results=results, warnings=skipped)

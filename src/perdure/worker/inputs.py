@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from perdure.config.fingerprints import Sources
+from perdure.config.fingerprints import Sources, with_edits
 from perdure.config.inputs import hidden_sources, read_input
 from perdure.store.records import Cause
 from perdure.worker.jobs import AttemptJob
@@ -20,8 +20,8 @@ class InputWatch:
         self._digests = digests
         self._known = {name: job.inputs[name] for name in digests if name in job.inputs}
         self._due = 0.0
+        self.sources: Sources = {}
         self.check()
-        self.sources: Sources = hidden_sources(self._known)
 
     def check_if_due(self) -> None:
         if time.monotonic() >= self._due:
@@ -40,4 +40,6 @@ class InputWatch:
                     "Run the command again to train on the new. A run must not write into its inputs",
                     Cause.CONFIG,
                 )
+        now = hidden_sources(self._known)
+        self.sources = with_edits(self.sources or now, now)
         self._due = began + (time.monotonic() - began) / SHARE

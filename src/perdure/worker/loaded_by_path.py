@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_EVENTS = frozenset({"compile", "ctypes.dlopen", "exec", "open", "subprocess.Popen"})
+_EVENTS = frozenset({"compile", "ctypes.dlopen", "exec", "open", "os.system", "subprocess.Popen"})
+_RUN_NO_SCRIPT = frozenset({"cat", "cp", "diff", "git", "grep", "ln", "ls", "mv", "rsync", "scp", "tar", "zip"})
 _SHARED_LIBRARIES = (".so", ".dylib", ".dll")
 
 
@@ -32,8 +33,11 @@ class _Listener:
         elif event == "ctypes.dlopen":
             if str(first).endswith(_SHARED_LIBRARIES):
                 self._on_file(str(first))
-        elif command := arguments[1]:
-            self._on_command([os.fsdecode(part) for part in command] if isinstance(command, list) else [str(command)])
+        elif event == "os.system":
+            self._on_command([os.fsdecode(first)])
+        elif os.path.basename(os.fsdecode(first)) not in _RUN_NO_SCRIPT:
+            command, folder = arguments[1] if isinstance(arguments[1], list) else [arguments[1]], arguments[2]
+            self._on_command([*map(os.fsdecode, command), *(["cd"] if folder else [])])
 
     def _compare(self, text: bytes) -> None:
         paths = set(self._opened)

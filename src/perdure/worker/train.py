@@ -85,9 +85,8 @@ class TrainWork:
             read_journal(history, at_least=self._resume.about.get("journal", 0))
         at_fork = parent is not None and resumed == parent["step"]
         if parent and at_fork and forks.rows_digest(history, parent["rows_until"])[1] != parent["rows"]:
-            text = (
-                "the replay of its parent logged other rows than the parent did: the code has changed, or is not exact"
-            )
+            text = "the replay of its parent logged other rows than the parent did: "
+            text += "its code or data has changed, or it is not exact"
             self._found.append(Finding(text, differs=True))
         try:
             warnings += self._form_group()

@@ -45,6 +45,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         self._packages = {_package_of(function)}
         self._sources: Sources = {}
         self._files: set[str] = set()
+        self._commands: set[int] = set()
 
     @classmethod
     @contextlib.contextmanager
@@ -102,8 +103,10 @@ class UserCode(importlib.abc.MetaPathFinder):
                 self._record(os.path.relpath(path, self._root), path, Path(path).read_bytes())
 
     def _record_command(self, command: list[str]) -> None:
-        for name in scripts(command, self._root):
-            self._record_file(str(self._root / name))
+        if (key := hash(tuple(command))) not in self._commands:
+            self._commands.add(key)
+            for name in scripts(command, self._root):
+                self._record_file(str(self._root / name))
 
     def _is_users_file(self, path: str) -> bool:
         # Compilers, such as that of torch.compile, load what they generate by its path.
