@@ -120,7 +120,8 @@ class CarriedState:
     @property
     def wants_next_step(self) -> bool:
         """Whether a look after the very next step would tell whether a step leaves some variable as it is."""
-        return any(each.latest is not UNBOUND and not each.is_reported for each in self._watched)
+        # For one that set-up leaves unassigned, only the last step tells.
+        return any(each.first is not UNBOUND and each.latest is not UNBOUND for each in self._watched)
 
     def look(self, *, follows_a_look: bool = False, is_last: bool = False) -> list[Carried]:
         """What has been found since the last look. After the last step, a change is left for no later step."""
