@@ -53,7 +53,7 @@ def main():
         print(
             f"{name:26} {seconds:5.1f} s  {ratio:5.2f}x" + (f"  {same} of 40 results right" if name in losses else "")
         )
-    return 0 if verdict("Perdure's ratio", close["Perdure"][1], 1.35) else 1
+    return 0 if verdict("Perdure's ratio", close["Perdure"][1], 1.2) else 1
 
 
 if __name__ == "__main__":
