@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import perdure
+from harness import until
 
 MANUAL = (Path(__file__).parents[2] / "docs/steering.md").read_text()
 FOLLOW = re.search(r"```python\n(def follow.*?)```", MANUAL, re.DOTALL)[1]
@@ -103,3 +104,25 @@ def test_a_fork_gets_its_parents_settings_even_where_the_loop_never_changed_them
     fork = project.inline().runs[1]
     assert [(row["rate"], row["same"]) for row in fork.metrics()] == [(0.5, 1)] * 4
     assert [re.findall(r'"(\w+)"', warning) for warning in fork.warnings] == [["lr", "optimizer"]]
+
+
+def test_a_fork_that_is_killed_is_still_told_of_its_replaced_values(project):
+    source = """
+        def train(run):
+            model = torch.nn.Linear(2, 2).requires_grad_(not run.config.freeze)
+            optimizer = torch.optim.AdamW(model.parameters(), weight_decay=run.config.decay)
+            for step in run.steps(6, model=model, optimizer=optimizer):
+                happen(step, run)
+        """
+    campaign = project.function(source, "config = { freeze = false, decay = 0.1 }\ncheckpoints.every = 1").inline()
+    fork = campaign.fork("default", {"freeze": True, "decay": 0.2}, at=3, train=False).id
+    driver = project.start(faults={6: "gate"})
+    project.at(6)
+    until(lambda: (run := perdure.load(project.file)[fork]).warnings and run.checkpoints[-1].stem == "000000005")
+    driver.kill()
+    run = project.inline()[fork]
+    assert (run.state, run.resumes[-1]["step"]) == ("done", 5)
+    assert [re.findall(r'"(\w+)"', warning) for warning in run.warnings] == [
+        ["freeze", "model"],
+        ["decay", "optimizer"],
+    ]

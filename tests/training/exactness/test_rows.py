@@ -106,9 +106,7 @@ def test_silencing_a_name_withdraws_an_earlier_attempts_warning(project, ignore)
 
 
 def test_a_resume_on_another_processor_is_told(project):
-    campaign = project.f().inline(pause_after=3)
-    campaign.resume("default")
-    start = campaign.runs[0].folder.parent / "attempts/0001/start.json"
+    start = project.f().killed_at(6, saved=4).only().folder.parent / "attempts/0001/start.json"
     record = json.loads(start.read_text())
     record["environment"]["processor"] = "Another CPU"
     start.write_text(json.dumps(record))
