@@ -50,7 +50,7 @@ services: .services/installed
 test-services: .venv/installed services
 	tests/loopback-only tests/own-host $(BIN)/pytest --numprocesses 3 --dist loadgroup -m services
 
-# It installs nothing from a network, so it uses a Python that is already there. See docs/gpus.md.
+# It installs nothing from a network, so it uses a Python that is already there. See docs/reference/gpus.md.
 test-gpu:
 	PYTHON=$(PYTHON) tests/gpu/run
 

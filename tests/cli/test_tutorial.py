@@ -15,7 +15,7 @@ import perdure
 
 pytestmark = [pytest.mark.services, pytest.mark.usefixtures("no_alarm")]
 
-TEXT = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
+TEXT = (Path(__file__).parents[2] / "docs/start/function.md").read_text()
 
 
 def follow(project, campaign):

@@ -9,7 +9,7 @@ import pytest
 import perdure
 from harness import until
 
-MANUAL = (Path(__file__).parents[2] / "docs/steering.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/steering.md").read_text()
 FOLLOW = re.search(r"```python\n(def follow.*?)```", MANUAL, re.DOTALL)[1]
 SOURCE = """
     from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
