@@ -20,8 +20,12 @@ class Noisy:
         return X[index] * random.uniform(0.9, 1.1) + np.random.normal(0, 0.1) + 0.1 * torch.randn(32), Y[index]
 
 
+def network():
+    return nn.Sequential(nn.Linear(32, 256), nn.LayerNorm(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 2))
+
+
 def train(run):
-    model = nn.Sequential(nn.Linear(32, 256), nn.LayerNorm(256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 2))
+    model = network()
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, run.config.get("lr", 0.01), total_steps=601)
     data = (X, Y) if run.config.loader == "tensors" else Noisy()

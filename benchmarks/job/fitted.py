@@ -3,6 +3,7 @@
 Lightning trains the 784-128-10 network on 5,000 random images, and the Hugging Face Trainer a GPT-2 of two layers.
 """
 
+import contextlib
 import hashlib
 import json
 import sys
@@ -123,6 +124,11 @@ class Config:
 
 def timed(run: perdure.Run[Config]):
     return {"seconds": train(run.config.trainer, run.config.clock, plain=run.config.plain)["seconds"]}
+
+
+def untimed(run):
+    with contextlib.chdir(run.folder):
+        return {"weights": train(run.config.trainer, "perf_counter", plain=False, epochs=24)["weights"]}
 
 
 if __name__ == "__main__":
