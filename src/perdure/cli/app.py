@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,23 +15,30 @@ from perdure.cli import recipes
 from perdure.errors import BadInput, Damaged
 from perdure.formatting import printable
 
-#: The module of each, in the order of the help.
-COMMANDS = {
-    **dict.fromkeys(("init", "run", "verify"), "train"),
-    "doctor": "doctor",
-    **dict.fromkeys(("status", "logs", "metrics"), "inspect"),
-    **dict.fromkeys(("steer", "pause", "resume", "save", "stop", "fork"), "control"),
-    "eval": "evaluate",
-    **dict.fromkeys(("report", "ui", "export"), "report"),
-    **dict.fromkeys(("source", "reproduce"), "record"),
-    "clean": "clean",
-    **dict.fromkeys(("push", "pull"), "mirror"),
-    "guard": "guard",
-    "agent": "agent",
-    **dict.fromkeys(recipes.TOOLS, "recipes"),
+#: The headings of the help, each with its commands and the module that has them.
+SECTIONS = {
+    "Train": dict.fromkeys(("init", "run"), "train") | {"eval": "evaluate"},
+    "Look at runs": dict.fromkeys(("status", "logs", "metrics"), "inspect")
+    | dict.fromkeys(("report", "ui", "export"), "report"),
+    "Control runs": dict.fromkeys(("pause", "resume", "save", "stop", "steer", "fork"), "control"),
+    "Check and reproduce": {"verify": "train", "doctor": "doctor", "source": "record", "reproduce": "record"},
+    "Manage storage": {"push": "mirror", "pull": "mirror", "clean": "clean"},
+    "Other tools": {"guard": "guard", "agent": "agent"},
+    "Tools of the recipes": dict.fromkeys(recipes.TOOLS, "recipes"),
 }
+COMMANDS = {name: module for commands in SECTIONS.values() for name, module in commands.items()}
 #: Flags that take several values, as in `--seeds 0 1 2`.
 SEVERAL = ("--groups", "--exp", "--folds", "--seeds", "--set")
+
+
+class Sectioned(typer.core.TyperGroup):
+    """Lists the commands by their purpose."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for heading, names in SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(100)) for name in names])
 
 
 def _version(asked: bool) -> None:
@@ -41,7 +48,9 @@ def _version(asked: bool) -> None:
 
 
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_version, is_eager=True, help="Print it.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show Perdure's version and exit.")
+    ] = False,
 ) -> None:
     pass
 
@@ -49,7 +58,9 @@ def _root(
 def application(wanted: str | None = None) -> typer.Typer:
     """With only the `wanted` command, if there is such a one, so that it starts sooner."""
     app = typer.Typer(
-        help="Run a campaign of training runs, kill it at any moment, and finish with the same bits.",
+        cls=Sectioned,
+        help="Train PyTorch models so that an interrupted run ends with exactly the same result.",
+        epilog="Start with 'perdure init script'. For a command's flags, use 'perdure COMMAND --help'.",
         callback=_root,
         no_args_is_help=True,
         add_completion=False,
