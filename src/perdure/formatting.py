@@ -32,7 +32,7 @@ def printable(text: str) -> str:
 
 
 def missing_extra(who: str, extra: str) -> str:
-    return f"{who} needs the {extra} extra. In Perdure's folder: pip install '.[{extra}]'"
+    return f"{who} needs Perdure's {extra} extra. Install it with: pip install 'perdure[{extra}]'"
 
 
 def duration(seconds: float) -> str:

@@ -77,5 +77,5 @@ def test_a_part_of_a_trials_seeds(project):
 
 def test_tpe_without_its_extra(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
-    assert "pip install '.[search]'" in refusal(bowl(project, LR + TRIALS))
+    assert "pip install 'perdure[search]'" in refusal(bowl(project, LR + TRIALS))
     assert bowl(project, LR + TRIALS + "search.sampler = 'sobol'").inline().complete

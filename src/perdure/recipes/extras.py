@@ -11,7 +11,8 @@ def require(extra: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
             raise perdure.BadInput(
-                f"This needs {module}, from the {extra} extra. In Perdure's folder: pip install '.[{extra}]'"
+                f"This recipe needs {module}, from Perdure's {extra} extra. "
+                f"Install it with: pip install 'perdure[{extra}]'"
             )
 
 
