@@ -65,7 +65,7 @@ def test_a_function_that_resumes_by_itself_has_each_row_once(project, monkeypatc
     run = project.done_inline()
     assert [(row["step"], row["loss"]) for row in run.metrics()] == [(epoch, 1 / epoch) for epoch in range(1, 11)]
     assert (run.step, run.value("loss")) == (10, 0.1)
-    assert ["give run.log a step=" in warning for warning in run.warnings] == [True] * (not is_sure)
+    assert ["Pass step= to run.log to" in warning for warning in run.warnings] == [True] * (not is_sure)
 
 
 def test_short_runs_that_finish_first_do_not_shorten_the_estimate():

@@ -246,7 +246,7 @@ def test_the_callers_torch_settings_arrive(script, tmp_path):
         ("rows = [[] for _ in range(60_000)]\ndef train(run): rows", '"rows" .* over 50,000 objects'),
         (
             "N = 1\n@dataclasses.dataclass\nclass A:\n n: int = N\nN = 2\ndef train(run): A",
-            "A cannot be carried to a worker: it has n = 1, but its definition now gives 2. Run its definition again",
+            "A cannot be sent to a worker: it has n = 1, but its definition now gives 2. Run its definition again",
         ),
     ],
 )

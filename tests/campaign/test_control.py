@@ -199,7 +199,7 @@ def test_pause_after_says_that_it_cannot_hold_a_function_without_steps(project):
     (run,) = project.function("def train(run): pass").inline(pause_after=1)
     assert (run.state, [warning.partition(",")[0] for warning in run.warnings]) == (
         "done",
-        ["--pause-after did not hold it"],
+        ["--pause-after had no effect"],
     )
 
 

@@ -121,7 +121,7 @@ def test_a_replay_that_differs_from_its_parent_is_flagged(project):
     project.function(SUMMING).inline()
     project.edit("train.py", "flat=0", "flat=1")
     fork(project, "default", at=5, train=False)
-    assert "logged other rows than the parent did" in project.inline().runs[1].warnings[0]
+    assert "logged different metrics than the parent did" in project.inline().runs[1].warnings[0]
 
 
 def test_a_running_parent_is_forked_and_left_alone(project):

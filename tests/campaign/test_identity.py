@@ -50,7 +50,7 @@ def test_an_input_too_large_to_check_at_each_save_makes_the_run_stale_if_it_was_
     project.saved(3)
     project.write("data.txt", "2")
     project.release(4)
-    assert 'its input "data.txt" has changed' in driver.wait(1)
+    assert 'the input "data.txt" has changed' in driver.wait(1)
     project.write("data.txt", "1")
     project.run()
     assert project.only().stale
@@ -64,7 +64,7 @@ def test_an_input_that_is_edited_under_a_driver_gives_no_result_under_the_old_id
     project.at(3)
     project.write("data.txt", "2")
     project.release(3)
-    assert 'its input "data.txt" has changed' in driver.wait(1)
+    assert 'the input "data.txt" has changed' in driver.wait(1)
     assert [(run.state, run.cause) for run in project.runs()] == [("failed", "config")] * 2
     project.write("data.txt", "1")
     assert [run.results for run in project.inline()] == [{"sum": 6}] * 2

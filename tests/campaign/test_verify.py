@@ -24,7 +24,7 @@ def test_a_forgotten_optimizer_is_found_as_untracked_state(project):
     project.f().edit("f.py", "optimizer=optimizer, ", "")
     said = verdict(project, "--steps", "3", status=1)
     assert "first differs at step 2, after a resume from step 1, in its state: model." in said
-    assert '- "optimizer" (made at f.py:' in said
+    assert '- "optimizer" (created at f.py:' in said
 
 
 def test_a_total_that_only_the_results_show_is_found(project):
@@ -33,7 +33,7 @@ def test_a_total_that_only_the_results_show_is_found(project):
     )
     said = verdict(project.function(source), status=1)
     assert "in its results: total." in said
-    assert "- the sum over run.steps (train.py:5) gets only the steps since the last resume" in said
+    assert "- the sum over run.steps (train.py:5) would include only the steps since the last resume" in said
 
 
 def test_state_that_no_search_can_find_is_still_called_untracked(project):
@@ -67,7 +67,7 @@ FILES = """
 def test_an_average_that_is_only_written_to_a_file_is_found(project):
     said = verdict(project.function(FILES.format(given="", more="")), status=1)
     assert "in its files: average.pt." in said
-    assert '- "average" (made at train.py:' in said
+    assert '- "average" (created at train.py:' in said
 
 
 def test_parts_that_are_not_meant_to_be_exact_can_be_left_out(project):

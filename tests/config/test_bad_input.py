@@ -109,7 +109,7 @@ def test_a_bad_campaign_file(project, toml, said):
 @pytest.mark.parametrize(
     ("train", "said"),
     [
-        ("trian.py:train", 'names trian.py, which is not there. Did you mean "train.py"?'),
+        ("trian.py:train", 'names trian.py, which does not exist. Did you mean "train.py"?'),
         ("train.py:trian", 'names "trian", which train.py does not define. Did you mean "train"?'),
         ("train.py", 'it should look like "train.py:train"'),
         ("no.such.package:train", "names the module no.such.package, which cannot be found"),

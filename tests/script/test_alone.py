@@ -55,7 +55,7 @@ def test_a_signal_saves_and_leaves_though_the_script_catches_ctrl_c(project, num
     script.signal_group(number)
     time.sleep(0.1)
     project.release("step 3")
-    assert "run the same command to go on" in script.wait(128 + number)
+    assert "run the same command to continue" in script.wait(128 + number)
     assert "Traceback" not in script.output
     assert (project.only().state, project.only().step) == ("interrupted", 3)
     done = project.python()
@@ -131,10 +131,10 @@ def test_an_edit_to_a_finished_script_trains_it_anew_and_keeps_the_old_run(proje
     assert "has already finished" in project.python().stderr
     project.edit("train.py", "step * 1", "step * 2")
     done = project.python()
-    assert "train.py has changed since it was last run, so it trains anew" in done.stderr
+    assert "train.py has changed since the script was last run, so the run trains from scratch" in done.stderr
     assert project.last_line(done) == "42"
     assert set(before.values()) < set(project.stored().values())
-    assert "trains anew" in project.python(PERDURE_FORCE="1").stderr
+    assert "trains from scratch" in project.python(PERDURE_FORCE="1").stderr
 
 
 def test_an_edit_to_a_module_that_it_imports_counts_too(project):
@@ -191,11 +191,11 @@ def test_set_up_that_makes_other_data_is_named_and_nothing_is_lost(project, name
     project.script(made + COUNTS.replace("* 1", f"* 1; {use}")).interrupted(3, LUCK="1")
     before = project.stored()
     told = project.python(status=2, LUCK="2").stderr
-    assert f'has made "{name}' in told
+    assert f'produced a different "{name}' in told
     assert "seed it" in told
     assert project.stored() == before
     assert "resuming from step 3" in project.python(LUCK="1").stderr
-    assert "trains anew" in project.python(LUCK="2").stderr
+    assert "trains from scratch" in project.python(LUCK="2").stderr
     assert project.only().metrics()[0] == {"step": 0, "luck": 2}
 
 
@@ -249,7 +249,7 @@ def test_a_finished_script_never_reads_back_another_runs_best_model(project):
     assert project.last_line(project.script(source).python(1)) == "3"
     told = project.python(1).stderr
     assert "has already finished" in told
-    assert "this start has emptied curve.csv" in told
+    assert "starting the script again emptied curve.csv" in told
     assert project.last_line(project.python(2)) == "6"
     done = project.python(1)
     assert "best.pt has changed" in done.stderr
@@ -267,18 +267,18 @@ def test_a_resumed_script_is_told_that_it_has_read_another_runs_best_model(proje
     time.sleep(2.5)
     project.python(2)
     told = project.python(1).stderr
-    assert "it has read best.pt, which was written while it was not running" in told
-    assert "perhaps not exactly" in told
+    assert "the script read best.pt, which was written while this run was interrupted" in told
+    assert "may not have been exact" in told
 
 
 def test_a_folder_with_the_time_in_its_name_is_pointed_out(project):
     project.script('    out = f"out/{datetime.datetime.now()}"' + COUNTS.replace("* 1", "* 1; len(out)")).interrupted(3)
-    assert "note: out has the time in it" in project.python().stderr
+    assert "note: out contains the date or time" in project.python().stderr
 
 
 def test_a_script_with_resume_code_of_its_own_is_told_to_remove_it(project):
     project.script(COUNTS.replace("range(1, 7)", "range(int(dict(os.environ)['START']), 7)")).interrupted(3, START="1")
-    assert "code of its own to resume" in project.python(status=2, START="4").stderr
+    assert "its own code for resuming" in project.python(status=2, START="4").stderr
     project.python(START="1")
     assert "no items this time" in project.python(status=2, START="7").stderr
     assert (project.only().state, project.only().step) == ("done", 6)

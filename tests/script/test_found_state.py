@@ -330,7 +330,7 @@ def test_the_weights_are_those_of_model_or_of_the_only_module_or_of_all(project,
 LOUD = {
     '"batches" is an iterator': ("batches = iter(itertools.cycle(range(9)))", "total += next(batches)", "Stream"),
     '"numbers" is an iterator': ("numbers = (n for n in range(9))", "total += next(numbers)", "Stream"),
-    '"loader" is a DataLoader whose workers': (
+    '"loader" is a DataLoader whose loader workers': (
         "loader = DataLoader(range(4), num_workers=1, persistent_workers=True)",
         "total += sum(loader)",
         "persistent_workers=False",

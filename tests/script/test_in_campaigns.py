@@ -163,7 +163,7 @@ def test_inside_a_function_other_data_fails_the_run_and_keeps_its_checkpoint(pro
         "        import os; noise = torch.tensor(list(os.urandom(8))).float().view(4, 2)\n        for step",
     )
     project.function(source, "checkpoints.every = 2").killed_at(5, saved=4).run(status=1)
-    assert 'has made "noise" differently' in project.only().error
+    assert 'produced a different "noise"' in project.only().error
     assert project.only().checkpoints[-1].name.startswith("000000004")
 
 

@@ -75,7 +75,7 @@ def test_the_example_is_exact_as_a_command(project, no_alarm):
 
 def test_anything_but_a_trainer_is_refused(project):
     (run,) = project.function("def train(run):\n    perdure.fit(torch.nn.Linear(1, 1))").inline()
-    assert "takes a Lightning or Hugging Face Trainer first, not a Linear" in run.error
+    assert "takes a Lightning or Hugging Face Trainer as its first argument, not a Linear" in run.error
 
 
 def test_an_operation_without_a_deterministic_kernel_fails_the_trainer_once(project):

@@ -25,7 +25,7 @@ def test_a_killed_fit_ends_as_the_plain_trainer_does(script, options, kills):
     ("options", "message"),
     [
         ("ddp", "DDPStrategy"),
-        ("ckpt-path", "Leave ckpt_path out"),
+        ("ckpt-path", "Remove ckpt_path"),
         ("workers persistent", "Set persistent_workers=False"),
         ("iterable workers persistent", "Set persistent_workers=False"),
         ("workers any-order", "in_order=True"),
@@ -46,7 +46,7 @@ def test_another_set_up_is_refused_and_nothing_is_lost(script):
     killed = script("lit.py").killed_in(8)
     for option, name in [("other-data", '"train_loader.dataset"'), ("clip", '"trainer.gradient_clip_val"')]:
         assert name in killed.start(option, status=2)
-    assert "does not give the batch that it gave for step 7" in killed.start("other-files", status=2)
+    assert "returned a different batch for step 7" in killed.start("other-files", status=2)
     killed.finishes_as(killed.plain())
 
 
@@ -57,7 +57,7 @@ def test_a_split_without_a_seed_is_found(script):
 def test_other_batches_can_be_accepted_and_are_reported(script):
     killed = script("lit.py").killed_in(7)
     killed.start("other-files", IGNORE="batches")
-    assert "does not give the batch that it gave for step 7" in killed.run.warnings[0]
+    assert "returned a different batch for step 7" in killed.run.warnings[0]
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130)])

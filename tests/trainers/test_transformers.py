@@ -26,7 +26,7 @@ def test_a_killed_fit_ends_as_the_plain_trainer_does(script, options, kills):
     [
         ("resume", "resume_from_checkpoint"),
         ("persistent", "dataloader_persistent_workers"),
-        ("own-loop", "OwnLoop, which has a training loop of its own"),
+        ("own-loop", "OwnLoop, which has its own training loop"),
     ],
 )
 def test_what_cannot_be_resumed_is_refused(script, options, message):
@@ -36,7 +36,7 @@ def test_what_cannot_be_resumed_is_refused(script, options, message):
 def test_another_set_up_is_refused(script):
     killed = script("hf.py").killed_in(4)
     assert '"trainer.args"' in killed.start("clip", status=2)
-    assert "does not give the batch that it gave for step 3" in killed.start("other-data", status=2)
+    assert "returned a different batch for step 3" in killed.start("other-data", status=2)
 
 
 def test_the_digest_is_that_of_an_uninterrupted_run(script):
@@ -62,14 +62,14 @@ def test_other_first_weights_are_a_change_if_the_script_sets_a_seed(script):
     source = seeded.folder / "hf.py"
     source.write_text(source.read_text().replace("seed_quietly(0)", 'torch.manual_seed(int(on("other-seed")))'))
     os.utime(source, (0, 0))
-    assert 'has made "model" differently' in seeded.killed_in(4).start("other-seed", status=2)
+    assert 'produced a different "model"' in seeded.killed_in(4).start("other-seed", status=2)
 
 
 def test_a_best_checkpoint_that_another_run_has_replaced_is_reported(script):
     killed = script("hf.py", "best worse").killed_in(15)
     best = killed.folder / "out/checkpoint-5/model.safetensors"
     save_file({name: weights + 1 for name, weights in load_file(best).items()}, best)
-    assert "perhaps not exactly" in killed.start()
+    assert "may not have been exact" in killed.start()
     assert "has been replaced or deleted" in killed.run.warnings[-1]
 
 

@@ -121,10 +121,10 @@ def test_every_form_of_data_gives_the_same_rows():
     [
         ((torch.zeros(3), torch.zeros(4)), {}, r"lengths are \[3, 4\]"),
         ((torch.zeros(3), [1, 2, 3]), {}, "mixed with other things"),
-        ([torch.zeros(9), torch.zeros(9)], {}, "Give columns as a tuple"),
+        ([torch.zeros(9), torch.zeros(9)], {}, "Pass inputs and labels as a tuple"),
         (torch.zeros(0), {}, "no samples"),
-        (torch.zeros(3), {"size": 0}, "size to be a whole number from 1"),
-        (torch.zeros(3), {"size": 4, "drop_last": True}, "leave nothing"),
+        (torch.zeros(3), {"size": 0}, "size to be an integer of at least 1"),
+        (torch.zeros(3), {"size": 4, "drop_last": True}, "too few for one batch"),
         (iter([1]), {}, "__len__ and __getitem__"),
         (torch.utils.data.DataLoader([1]), {}, "Use perdure.Stream"),
     ],
@@ -147,7 +147,7 @@ def test_the_ranks_shares_make_up_the_batch_that_one_process_gets(count, each, r
             patch.setattr("perdure.training.data.place", lambda rank=rank: (rank, ranks))
             shares.append(take(perdure.Batches(data, each * ranks, seed), 8))
             whole = take(perdure.Batches(data, each * ranks, seed, shard=False), 8)
-            with pytest.raises(perdure.BadInput, match="shared equally"):
+            with pytest.raises(perdure.BadInput, match="split equally"):
                 perdure.Batches(data, each * ranks + 1, seed)
     for batch, *parts in zip(whole, *shares, strict=True):
         assert {len(part) for part in parts} == {-(-len(batch) // ranks)}

@@ -84,7 +84,7 @@ def test_a_rank_that_dies_while_rank_0_is_stuck_ends_the_attempt(project, two):
         ("raise ValueError('boom')", "failed", "rank 1: ValueError: boom"),
         ("raise perdure.Diverged('NaN')", "diverged", "rank 1: NaN"),
         ("raise RuntimeError('NCCL has failed')", "failed", "rank 1: RuntimeError: NCCL has failed"),
-        ("break", "failed", "All ranks must leave the loop at the same step"),
+        ("break", "failed", "All ranks must exit the loop at the same step"),
     ],
 )
 def test_what_one_rank_alone_does_is_the_runs_outcome(project, line, state, error):
@@ -135,7 +135,7 @@ def test_what_another_rank_did_not_get_back_is_told(project):
     """
     project.function(source, "resources.processes = 2").inline(pause_after=3).resume("default")
     run = project.done_inline()
-    assert run.warnings == ["the resume from step 3 did not bring back counter.count on rank 1 as it was saved"]
+    assert run.warnings == ["the resume from step 3 did not restore counter.count on rank 1 as it was saved"]
     assert run.exactness == "differs"
 
 
@@ -152,7 +152,7 @@ def test_a_group_that_cannot_form_fails_or_falls_back_if_allowed(project, monkey
     ranked(project).inline(pause_after=10).resume("default")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     (run,) = project.inline()
-    assert "could not form a group" in run.error
+    assert "could not form a process group" in run.error
     assert "absent0" in run.error
     ranked(project, resources="fallback = true").inline(pause_after=20).resume("default")
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")

@@ -86,7 +86,7 @@ def test_a_damaged_frozen_file_is_loud_for_readers_and_mended_by_a_resume(projec
         project.only().weights()
     run = project.done_inline()
     assert (bits(run), is_whole(run)) == (expected, True)
-    assert "taken from set-up" in run.warnings[0]
+    assert "taken from the setup" in run.warnings[0]
 
 
 def test_a_new_run_never_shares_damage_and_mends_the_others(project):
@@ -99,7 +99,7 @@ def test_frozen_weights_that_are_lost_for_good_stop_the_resume(project):
     shutil.rmtree(paused(project.tuned("retries = 0", "[config]\nunseeded = true")) / "frozen")
     (run,) = project.inline()
     assert run.state == "failed"
-    assert "set-up has not made" in run.error
+    assert "the setup did not recreate" in run.error
 
 
 def test_without_hard_links_or_mmap_each_run_has_one_copy_and_resumes(project, expected, monkeypatch):

@@ -87,8 +87,8 @@ def test_a_histogram_counts_each_finite_value(value, count):
 @pytest.mark.parametrize(
     ("values", "fix"),
     [
-        ({"x": 1.5}, "Give it to log"),
-        ({"x": torch.tensor(1.0)}, "Give it to log"),
+        ({"x": 1.5}, "Use log for numbers"),
+        ({"x": torch.tensor(1.0)}, "Use log for numbers"),
         ({"x": torch.zeros(8, 9, 9)}, r"x\[:, None\]"),
         ({"x": torch.zeros(0, 3, 9, 9)}, "no pixels"),
         ({"x": torch.zeros(()).expand(10**5, 10**5)}, "flatten"),
@@ -97,7 +97,7 @@ def test_a_histogram_counts_each_finite_value(value, count):
         ({"x": Figure().add_subplot()}, r"its \.figure"),
         ({"x": torch.eye(3).to_sparse()}, "to_dense"),
         ({"x": torch.zeros(3, dtype=torch.complex64)}, "abs"),
-        ({"x": np.array(["a"])}, "for text a str"),
+        ({"x": np.array(["a"])}, "a str for text"),
         ({"x": [torch.zeros(3, 4, 4)]}, "torch.stack"),
         ({"x": None}, "Pass a str"),
         ({"x": "a" * 100_001}, "100,000"),

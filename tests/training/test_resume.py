@@ -214,4 +214,4 @@ def test_a_resume_across_a_change_of_threads_is_flagged(project, monkeypatch):
     project.f("retries = 0").inline()
     project.f(tables="[resources]\nthreads = 2").inline()
     (warning,) = project.only().warnings
-    assert "resumed at step 8 across a change (threads 1 -> 2)" in warning
+    assert "resumed at step 8 in a different environment (threads 1 -> 2)" in warning

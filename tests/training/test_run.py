@@ -90,8 +90,8 @@ def test_a_value_on_a_device_is_copied_when_logged_and_read_only_at_the_flush(tm
 @pytest.mark.parametrize(
     ("body", "said"),
     [
-        (["list(run.steps(1))", "run.steps(1)"], "can be called once"),
-        (["steps = run.steps(2)", "list(steps)", "list(steps)"], "looped over once"),
+        (["list(run.steps(1))", "run.steps(1)"], "can be called only once"),
+        (["steps = run.steps(2)", "list(steps)", "list(steps)"], "looped over only once"),
         (["for step in list(run.steps(5, model=model)): run.log(a=step)"], "uses up the steps"),
         (["run.steps(2)"], "returned without looping"),
         (["run.steps(2.5)"], "a whole number of steps"),
@@ -203,7 +203,7 @@ def test_a_late_import_does_not_shift_the_generator(project):
                 "optimizer = torch.optim.SGD(model.parameters()); rate = torch.optim.lr_scheduler.StepLR(optimizer, 1)",
                 "for step in run.steps(2, model=model, optimizer=optimizer): rate.step(); run.log(a=1)",
             ],
-            "Give it to run.steps, as rate=rate",
+            "Pass it to run.steps, as rate=rate",
         ),
     ],
 )

@@ -99,9 +99,9 @@ def test_updater_learns_what_it_does_unsharded_and_a_run_is_resharded_only_on_re
     torch.testing.assert_close(run.weights(), alone.weights())
     torch.testing.assert_close(run.metrics(), alone.metrics(), rtol=1e-4, atol=0)
     assert run.results == pytest.approx(alone.results, rel=1e-4)
-    told = [warning for warning in run.warnings if "later bits will differ" in warning]
+    told = [warning for warning in run.warnings if "later steps will not match" in warning]
     assert [warning.split(", ")[1][:11] for warning in told] == ["from 2 to 3", "from 3 to 1", "from 1 to 2"]
-    assert not any("did not bring back" in warning for warning in run.warnings)
+    assert not any("did not restore" in warning for warning in run.warnings)
 
 
 def test_a_damaged_shard_falls_back_to_the_checkpoint_before(project):
@@ -191,7 +191,7 @@ def test_another_ranks_set_up_is_checked_and_its_times_are_left_out_of_the_diges
     project.environment["SHIFT"] = "1"
     project.run()
     (warning,) = project.only().warnings
-    assert 'on rank 1, the code before the loop has made "shift" differently' in warning
+    assert 'on rank 1, the code before the loop produced a different "shift"' in warning
 
 
 def test_a_snapshot_that_would_wait_for_fsdp1_for_ever_is_refused(project):
@@ -231,4 +231,4 @@ def test_an_optimizer_that_was_made_before_fully_shard_is_refused(project):
             update(lambda x: fully_shard(model)(x).sum(), torch.ones(3))
     """
     (run,) = project.function(source, "retries = 0\nresources.processes = 2").inline()
-    assert "make the optimizer and the Updater after it" in run.error
+    assert "create the optimizer and the Updater after calling it" in run.error

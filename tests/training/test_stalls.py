@@ -74,7 +74,7 @@ def test_an_inbox_that_cannot_be_read_for_a_while_ends_no_attempt(project, monke
     monkeypatch.setattr(Inbox, "commands", commands)
     run = project.f(tables="[config]\nsteps = 3").done_inline()
     assert (run.attempts, len(run.warnings)) == (1, 1)
-    assert "its inbox could not always be read (Input/output error)" in run.warnings[0]
+    assert "inbox of commands could not always be read (Input/output error)" in run.warnings[0]
 
 
 def test_a_slow_disk_gets_only_a_share_of_the_loops_time_and_all_is_done_in_order(monkeypatch):

@@ -237,7 +237,7 @@ def test_other_batches_on_replay_are_an_error(first, second, work, monkeypatch):
     training.take(4)
     resumed = Training(second, training.checkpoint())
     for _ in range(2):
-        with pytest.raises(perdure.BadInput, match="gave other batches"):
+        with pytest.raises(perdure.BadInput, match="returned different batches"):
             next(resumed.stream)
 
 
@@ -248,7 +248,7 @@ def test_other_batches_on_replay_are_an_error(first, second, work, monkeypatch):
         ([], "has no batches"),
         (DataLoader([1], 2, drop_last=True), "drop_last"),
         (iter([1, 2]), "used up after one epoch"),
-        (DataLoader([1], num_workers=2, in_order=False), "Leave in_order out"),
+        (DataLoader([1], num_workers=2, in_order=False), "Remove in_order=False"),
     ],
 )
 def test_refusals(source, said):
@@ -282,7 +282,7 @@ def test_a_change_that_cannot_be_saved_is_reported_and_a_file_that_is_opened_lat
         "rows": lambda: [row.append(0) for row in dataset.rows],
     }.items():
         change()
-        with pytest.warns(UserWarning, match=f'"dataset.{name}" in the source .* does not bring it back'):
+        with pytest.warns(UserWarning, match=f'"dataset.{name}" in the source .* would not restore it'):
             stream.state_dict()
 
 
@@ -331,5 +331,5 @@ def test_a_run_is_told_of_other_batches_and_of_state_outside_the_source(project)
     said = {
         run.config["source"]: " ".join(run.warnings) for run in campaign(project, list(sources.INEXACT), "[false]", [4])
     }
-    assert 'the source of "batches" gave other batches' in said["unseeded"]
+    assert 'the source of "batches" returned different batches' in said["unseeded"]
     assert "COUNT" in said["counting"]

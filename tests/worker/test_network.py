@@ -100,6 +100,6 @@ def test_one_who_stands_between_a_node_and_rank_0_is_believed_by_neither(listene
                 to_rank_0.sendall(answer := from_node.recv(68, socket.MSG_WAITALL))
                 assert all_it_is_told(to_rank_0) == b""
                 from_node.sendall(answer[-32:])
-        with pytest.raises(Failure, match="what answers there does not know the run's secret"):
+        with pytest.raises(Failure, match="the process at that address does not know the run's secret"):
             node.result()
     assert_a_node_gets_in(listener)

@@ -32,7 +32,10 @@ from perdure.worker.output import note
 if TYPE_CHECKING:
     from perdure.script.mirror import ScriptMirror
 
-CHOICES = "Set PERDURE_STALE=accept to go on from there, or PERDURE_STALE=rerun to set that run aside and train anew"
+CHOICES = (
+    "Set PERDURE_STALE=accept to continue from the checkpoint, or PERDURE_STALE=rerun to set the run aside and train "
+    "from scratch"
+)
 
 
 class AloneRun:
@@ -53,7 +56,7 @@ class AloneRun:
         if is_forced:
             self.start_anew("PERDURE_FORCE is set")
         elif self.record.stale:
-            change = f"{listing(stored(self.record).unaccepted, 4)} has changed since it was last run"
+            change = f"{listing(stored(self.record).unaccepted, 4)} has changed since the script was last run"
             if self.accepts(change):
                 accept(self.folder, stored(self.record).changes)
             else:
@@ -61,10 +64,11 @@ class AloneRun:
         self._check_variables()
         if stored(self.record).is_held:
             raise BadInput(
-                f"It is paused at step {self.record.step}. Use perdure resume {self._named}, and run it again."
+                f"This run is paused at step {self.record.step}. Use perdure resume {self._named}, and then run the "
+                "script again."
             )
         if is_finished(self.record) and self.record.steps is None:
-            self.start_anew("it has no perdure.loop to skip")
+            self.start_anew("the script finished last time without using perdure.loop")
         if self.mirror is not None:
             self.mirror.begin()
 
@@ -73,10 +77,10 @@ class AloneRun:
         recorded = list(stored(self.record).history().sources()) if self.folder.attempts() else []
         if not (names := changed_variables(recorded[-1]) if recorded else []):
             return
-        change = f"{listing(names, 4)} in its environment has changed since it was last run"
+        change = f"{listing(names, 4)} in the environment has changed since the script was last run"
         if not is_finished(self.record):
             if self.record.checkpoints:
-                note(f"perdure: note: {change}. If that is a setting, PERDURE_FORCE=1 trains it anew")
+                note(f"perdure: note: {change}. If that affects training, set PERDURE_FORCE=1 to train from scratch")
         elif not self.accepts(change):
             self.start_anew(change)
 
@@ -84,8 +88,8 @@ class AloneRun:
         try:
             self.spec = self.script.register()
         except OSError as error:
-            where = f"{self.script.folder.path} cannot be written ({error.strerror})"
-            raise BadInput(f"Its runs go in a folder, but {where}. Set PERDURE_DIR to another.") from None
+            problem = f"{self.script.folder.path} cannot be written ({error.strerror})"
+            raise BadInput(f"The runs directory {problem}. Set PERDURE_DIR to another folder.") from None
         index = RunIndex(self.script.folder, read_plan(self.script.folder), also=[self.spec.id])
         self.folder: RunFolder = index.run_folders[self.spec.id]
         self.record: RunRecord = index.on_disk(self.spec.id)
@@ -119,7 +123,8 @@ class AloneRun:
                 raise BadInput(f"{found}. {fix}{CHOICES}.")
             while choice is None:
                 note(
-                    f"perdure: {found}. {fix}\nGo on from there (accept), or set it aside and train anew (rerun)? [a/r]"
+                    f"perdure: {found}. {fix}\nContinue from the checkpoint (accept), or set the run aside and train "
+                    "from scratch (rerun)? [a/r]"
                 )
                 if not (line := sys.stdin.readline()):
                     raise BadInput(f"{CHOICES}.")
@@ -129,9 +134,12 @@ class AloneRun:
 
     def change_in_set_up(self, state: FoundState, saved: Checkpoint) -> str | None:
         """Why it must start anew, now that its loop shows what set-up has made. None if it goes on from `saved`."""
-        names, fix = state.differences(saved.state), "If that is random, seed it. "
+        names, fix = state.differences(saved.state), "If the value is random, seed it. "
         if ITEMS in names:
-            fix = f"If the script has code of its own to resume, remove that: {state.called} needs the same items. "
+            fix = (
+                f"If the script has its own code for resuming, remove that code: {state.called} needs the same items "
+                "at every start. "
+            )
             if not state.has_items:
                 raise BadInput(f"The loop has no items this time. {fix}")
         elif names:
@@ -141,16 +149,19 @@ class AloneRun:
                 return describe(names)
             state.accepts_other_data = True
         if paths := [shown(Path(path)) for path in emptied()]:
-            note(f'perdure: note: this start has emptied {listing(paths, 4)}. Open with "a" to keep the earlier lines')
+            note(
+                f"perdure: note: starting the script again emptied {listing(paths, 4)}. To keep the earlier lines, "
+                'open the file with mode "a"'
+            )
         if renamed := state.renamed(saved.state):
-            text = "has the time in it, so the files of earlier starts are under another name"
+            text = "contains the date or time, so files from earlier starts of the script are under a different name"
             note(f"perdure: note: {listing(renamed, 4)} {text}")
         return None
 
     def start_anew(self, why: str) -> None:
         if self.folder.attempts():
             moved = self.script.folder.set_aside(self.folder)
-            note(f"perdure: {why}, so it trains anew. The old run is now in {shown(moved)}")
+            note(f"perdure: {why}, so the run trains from scratch. The old run is now in {shown(moved)}")
             self._read()
 
     def final(self) -> Checkpoint | None:
@@ -158,21 +169,24 @@ class AloneRun:
         if not is_finished(self.record):
             return None
         if self.record.state == State.DIVERGED:
-            raise Diverged(f"It has diverged before: {self.record.error}. PERDURE_FORCE=1 trains it anew.")
+            raise Diverged(
+                f"This run has already diverged: {self.record.error}. Set PERDURE_FORCE=1 to train it from scratch."
+            )
         try:
             for file in (file for file in stored(self.record).history().checkpoints() if file.final):
                 return Checkpoint.read(file)
-            raise Damaged("its final checkpoint is gone")
+            raise Damaged("its final checkpoint is missing")
         except Damaged as error:
-            raise BadInput(f"This run has finished, but {error}. Put it back, or set PERDURE_FORCE=1.") from None
+            raise BadInput(
+                f"This run has finished, but {error}. Restore the file, or set PERDURE_FORCE=1 to train from scratch."
+            ) from None
 
     def doubts(self) -> str:
         """For its last line, since the warning may have come in an earlier attempt."""
         self._read()
-        is_doubtful = self.record.resumes and self.record.exactness in (Exactness.AT_RISK, Exactness.DIFFERS)
-        return f", but perhaps not exactly: see perdure status {shlex.quote(shown(self.script.path))}" * bool(
-            is_doubtful
-        )
+        if self.record.resumes and self.record.exactness in (Exactness.AT_RISK, Exactness.DIFFERS):
+            return f", but a resume may not have been exact: see perdure status {shlex.quote(shown(self.script.path))}"
+        return ""
 
     def job(self) -> TrainJob:
         return TrainJob(

@@ -50,7 +50,12 @@ def _items(
                 bar.update(step - 1 - bar.n)
             yield items[step - 1]
             if len(items) != total:
-                steps.throw(BadInput("The loop has changed the length of its own items. Give perdure.loop a range."))
+                steps.throw(
+                    BadInput(
+                        "The loop changed the length of the sequence that it loops over. Pass a range to perdure.loop "
+                        "instead."
+                    )
+                )
     if bar is not None:
         bar.update(total - bar.n)
         bar.close()
@@ -59,7 +64,10 @@ def _items(
 def _sequence(items: Any) -> Sequence[Any]:
     what = f"a {type(items).__name__}"
     if isinstance(items, DataLoader):
-        fix = "Loop over the epochs; or over a range of steps, and take each batch from perdure.Stream(loader)"
+        fix = (
+            "Loop over a range of epochs. Or loop over a range of steps, and take each batch from "
+            "perdure.Stream(loader)"
+        )
     elif isinstance(items, int):
         fix = f"Write perdure.loop(range({items}))"
     elif not isinstance(items, Sized):
@@ -68,7 +76,9 @@ def _sequence(items: Any) -> Sequence[Any]:
         fix = "Use list(...), or sorted(...) for a set"
     else:
         return cast(Sequence[Any], items)
-    raise BadInput(f"perdure.loop takes a range or another sequence, whose k-th item it can find, not {what}. {fix}.")
+    raise BadInput(
+        f"perdure.loop takes a range or another sequence that has a length and can be indexed, not {what}. {fix}."
+    )
 
 
 def ignored_names(ignore: Any) -> list[str]:

@@ -44,21 +44,24 @@ class FinishedRun(Run[Any]):
         if final is None:
             raise BadInput(CALLED_TWICE)
         again = range(self._steps_done() + 1, final.step + 1)
-        goes_on = f"does steps {again.start} to {final.step} again, to leave its loop as it did" if again else ""
+        repeats = f"repeats steps {again.start} to {final.step}, to exit its loop in the same way as before"
         note(
             f"perdure: {self._name} has already finished, at step {final.step}, so the script "
-            f"{goes_on or 'goes on after its loop'}. PERDURE_FORCE=1 trains it anew"
+            f"{repeats if again else 'continues after its loop'}. Set PERDURE_FORCE=1 to train from scratch"
         )
         for warning in self._warnings:  # What could not be saved is missing after the loop too.
             note(printable(f"perdure: warning: {warning}"))
         state.capture()
         if self._start and (lost := state.restore(self._start.state)):
-            note(f"perdure: warning: {listing(lost, 4)} did not come back as it was saved")
+            note(f"perdure: warning: {listing(lost, 4)} was not restored as it was saved")
         try:
             yield from again
         finally:
             if again and state_digest(state.capture()) != state_digest(final.state):
-                note("perdure: warning: these steps have ended in another state than they did. See perdure verify")
+                note(
+                    "perdure: warning: the repeated steps ended in a different state than the first time. Use perdure "
+                    "verify to find the cause"
+                )
 
     def log(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         if self._final is not None:

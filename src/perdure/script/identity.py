@@ -39,8 +39,8 @@ class Script:
         main = frame.f_globals if frame else vars(sys.modules["__main__"])
         if not os.path.isfile(main.get("__file__", "")) or "__IPYTHON__" in sys.modules["builtins"].__dict__:
             raise BadInput(
-                "A run needs a script to identify it, and this is a notebook or a prompt. Put the loop in a function, "
-                'and call perdure.run_campaign({"train": train}, dir="runs/study").'
+                "Perdure identifies a run by its script, and a notebook or an interactive prompt has none. Put the "
+                'loop in a function, and call perdure.run_campaign({{"train": train}}, dir="runs/study").'
             )
         path = Path(main["__file__"]).resolve()
         named = path.parent if path.name == "__main__.py" else path
@@ -58,7 +58,7 @@ class Script:
             earlier = read_plan(self.folder)
             if earlier is not None and not earlier.is_of_a_script:
                 raise BadInput(
-                    f"{self.folder.path} holds the runs of {os.path.basename(earlier.file[-1])}. "
+                    f"{self.folder.path} already contains the runs of {os.path.basename(earlier.file[-1])}. "
                     "Set PERDURE_DIR to another folder for the runs of this script."
                 )
             identity, specs = self._identity(), self._stored_specs()

@@ -26,7 +26,8 @@ class ScriptMirror:
     def refuse_to_repeat(self, run: RunRecord) -> None:
         if self._mirrors.unreadable and not has_work_here(run):
             raise BadInput(
-                "This run would start from step 0, but the store may hold it. Try again, or set PERDURE_PULL=0."
+                "This run would start from step 0, but the object store could not be read and may have a checkpoint "
+                "of it. Try again, or set PERDURE_PULL=0 to start without checking."
             )
 
     def begin(self) -> None:

@@ -99,7 +99,7 @@ class ScriptProcess:
         shutdown.__enter__()
         if not attempt.claim():
             shutdown.__exit__()
-            raise Interrupted if shutdown.asked else BadInput("Another process has just begun to train this run.")
+            raise Interrupted if shutdown.asked else BadInput("Another process has just started training this run.")
         self._at_work, shutdown.on_signal = (attempt, work, shutdown), self._on_signal
         attempt.begin()
         run = attempt.do(work.start)
@@ -140,7 +140,7 @@ class ScriptProcess:
         phase = self._at_work[1].phase if self._at_work else Phase.SETUP
         if phase is Phase.LOOP and count == 1 and number == signal.SIGINT:
             with contextlib.suppress(OSError):
-                os.write(2, b"\nperdure: saving at the end of this step. Press Ctrl-C again to leave at once.\n")
+                os.write(2, b"\nperdure: saving at the end of this step. Press Ctrl-C again to exit at once.\n")
         elif phase is Phase.ENDED and number == signal.SIGINT:
             raise KeyboardInterrupt  # The training is complete, so the script may do about it what it always did.
         elif phase is not Phase.LOOP or number == signal.SIGINT:
@@ -173,7 +173,7 @@ class ScriptProcess:
         try:
             outcome = self._end(error)
         except OSError as problem:
-            outcome, error = None, Failure(f"its outcome could not be written: {problem}")
+            outcome, error = None, Failure(f"the run's outcome could not be written: {problem}")
         if outcome is None:
             if isinstance(error, BadInput | Interrupted) or (
                 isinstance(error, Failure) and error is not self._exit.error
@@ -182,7 +182,7 @@ class ScriptProcess:
                 end_with(2 if isinstance(error, BadInput) else 1)
         elif outcome.state is State.INTERRUPTED:
             if self._alone is not None and outcome.cause is not Cause.PAUSE:
-                note(f"perdure: run the same command to go on from step {History(self._alone.folder).resume_step()}")
+                note(f"perdure: run the same command to continue from step {History(self._alone.folder).resume_step()}")
             end_with(128 + shutdown.number if shutdown and shutdown.number else 1)
         elif outcome.state is State.FAILED and (outcome.cause is Cause.CONFIG or self._exit.error is None):
             end_with(2 if outcome.cause is Cause.CONFIG else 1)
@@ -197,8 +197,9 @@ def _refuse_ranks() -> None:
     ranks = torch.distributed.get_world_size() if distributed else os.environ.get("WORLD_SIZE", "1")
     if str(ranks) not in ("", "1"):
         raise BadInput(
-            f"This script is one of {ranks} ranks, as under torchrun, and cannot be saved on its own. Put the loop in "
-            'a campaign\'s function, and set "processes" under [resources]: Perdure then starts the ranks.'
+            f"This script is one of {ranks} ranks, as under torchrun, but Perdure can save a script only if it trains "
+            'in one process. Put the loop in a campaign\'s function, and set "processes" under [resources]: Perdure '
+            "then starts the ranks."
         )
     if multiprocessing.parent_process() is not None:
-        raise BadInput("A script's loop must be in its main process, and this one was started by multiprocessing.")
+        raise BadInput("A script's loop must run in the main process, but this process was started by multiprocessing.")

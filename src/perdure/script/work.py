@@ -102,7 +102,10 @@ class ScriptWork(LoopWork):
         self._record_provenance(durable=False)
         loop = self._make_loop(journal, ConfigType(None), cuda=device().type == "cuda")
         if _started_device() != "cpu" and not torch.are_deterministic_algorithms_enabled():
-            text = "some GPU kernels differ from call to call. Call torch.use_deterministic_algorithms(True) first"
+            text = (
+                "some GPU kernels give different results each time they run, so a resume may not be exact. Call "
+                "torch.use_deterministic_algorithms(True) at the start of the script"
+            )
             loop.exactness.findings.add(text, "deterministic")
         self._shielded.enter_context(imports_draw_nothing(lambda: self.phase is Phase.LOOP))
         return self._make_run(loop, device())
@@ -135,8 +138,11 @@ class ScriptWork(LoopWork):
                 raise Interrupted
             else:
                 for name in self._inputs.replaced(self._run.attempts()[:-1]):
-                    text = f"it has read {name}, which was written while it was not running, perhaps by another run"
-                    loop.exactness.findings.add(f"{text}. Give each run files of its own", name)
+                    text = (
+                        f"the script read {name}, which was written while this run was interrupted, perhaps by "
+                        "another run"
+                    )
+                    loop.exactness.findings.add(f"{text}. Give each run its own files", name)
                 results, digest = {} if self._script else None, loop.finish()
         finally:
             with contextlib.suppress(OSError):
@@ -149,7 +155,7 @@ class ScriptWork(LoopWork):
     @staticmethod
     def _caught(place: str | None, step: int) -> Failure | None:
         text = f"an exception from {place} ended the loop in step {step}, so the run is not done"
-        return None if place is None else Failure(f"{text}. To end early on purpose, use break")
+        return None if place is None else Failure(f"{text}. To stop early on purpose, use break")
 
     def _record_sources(self) -> None:
         if self._script is not None:

@@ -35,15 +35,15 @@ def _package_of(trainer: object) -> str:
     package = next((each for each in LIBRARIES if comes_from(type(trainer), [f"{each}.trainer"])), None)
     if package is None:
         raise BadInput(
-            f"perdure.fit takes a Lightning or Hugging Face Trainer first, not a {type(trainer).__name__}. "
-            "For a loop of your own, use perdure.loop."
+            "perdure.fit takes a Lightning or Hugging Face Trainer as its first argument, not a "
+            f"{type(trainer).__name__}. For your own training loop, use perdure.loop."
         )
     _, oldest, newest = LIBRARIES[package]
     version, name = sys.modules[package].__version__, package.partition(".")[0]
     if not oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
         wanted = f"{name}>={oldest[0]}.{oldest[1]},<{newest[0]}.{newest[1] + 1}"
         raise BadInput(
-            f"perdure.fit has not been tested with {name} {version}, and might resume it wrongly. "
-            f"Use pip install '{wanted}'."
+            f"perdure.fit has not been tested with {name} {version}, and might not resume it correctly. Install a "
+            f"tested version: pip install '{wanted}'."
         )
     return package

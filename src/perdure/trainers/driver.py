@@ -104,7 +104,7 @@ class Driver(abc.ABC):
             self._run = current_run()
             try:
                 if self._run.world_size > 1:
-                    refuse("several processes", 'Leave "processes" out of [resources], or use run.steps')
+                    refuse("several processes", 'Remove "processes" from [resources], or write the loop with run.steps')
                 with contextlib.suppress(Stop):
                     self.result = train()
                 self._end()
@@ -217,7 +217,9 @@ class Driver(abc.ABC):
         if self._loop is None:
             return
         if self.has_returned:
-            raise BadInput("The trainer had ended at this step, so it cannot go on. Fork the run at an earlier step.")
+            raise BadInput(
+                "The trainer had already finished at this step, so it cannot continue. Fork the run at an earlier step."
+            )
         made, epoch = self.epoch, Epoch(**notes["epoch"])
         assert epoch.data is not None
         self.state.put_data(epoch.data)
@@ -233,13 +235,13 @@ class Driver(abc.ABC):
 
     def _on_other_batch(self, loop: Loop) -> None:
         assert self.state is not None
-        found = f"the loader does not give the batch that it gave for step {loop.step + 1}"
+        found = f"the loader returned a different batch for step {loop.step + 1} than the first time"
         is_wanted = self.state.accepts_other_data or BATCHES in self._ignore or loop.step in loop.steering.eras_ends
         if self.batch is None or not is_wanted:
             raise BadInput(
-                f"To resume, this epoch's batches are read again, but {found}. The data has changed, or it draws from "
-                "a generator that has no seed. Undo the change, or seed it and start anew with --force. To go on with "
-                f'other batches, pass ignore="{BATCHES}" to perdure.fit.'
+                f"To resume, Perdure read this epoch's batches again, but {found}. Either the data has changed, or "
+                "the loader uses an unseeded random generator. Undo the change, or seed the generator and train from "
+                f'scratch with --force. To continue with different batches, pass ignore="{BATCHES}" to perdure.fit.'
             )
         loop.exactness.findings.add(f"at the resume from step {loop.step}, {found}")
 

@@ -46,7 +46,9 @@ _LEFT_ALONE = LeftAlone(
 )
 #: What `self.log` keeps of a metric between steps.
 _SUMS = ("value", "cumulated_batch_size", "has_reset", "_computed", "_forward_cache", "_update_count")
-_NO_CKPT_PATH = "Leave ckpt_path out: Perdure resumes by itself. To start from weights, use load_from_checkpoint"
+_NO_CKPT_PATH = (
+    "Remove ckpt_path: Perdure resumes from its own checkpoints. To start from weights, use load_from_checkpoint"
+)
 
 Original = Callable[..., Any]
 
@@ -75,14 +77,16 @@ class Fit(Driver):
         trainer = self.trainer
         if not isinstance(trainer.strategy, self._module("strategies").SingleDeviceStrategy):
             what = f"Lightning's {type(trainer.strategy).__name__}"
-            refuse(what, 'Use Trainer(devices=1), or "processes" under [resources] with run.steps')
+            refuse(
+                what, 'Use Trainer(devices=1), or write the loop with run.steps and set "processes" under [resources]'
+            )
         if given.get("ckpt_path") is not None:
-            refuse("a checkpoint of Lightning's", _NO_CKPT_PATH)
+            refuse("a Lightning checkpoint", _NO_CKPT_PATH)
         if trainer.reload_dataloaders_every_n_epochs:
             what = "reload_dataloaders_every_n_epochs"
-            refuse(what, "Keep one loader, and change its data set in on_train_epoch_start")
+            refuse(what, "Keep one loader, and change its dataset in on_train_epoch_start")
         if getattr(trainer, "_val_check_time_interval", None) is not None:
-            refuse("a val_check_interval that is a time", "Give it a number of batches")
+            refuse("a val_check_interval that is a time", "Set it to a number of batches")
         self._check_callbacks()
 
     def _check_callbacks(self) -> None:
@@ -91,7 +95,10 @@ class Fit(Driver):
             if isinstance(callback, kinds.Timer) and callback._duration is not None:
                 refuse("max_time, since the clock would decide the result", "Use max_steps or max_epochs")
             if isinstance(callback, kinds.BatchSizeFinder | kinds.LearningRateFinder):
-                refuse(f"a {type(callback).__name__}, which trains by itself", "Run it first, and pass what it finds")
+                refuse(
+                    f"a {type(callback).__name__}, which trains by itself",
+                    "Run it separately first, and pass in the value that it finds",
+                )
 
     def _log(self, original: Original, metrics: Mapping[str, Any], *arguments: Any, **keywords: Any) -> Any:
         if metrics and not self.trainer.sanity_checking:
@@ -112,7 +119,7 @@ class Fit(Driver):
         """Lightning makes the first epoch's iterator right after this."""
         fetcher = original(*arguments)
         if isinstance(fetcher, self._module("loops.fetchers")._DataLoaderIterDataFetcher):
-            refuse("a training_step that takes a dataloader_iter", "Let it take a batch")
+            refuse("a training_step that takes a dataloader_iter", "Make it take a batch instead")
         self.open_epoch()
         return fetcher
 
@@ -137,7 +144,7 @@ class Fit(Driver):
     def _begin(self) -> None:
         trainer, validation = self.trainer, self._loops.val_loop
         if trainer.ckpt_path is not None:
-            refuse(f"the checkpoint {trainer.ckpt_path}, which Lightning has loaded", "Move it out of the way")
+            refuse(f"the checkpoint {trainer.ckpt_path}, which Lightning has loaded", "Move or delete that file")
         if trainer.enable_validation and validation._combined_loader is None:
             self._set_up_validation()
         for loader in (*trainer.fit_loop._combined_loader.flattened, *self._validation_loaders()):
@@ -157,9 +164,7 @@ class Fit(Driver):
         self._loops.val_loop.setup_data()
         self.trainer.training = True
         if draws.places() != before:
-            refuse(
-                "a val_dataloader() that draws random numbers", "Draw them in setup(), or from a generator of its own"
-            )
+            refuse("a val_dataloader() that draws random numbers", "Draw them in setup(), or from a separate generator")
 
     def _validation_loaders(self) -> list[Any]:
         return list(getattr(self._loops.val_loop._combined_loader, "flattened", []))
@@ -179,7 +184,7 @@ class Fit(Driver):
 
     def notes(self) -> dict[str, Any]:
         if list(map(id, self._not_to_be_replaced())) != list(map(id, self._fixed)):
-            refuse("optimizers or loaders that are replaced during training", "Keep them, and change them in place")
+            refuse("optimizers or loaders that are replaced during training", "Change the existing ones in place")
         return {
             "sums": [_sums_in(loop._results) for loop in (self._loops, self._loops.val_loop)],
             "started": [

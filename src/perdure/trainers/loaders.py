@@ -21,9 +21,9 @@ def has_persistent_workers(loader: object) -> bool:
 
 def check_loader(loader: object) -> None:
     if isinstance(loader, DataLoader) and loader.num_workers > 1 and not loader.in_order:
-        refuse("a DataLoader that gives its batches as they get ready", "Leave in_order=True")
+        refuse("a DataLoader with in_order=False, whose batch order depends on timing", "Set in_order=True")
     if isinstance(loader, DataLoader) and loader.persistent_workers and not _repeats_itself(loader):
-        what = "persistent workers that draw random numbers, since their generators go on from epoch to epoch"
+        what = "persistent loader workers that draw random numbers, since their random state cannot be saved"
         refuse(what, "Set persistent_workers=False")
 
 

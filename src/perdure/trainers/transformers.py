@@ -75,16 +75,19 @@ class Fit(Driver):
     def _check(self, given: Mapping[str, Any]) -> None:
         trainer, settings = self.trainer, self.trainer.args
         if settings.world_size > 1 or settings.n_gpu > 1 or trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-            fix = 'Choose one GPU with CUDA_VISIBLE_DEVICES, or use "processes" under [resources] with run.steps'
+            fix = (
+                'Choose one GPU with CUDA_VISIBLE_DEVICES, or write the loop with run.steps and set "processes" under '
+                "[resources]"
+            )
             refuse("several GPUs or ranks, DeepSpeed or FSDP", fix)
         if given["resume_from_checkpoint"]:
-            fix = "Leave it out: Perdure resumes by itself. To start from weights, use from_pretrained"
+            fix = "Remove it: Perdure resumes from its own checkpoints. To start from weights, use from_pretrained"
             refuse("resume_from_checkpoint", fix)
         if given.get("trial") is not None:
             refuse("a trial of hyperparameter_search", "Use a campaign's [search]")
         for name in ("auto_find_batch_size", "dataloader_persistent_workers", "enable_jit_checkpoint"):
             if getattr(settings, name, False):
-                refuse(name, "Leave it False")
+                refuse(name, "Set it to False")
 
     def _log(self, original: Original, settings: Any, state: Any, control: Any, logs: Any, **more: Any) -> Any:
         self.log(logs)
@@ -98,7 +101,7 @@ class Fit(Driver):
 
     def _check_step(self, original: Original, *arguments: Any, **keywords: Any) -> Any:
         if self.step != self.trainer.state.global_step + 1:
-            what = f"a {type(self.trainer).__name__}, which has a training loop of its own"
+            what = f"a {type(self.trainer).__name__}, which has its own training loop"
             refuse(what, "Use perdure.loop in that loop")
         return original(*arguments, **keywords)
 
@@ -134,9 +137,10 @@ class Fit(Driver):
         now = self._best_now()
         if now[0] == self._best[0] and now != self._best and self._loop is not None:
             text = (
-                f"its best checkpoint, {now[0]}, has been replaced or deleted, so other weights were loaded at the end"
+                f"the Trainer's best checkpoint, {now[0]}, has been replaced or deleted, so different weights were "
+                "loaded at the end"
             )
-            self._loop.exactness.findings.add(f"{text}. Give each run an output_dir of its own", differs=True)
+            self._loop.exactness.findings.add(f"{text}. Give each run its own output_dir", differs=True)
         return original()
 
     def _close_bars(self) -> None:
@@ -148,7 +152,7 @@ class Fit(Driver):
     def _begin(self) -> None:
         trainer = self.trainer
         if has_persistent_workers(self._loader):
-            refuse("persistent workers under this Trainer", "Set persistent_workers=False")
+            refuse("persistent loader workers in the Hugging Face Trainer", "Set persistent_workers=False")
         check_loader(self._loader)
         self._optimizer = trainer.optimizer
         trained = {MODEL: trainer.model, "optimizer": trainer.optimizer.optimizer, "scheduler": trainer.lr_scheduler}
@@ -175,7 +179,7 @@ class Fit(Driver):
 
     def notes(self) -> dict[str, Any]:
         if self.trainer.optimizer is not self._optimizer:
-            refuse("an optimizer that is replaced during training", "Make it before training begins")
+            refuse("an optimizer that is replaced during training", "Create it before training starts")
         if self.trainer.args.load_best_model_at_end and self.trainer.state.best_model_checkpoint != self._best[0]:
             self._best = self._best_now()
         return {

@@ -18,7 +18,10 @@ from perdure.training.exactness.fork_settings import (
 from perdure.training.state.weights import MODEL
 from perdure.training.steering import Steering
 
-LISTED = "list(run.steps(...)) uses up the steps, and records the state, before any is trained. Loop over it directly"
+LISTED = (
+    "list(run.steps(...)) uses up the steps and records the final state before anything is trained. Loop over "
+    "run.steps(...) directly"
+)
 
 
 class LoopChecks:
@@ -41,7 +44,10 @@ class LoopChecks:
         write_settings(self._saver.attempt, self._set_up)
         has_module = any(isinstance(value, torch.nn.Module) for value in objects.values())
         if self._saver.settings.goal and has_module and not has_snapshots:
-            self._found.append(f'run.steps was given no state named "{MODEL}", so the best weights are not kept')
+            self._found.append(
+                f'run.steps was given no state named "{MODEL}", so the best weights are not kept. Pass the network as '
+                f"{MODEL}=..."
+            )
 
     def _settings(self) -> Settings:
         assert self._saver.captured is not None
@@ -61,14 +67,17 @@ class LoopChecks:
         self._saver.capture()
         undone = replaced.still_replaced(self._settings(), self._saver.state.objects, reads_config=self.reads_config)
         self._found += [
-            f'the fork\'s "{field}" went into "{name}" before the loop, where its parent\'s state has replaced it'
+            (
+                f'the fork\'s new "{field}" was put into "{name}" before the loop, and restoring the parent\'s state '
+                "overwrote it. Apply the value inside the loop, from run.config"
+            )
             for field, name in undone
         ]
 
     def warnings(self, completed: int) -> list[str]:
         found = self._found + self._steering.warnings
         found += [
-            f'"{field}" was steered, but the loop has not read run.config, so that has had no effect'
+            (f'"{field}" was steered, but the loop has not read run.config, so the change has had no effect')
             for field, step in self._steering.applied.items()
             if step <= completed and not self.reads_config
         ]

@@ -21,6 +21,6 @@ def too_few_cores() -> str | None:
     if workers <= 2 * int(cores):
         return None
     return (
-        f"its loaders have {workers} workers on a node where Slurm has given the job {counted(int(cores), 'core')}, "
-        'which slows them. Ask for one for each worker and each thread, with "cores" under [resources]'
+        f"the run has {workers} loader workers on a node where Slurm has given the job {counted(int(cores), 'core')}, "
+        'which slows them down. Set "cores" under [resources] to one core for each loader worker and each thread'
     )

@@ -92,7 +92,10 @@ class Batches:
             count = _length(data)
             self._loader = KeyedLoader(data, seed, _at_least(0, "workers", workers), collate)
         elif collate is not None:
-            raise BadInput("Batches slices tensors whole and has no samples to collate. Leave collate out.")
+            raise BadInput(
+                "Batches slices tensors directly, so it does not use a collate function for them. Remove the collate "
+                "argument."
+            )
         else:
             count = _rows(self._columns)
         if count == 0:
@@ -109,10 +112,12 @@ class Batches:
     def size(self, size: int) -> None:
         size, count = _at_least(1, "size", size), self._order.count
         if self._order.drop_last and size > count:
-            raise BadInput(f"With drop_last, batches of {size} from {count} samples leave nothing. Lower the size.")
+            raise BadInput(
+                f"With drop_last, {count} samples are too few for one batch of {size}. Lower the batch size."
+            )
         if size % (ranks := self._order.ranks):
             raise BadInput(
-                f"Batches of {size} cannot be shared equally by {ranks} processes. Use a multiple of {ranks}."
+                f"Batches of {size} cannot be split equally among {ranks} processes. Use a multiple of {ranks}."
             )
         self._order.size = size
 
@@ -179,14 +184,17 @@ def _columns(data: Any) -> Any:
     if type(data) is list and 1 < len(data) <= 4 and all(isinstance(part, torch.Tensor | np.ndarray) for part in data):
         rows = {part.shape[:1] for part in data}
         if len(rows) == 1 and rows.pop() > (len(data),):
-            raise BadInput(f"Batches would take this list for {len(data)} samples. Give columns as a tuple: (x, y).")
+            raise BadInput(
+                f"Batches would treat this list as {len(data)} samples. Pass inputs and labels as a tuple instead: "
+                "(x, y)."
+            )
     parts = list(data.values()) if type(data) is dict else data if isinstance(data, tuple) else [data]
     tensors = [isinstance(part, torch.Tensor | np.ndarray) for part in parts]
     if parts and all(tensors):
         return data
     if any(tensors):
         raise BadInput(
-            "Batches was given tensors mixed with other things. Make each column a tensor, or use a data set."
+            "Batches was given tensors mixed with other things. Convert each part to a tensor, or use a dataset."
         )
     return None
 
@@ -206,7 +214,7 @@ def _length(dataset: Any) -> int:
         )
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise BadInput(
-            f"Batches needs tensors, or a data set with __len__ and __getitem__; not a {type(dataset).__name__}. "
+            f"Batches needs tensors, or a dataset with __len__ and __getitem__, not a {type(dataset).__name__}. "
             "Use perdure.Stream for iterable data."
         )
     return len(dataset)
@@ -214,7 +222,7 @@ def _length(dataset: Any) -> int:
 
 def _at_least(least: int, name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise BadInput(f"Batches needs {name} to be a whole number from {least}, not {value!r:.80}.")
+        raise BadInput(f"Batches needs {name} to be an integer of at least {least}, not {value!r:.80}.")
     return operator.index(value)
 
 

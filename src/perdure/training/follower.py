@@ -27,7 +27,9 @@ from perdure.training.state.codec import SHARDED, Packed
 from perdure.training.state.tracked import GENERATORS, TrackedState
 from perdure.training.state.weights import PLAIN_WEIGHTS, PlainWeights, is_plain, kept_of, pack
 
-_RULE = "All ranks must leave the loop at the same step, and none but rank 0 may call run.pin or run.best alone."
+_RULE = (
+    "All ranks must exit the loop at the same step, and no rank other than 0 may call run.pin or run.best on its own."
+)
 
 
 class FollowerRun(Run[Any]):
@@ -123,7 +125,7 @@ class FollowerRun(Run[Any]):
         while (order := self._await("finish", "end", "break"))["what"] != "finish":
             pass
         if order["step"] != (self._step if self._packed else None):
-            raise BadInput(f"It ended at step {self._step}, and rank 0 at step {order['step'] or 0}. {_RULE}")
+            raise BadInput(f"This rank ended at step {self._step}, and rank 0 at step {order['step'] or 0}. {_RULE}")
         if self._packed is None:
             self._link.send("finished")
         else:
@@ -158,7 +160,7 @@ class FollowerRun(Run[Any]):
                 assert self._packed is not None
                 self._link.send("described", **description(self._capture() if "next" in wanted else self._packed))
             elif what not in ("pin", "best") and not (what in ("end", "break") and wanted == ("best",)):
-                raise BadInput(f"In step {self._step} it is out of step with rank 0. {_RULE}")
+                raise BadInput(f"In step {self._step} this rank is out of sync with rank 0. {_RULE}")
 
     def log(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """The rows are rank 0's."""

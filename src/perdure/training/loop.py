@@ -28,8 +28,9 @@ from perdure.training.steering import Steering
 POLL_SECONDS = 0.25
 
 CALLED_TWICE = (
-    "A run has one loop: perdure.loop, perdure.fit or run.steps can be called once in a run. Put all the phases of "
-    "training in one loop, or leave the other loop as it was. Make each fold a run, as with a --fold argument."
+    "A run has one loop: perdure.loop, perdure.fit or run.steps can be called only once in a run. Put all the phases "
+    "of training in one loop, or make the other loop an ordinary Python loop. For cross-validation, make each fold a "
+    "separate run, for example with a --fold argument."
 )
 
 
@@ -95,7 +96,9 @@ class Steps:
 
     def _held(self) -> Generator[int, None, None]:
         if self._steps is None:
-            raise BadInput("The steps of a run can be looped over once. Put all the phases of training in one loop.")
+            raise BadInput(
+                "The steps of a run can be looped over only once. Put all the phases of training in one loop."
+            )
         return self._steps
 
 
@@ -155,7 +158,8 @@ class Loop:
         for name in snapshot:
             if name not in objects:
                 raise BadInput(
-                    f'snapshot= has "{name}", which is not state given to run.steps. {suggest(name, objects)}'
+                    f'snapshot= lists "{name}", but no state of that name was passed to run.steps. '
+                    f"{suggest(name, objects)}"
                 )
         total = self.steering.length(total)
         self._check_total(total, "run.steps")
@@ -170,8 +174,8 @@ class Loop:
         try:
             if (needed := self.steering.length(total)) > total:
                 raise BadInput(
-                    f"This fork ends after step {needed}, but {state.called} was given only {total} steps. Take their "
-                    'number from "steps" in the config, which a fork sets to its last step.'
+                    f"This fork ends after step {needed}, but {state.called} was given only {total} steps. Read the "
+                    'number of steps from "steps" in the config, which a fork sets to its last step.'
                 )
             self._check_total(total := needed, state.called)
             self.exactness.findings.ignore(state.ignore)
@@ -189,7 +193,7 @@ class Loop:
         if self.total is not None:
             raise BadInput(CALLED_TWICE)
         if self.resume is not None and total <= self.resume.step:
-            hint = "Undo the change, or start anew with --force."
+            hint = "Undo the change, or train from scratch with --force."
             if self.step == self.steering.forked_at:
                 hint = "Fork it again with more steps, or at an earlier step."
             raise BadInput(f"{called} was given {total} steps, but the run has already done {self.step}. {hint}")
@@ -396,8 +400,8 @@ class Loop:
             raise Handover(Cause.FORK)
         if replay_until != math.inf:
             raise BadInput(
-                f"The replay of the fork's parent ended at step {self.step}, before step {replay_until}. "
-                "The code has changed since, or is not exact: see perdure verify."
+                f"The replay of the fork's parent ended at step {self.step}, before step {replay_until}. Either the "
+                "code has changed since the parent was trained, or it is not exact. Use perdure verify to check."
             )
         if self.observer is not None:
             assert saver.captured is not None
@@ -410,7 +414,9 @@ class Loop:
 
     def _finish_without_steps(self) -> None:
         if self.total is not None or self.resume is not None:
-            raise BadInput("The function returned without looping over its steps, which it had begun to use.")
+            raise BadInput(
+                "The function returned without looping over its steps. Loop over run.steps(...) in every attempt."
+            )
         self.followers.tell("finish", step=None)
         for link in self.followers.links:
             link.receive()

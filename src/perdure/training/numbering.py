@@ -47,7 +47,7 @@ class Numbering:
         counters = [name for name, each in series.items() if type(values[name]) is int and last in each]
         if step <= last and not any(values[name] == series[name][last] + 1 for name in counters):
             self.warning = (
-                f"it began again after row {last}, and its new rows are taken to follow that one. "
-                "To be sure of their place, give run.log a step="
+                f"the function restarted after row {last}, and Perdure assumed that its new rows follow that row. "
+                "Pass step= to run.log to number the rows yourself"
             )
         return max(last + 1, step)

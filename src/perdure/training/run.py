@@ -108,7 +108,7 @@ class Run(Generic[ConfigT]):
         elif step is None or step == loop.step:
             log.exact.add(values)
         else:
-            raise BadInput(f"log was given step={step} in step {loop.step}. Leave it out: the loop numbers its rows.")
+            raise BadInput(f"log was given step={step} in step {loop.step}. Remove step=: the loop numbers its rows.")
 
     def log_system(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Like `log`, for times, rates and memory. They cannot be exact, so they are kept in rows of their own."""
@@ -139,7 +139,9 @@ class Run(Generic[ConfigT]):
         elif step is None or step == loop.step:
             log.media.add(values)
         else:
-            raise BadInput(f"log_media was given step={step} in step {loop.step}. Leave it out: the loop numbers them.")
+            raise BadInput(
+                f"log_media was given step={step} in step {loop.step}. Remove step=: the loop numbers its media."
+            )
 
     def best(self) -> Snapshot | None:
         """The weights at the end of the step that logged the best value of the campaign's goal so far, if any."""
@@ -190,11 +192,13 @@ def split_ignore(ignore: Any, state: dict[str, Any]) -> tuple[list[str], dict[st
 
 def _whole(value: Any, rule: str) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
-        raise BadInput(f"{rule} from 0, not {value!r:.80}.")
+        raise BadInput(f"{rule} (0 or more), not {value!r:.80}.")
     return int(value)
 
 
 def _joined(mapping: Mapping[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(mapping, Mapping):
-        raise BadInput(f"Log values by name, as in run.log(loss=loss), or in a dict; not a {type(mapping).__name__}.")
+        raise BadInput(
+            f"Log values by name, as in run.log(loss=loss), or in a dict, not as a {type(mapping).__name__}."
+        )
     return {**mapping, **values}

@@ -97,7 +97,8 @@ class Steering:
         if given != self._last_step:
             self.warnings.append(
                 f"this fork ends after step {self._last_step}, but its loop was given {given} steps, so a schedule "
-                'that counts on those is wrong. Take them from "steps" in the config, which a fork sets to its end'
+                'based on that number is wrong. Read the number of steps from "steps" in the config, which a fork '
+                "sets to its last step"
             )
         return self._last_step
 
@@ -126,7 +127,10 @@ class Steering:
         try:
             self._commands = self._inbox.commands()
         except OSError as error:
-            warning = f"its inbox could not always be read ({error.strerror}), so a command may have had to wait"
+            warning = (
+                f"the run's inbox of commands could not always be read ({error.strerror}), so a command may have been "
+                "applied late"
+            )
             self.warnings += [] if warning in self.warnings else [warning]
 
     def _steer(self, command: Command) -> None:

@@ -76,7 +76,10 @@ class Updater:
         """
         weights = [1.0] * len(batches) if weights is None else weights
         if not batches or len(weights) != len(batches):
-            raise BadInput(f"An update needs batches and a weight for each, not {len(batches)} and {list(weights)}.")
+            raise BadInput(
+                f"An update needs at least one batch and one weight for each batch, but got {len(batches)} batches "
+                f"and the weights {list(weights)}."
+            )
         if not sum(weights) > 0:
             raise BadInput(f"An update's weights must add up to more than 0, on every rank, but are {list(weights)}.")
         losses, share = [], self._share_of(sum(weights)) if self._is_sharded else 1.0
@@ -113,7 +116,7 @@ class Updater:
         if all(each.grad is None for each in self._parameters()) and fsdp.sharded_modules():
             raise BadInput(
                 "None of the optimizer's parameters has a gradient. fully_shard replaces a model's parameters, so "
-                "make the optimizer and the Updater after it."
+                "create the optimizer and the Updater after calling it."
             )
 
     def _share_of(self, weight: float) -> float:

@@ -200,7 +200,7 @@ def _confirmed(outcome: Outcome, job: AttemptJob, run: RunFolder, inline: bool) 
     required = job.require if isinstance(job, TrainJob) else []
     missing = [name for name in required if not disk.exists(run.output / name)]
     if missing and outcome.state is State.DONE:
-        raise Failure(f'it ended cleanly, but did not write {listing(missing)}, which "require" lists')
+        raise Failure(f'the run ended without an error, but did not write {listing(missing)}, which "require" lists')
     files.sync_tree(run.output)  # After a power cut, a run that is done must still have its files.
     return dataclasses.replace(outcome, required=required)
 

@@ -105,7 +105,7 @@ class CommandWork:
             results = results if told.results is None else told.results
             return dataclasses.replace(told, results=results, warnings=told.warnings + recorder.warnings)
         if self._resumed.step:
-            raise Failure("it has a checkpoint, but ended without reaching perdure.loop", Cause.CONFIG)
+            raise Failure("the run has a checkpoint, but the command ended without reaching perdure.loop", Cause.CONFIG)
         step, last, skipped = last_reported(History(self._run))
         for wanted, name in ((self._job.pause_after, "--pause-after"), (identity.patience, '"patience"')):
             skipped += [f"{name} had no effect, since the command does not use perdure.loop"] * bool(wanted)
@@ -128,7 +128,11 @@ class CommandWork:
             if told.cause is Cause.DISK:
                 raise OSError(errno.ENOSPC, NO_ROOM)
             cause = told.cause or Cause.ERROR
-            raise Handover(cause) if told.state is State.INTERRUPTED else Failure(told.error or "it failed", cause)
+            raise (
+                Handover(cause)
+                if told.state is State.INTERRUPTED
+                else Failure(told.error or "the command failed", cause)
+            )
         if failure and not (told and told.state is State.DIVERGED):
             raise failure
         if not told and disk.exists(attempt / layout.PROGRAM_HEARTBEAT):
@@ -257,5 +261,5 @@ def _wait_for(
         time.sleep(0.05)
     if hung:
         time.sleep(0.5)  # For the stacks of programs that outlived a wrapper.
-        raise Failure("it made no progress within the timeout", Cause.HUNG)
+        raise Failure("the command made no progress within the timeout", Cause.HUNG)
     return status

@@ -83,7 +83,7 @@ class RankGroup:
             if job.rendezvous is not None:
                 store, interface = job.rendezvous.store, self._admit_nodes(job.rendezvous, is_over)
             elif job.nodes > 1:
-                raise Failure('only --engine slurm and --engine ray can start the other "nodes"')
+                raise Failure('a run with several "nodes" needs --engine slurm or --engine ray')
             else:
                 scratch = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-ranks-"))
                 store, interface = os.path.join(scratch, "store"), None
@@ -144,7 +144,9 @@ class RankGroup:
             why: object = errors[0]
         else:
             self._wait(lambda: not errors or self._has_ended(), GRACE_SECONDS)
-            why = self._cause() or next(iter(errors), None) or self._cause(echoes=True) or "they did not meet in time"
+            why = (
+                self._cause() or next(iter(errors), None) or self._cause(echoes=True) or "they did not connect in time"
+            )
         raise why if isinstance(why, Interrupted) else Failure(" ".join(str(why).split()))
 
     def environment(self, own: dict[str, str]) -> dict[str, str]:

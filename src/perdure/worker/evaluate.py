@@ -85,7 +85,7 @@ class EvaluateWork(Scoring):
         except BadInput as error:
             raise Failure(f"the evaluator, at step {file.step}: {error}", Cause.CONFIG) from None
         except Exception:
-            note(f"perdure: the evaluator raised at step {file.step}")
+            note(f"perdure: the evaluator raised an exception at step {file.step}")
             raise
         if self._shutdown.poll():
             raise Interrupted  # It may have caught the signal, and returned early.
@@ -121,5 +121,5 @@ class EvaluateWork(Scoring):
         """It is then missing, and a replay can make it again."""
         with contextlib.suppress(FileNotFoundError):
             file.path.rename(file.path.with_suffix(".damaged"))
-        self.warnings.append(f"the snapshot at step {file.step} is damaged, and so is missing: {error}")
+        self.warnings.append(f"the snapshot at step {file.step} is damaged, so it counts as missing: {error}")
         note(f"perdure: warning: {self.warnings[-1]}")

@@ -46,8 +46,8 @@ class InputWatch:
                 if self._has_skipped:  # Undoing the change would then resume from what the new content has made.
                     self.sources |= {name: Source(path=name, fingerprint=EDITED)}
                 raise Failure(
-                    f'its input "{name}" has changed since it was planned, so no result is kept under the old content. '
-                    "Run the command again to train on the new. A run must not write into its inputs",
+                    f'the input "{name}" has changed since the run was planned, so this attempt\'s results are not '
+                    "kept. Run the command again to train on the new content. A run must not write into its own inputs",
                     Cause.CONFIG,
                 )
         now = hidden_sources(self._known)

@@ -16,7 +16,7 @@ def refusal_in(message: str) -> str | None:
             "algorithms in your own code or your trainer's arguments"
         )
     if _NO_WORKSPACE in message:
-        return "cuBLAS is deterministic only with CUBLAS_WORKSPACE_CONFIG=:4096:8. Set that before Python starts"
+        return "cuBLAS is deterministic only with CUBLAS_WORKSPACE_CONFIG=:4096:8. Set it before Python starts"
     if found := _NOT_BUILT.search(message):
         return f"this torch was built without {found[1]}. Install a build that has it, or train on the CPU"
     return None

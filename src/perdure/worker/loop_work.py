@@ -85,8 +85,8 @@ class LoopWork(abc.ABC):
         resumed, parent = self._resume.step if self._resume else 0, self._spec.parent
         at_fork = parent is not None and resumed == parent["step"] and "rows" in parent
         if parent and at_fork and forks.rows_digest(history, parent["rows_until"])[1] != parent["rows"]:
-            text = "the replay of its parent logged other rows than the parent did: "
-            text += "its code or data has changed, or it is not exact"
+            text = "the replay of the fork's parent logged different metrics than the parent did: "
+            text += "the code or the data has changed, or the parent is not exact"
             self._found.append(Finding(text, differs=True))
         try:
             warnings += self._get_ready()
@@ -140,8 +140,8 @@ class LoopWork(abc.ABC):
     ) -> Outcome:
         if self._replay is not None and (digest != self._replay.digest or divergence is not None):
             raise Failure(
-                "the replay did not reach the run's final digest, so its snapshots are not used. "
-                "The code, the data or the machine has changed, or the run is not exact: see perdure verify",
+                "the replay did not reach the run's final digest, so its snapshots are not used. The code, the data "
+                "or the machine has changed, or the run is not exact. Use perdure verify to check",
                 Cause.CONFIG,
             )
         step, last, skipped = (
@@ -151,11 +151,13 @@ class LoopWork(abc.ABC):
             skipped.append(warning)
         if loop.total is None and loop.saver.log.media.numbering.warning:
             skipped.append(
-                "it began again, and its new media are taken to follow the old. "
-                "To be sure of their place, give run.log_media a step="
+                "the function restarted, and Perdure assumed that its new media follow the old ones. Pass step= to "
+                "run.log_media to number them yourself"
             )
         if self._job.pause_after is not None and loop.total is None:
-            skipped.append("--pause-after did not hold it, since it does not loop over run.steps or perdure.loop")
+            skipped.append(
+                "--pause-after had no effect, since the function does not loop over run.steps or perdure.loop"
+            )
         return Outcome(
             state=State.DONE if divergence is None else State.DIVERGED,
             error=divergence,
@@ -235,7 +237,10 @@ def _changes_of_machine(
     pairs = {name: (before[name], value) for name, value in now.items() if before.get(name, value) != value}
     pairs |= {name: pair for name, pair in packages.items() if name not in now}
     changes = listing(f"{name} {old} -> {new}" for name, (old, new) in pairs.items())
-    flag = f"resumed at step {resumed} across a change ({changes}), so it may differ from an uninterrupted run"
+    flag = (
+        f"resumed at step {resumed} in a different environment ({changes}), so the result may differ from an "
+        "uninterrupted run"
+    )
     return [Finding(flag)] if pairs else []
 
 

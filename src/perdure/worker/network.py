@@ -183,7 +183,7 @@ def _introduce(connection: socket.socket, secret: str, channel: int) -> None:
     words, ends = challenge + request, (connection.getpeername(), connection.getsockname())
     connection.sendall(request + _proof(secret, "node", words, *ends))
     if not hmac.compare_digest(_receive(connection, _PROOF), _proof(secret, "rank 0", words, *ends)):
-        raise ConnectionError("what answers there does not know the run's secret")
+        raise ConnectionError("the process at that address does not know the run's secret")
 
 
 def _receive(connection: socket.socket, size: int) -> bytes:

@@ -11,7 +11,7 @@ def try_torch(gpus: int) -> str:
     import torch  # A failure here is one of the things to report.
 
     if gpus and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-        raise RuntimeError(f'torch {torch.__version__} is built for the CPU alone. Install another, or remove "gpus"')
+        raise RuntimeError(f'torch {torch.__version__} is a CPU-only build. Install a CUDA build, or remove "gpus"')
     if gpus:
         torch.cuda.init()  # type: ignore[no-untyped-call]  # Unlike is_available, it says why it fails.
         if (count := torch.cuda.device_count()) < gpus:
@@ -19,7 +19,7 @@ def try_torch(gpus: int) -> str:
     for device in [f"cuda:{index}" for index in range(gpus)] or ["cpu"]:
         ones = torch.ones(8, 8, device=device)
         if (total := (ones @ ones).sum().item()) != 8**3:
-            raise RuntimeError(f"a product of matrices on {device} sums to {total}, and should to {8**3}")
+            raise RuntimeError(f"a test matrix product on {device} sums to {total} instead of {8**3}")
     devices = ", ".join(torch.cuda.get_device_name(index) for index in range(gpus))
     return f"torch {torch.__version__} works on {devices or 'the CPU'}"
 

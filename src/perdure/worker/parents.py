@@ -22,5 +22,5 @@ def find_parent(job: TrainJob, spec: Spec) -> RunFolder | None:
         return None
     outcome = runs[after].latest_outcome() if after in runs else None
     if outcome is None or outcome.state is not State.DONE:
-        raise Failure(f"the run that it comes after, {after}, is not done. Train that with perdure run", Cause.CONFIG)
+        raise Failure(f"the parent run, {after}, is not done. Train it first with perdure run", Cause.CONFIG)
     return runs[after]

@@ -88,7 +88,7 @@ def main(parent: Parent, link: Link) -> int:
         cause, message = describe_error(error)
         kind = "echo" if is_echo(error) else "diverged" if isinstance(error, Diverged) else cause
         if kind in (Cause.ERROR, Cause.MEMORY):
-            note(f"perdure: rank {rank} raised:\n{user_traceback(error)}")
+            note(f"perdure: rank {rank} raised an exception:\n{user_traceback(error)}")
         message = str(error) if isinstance(error, Diverged) else message
         parent.tell(error=[kind, message[:4000]])
         return 1

@@ -151,6 +151,6 @@ def check(defined: Any, expected: dict[str, str]) -> None:
     for what in expected:
         if found.get(what) != expected[what]:
             raise BadInput(
-                f"{defined.__name__} cannot be carried to a worker: it has {what} = {expected[what]}, but its "
-                f"definition now gives {found.get(what)}. Run its definition again, after the values that it reads."
+                f"{defined.__name__} cannot be sent to a worker: it has {what} = {expected[what]}, but its definition "
+                f"now gives {found.get(what)}. Run its definition again, after setting the values that it reads."
             )

@@ -21,7 +21,7 @@ class Rungs:
         if (last := max(self.steps, default=0)) > total:
             raise Failure(
                 f'"rungs" has step {last}, but the loop has {total} steps. Rungs count the steps of run.steps or '
-                "perdure.loop, so lower them",
+                "perdure.loop, so use lower numbers",
                 Cause.RUNG,
             )
 
@@ -30,7 +30,7 @@ class Rungs:
         if (metric := Goal.parse(rung.goal).metric) not in row:
             raise Failure(
                 f'the goal, "{metric}", was not logged in step {step}, which is a rung. That step logged: '
-                f'{listing(row, 10)}. Log it there, or move "rungs" to steps that do',
+                f'{listing(row, 10)}. Log the goal in that step, or set "rungs" to steps that log it',
                 Cause.RUNG,
             )
         later = (files.read_table(self._attempt / layout.RUNGS) or {}).get(str(step))

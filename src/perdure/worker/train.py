@@ -58,12 +58,18 @@ class TrainWork(LoopWork):
         may_reshard = self._job.reshard and saved_by != wanted
         if saved_by != wanted and not may_reshard and not (fallback and 1 in (saved_by, wanted)):
             raise Failure(
-                f'its checkpoint is of "processes" = {saved_by}, and [resources] now has {wanted}. Set it back; or set '
-                '"reshard = true" there, to go on from the same state with other bits; or start anew with --force.',
+                f'the checkpoint was saved with "processes" = {saved_by}, and [resources] now has {wanted}. Set it '
+                "back, or train from scratch with --force. To continue from the same state without being exact, set "
+                '"reshard = true" under [resources].',
                 Cause.CONFIG,
             )
         if wanted > 1 and saved_by == 1 and not may_reshard:
-            return [f"it runs in one process, not in {wanted}, as it did before"]
+            return [
+                (
+                    f"the run continues in one process instead of {wanted}, because its checkpoint was saved by one "
+                    "process"
+                )
+            ]
         warnings = self._form_group(wanted, fallback=fallback) if wanted > 1 else []
         if self._resume and may_reshard and (ranks := 1 + len(self._links)) != saved_by:
             self._found.append(Finding(describe_change(self._resume, ranks, self._resume.step)))
@@ -77,8 +83,12 @@ class TrainWork(LoopWork):
         except Failure as error:
             group.close()
             if not fallback:
-                raise Failure(f"its {wanted} processes could not form a group: {error}") from None
-            return [f"it fell back to one process, since {wanted} could not form a group: {error}"[:1000]]
+                raise Failure(f"the run's {wanted} processes could not form a process group: {error}") from None
+            return [
+                (f"the run fell back to one process, since {wanted} processes could not form a process group: {error}")[
+                    :1000
+                ]
+            ]
         return []
 
     def _together(self) -> contextlib.AbstractContextManager[None]:

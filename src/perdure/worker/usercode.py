@@ -184,7 +184,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         if not disk.is_file(file):
             others = [os.path.relpath(other, self._root) for other in sorted(file.parent.glob("*.py"))]
             hint = suggest(place, others) if others else f"Its path is relative to {self._root}."
-            raise BadInput(f'"{key}" names {place}, which is not there. {hint}')
+            raise BadInput(f'"{key}" names {place}, which does not exist. {hint}')
         file = Path(os.path.normpath(file))
         top, parts = file.parent, [file.stem]
         while disk.is_file(top / "__init__.py") and top.name.isidentifier():
@@ -264,7 +264,9 @@ def config_class(function: Callable[..., Any]) -> type | None:
         holder = type("Holder", (), {"__annotations__": {"run": parameter.annotation}})
         hint = typing.get_type_hints(holder, {}, getattr(inspect.unwrap(function), "__globals__", {}))["run"]
     except NameError as error:
-        raise BadInput(f'the annotation of "{parameter.name}" cannot be read: {error}. Import it at the top.') from None
+        raise BadInput(
+            f'the annotation of "{parameter.name}" cannot be read: {error}. Import that name at the top of the file.'
+        ) from None
     if is_config_class(hint):
         raise BadInput(f"the function is given a run, not a config. Annotate it as perdure.Run[{hint.__name__}].")
     kind = next(iter(typing.get_args(hint)), Any)

@@ -82,7 +82,7 @@ def plain_results(returned: Any) -> dict[str, Any]:
             f'A run\'s results must be a dict, such as {{"accuracy": 0.9}}, not a {type(returned).__name__}.'
         )
     if len(json.dumps(results)) > MAX_RESULTS_BYTES:
-        raise BadInput("The run's results are over 1 MB, which is the limit. Write large ones to its folder.")
+        raise BadInput("The run's results are over 1 MB, which is the limit. Write large results to run.folder.")
     return results
 
 
@@ -91,11 +91,11 @@ def _result_part(value: Any, path: KeyPath) -> Any:
     what = f'The result "{"/".join(path)}"' if path else "What the function returned"
     if not hasattr(value, "tolist"):
         raise BadInput(
-            f"{what} is a {type(value).__name__}. Return numbers and text in a dict; write the rest to run.folder."
+            f"{what} is a {type(value).__name__}. Return numbers and text in a dict, and write the rest to run.folder."
         )
     count = math.prod(getattr(value, "shape", (2,)))
     if count > MAX_RESULTS_BYTES:
-        raise BadInput(f"{what} has {count:,} numbers. Write large results to the run's folder.")
+        raise BadInput(f"{what} has {count:,} numbers. Write large results to run.folder.")
     return value.item() if count == 1 else value.tolist()
 
 
@@ -109,5 +109,5 @@ def last_reported(history: History) -> tuple[int, dict[str, float], list[str]]:
             last |= {name: value for name, value in row.items() if isinstance(value, int | float)}
     found = [str(warning.message).rpartition(os.sep)[2] for warning in caught or []]
     if "run" in last:
-        found.append('its rows have a metric named "run", which tables replace with the run\'s id. Rename it')
+        found.append('the run logged a metric named "run", which tables replace with the run\'s id. Rename it')
     return last.pop("step"), last, found

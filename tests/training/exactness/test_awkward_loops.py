@@ -13,18 +13,18 @@ LOOPS = re.findall(r"^def ((?:same|told|loud)_\w+)", SOURCE, re.MULTILINE)
 LOUD = {
     "optimizer_behind_an_updater": '"update.optimizer" changes in the loop',
     "attribute_of_a_class": '"Noisy.calls" is carried',
-    "data_set_with_a_counter": '"data" changes in the loop, in data.reads',
+    "data_set_with_a_counter": '"data" changes in the loop (in data.reads)',
     "change_of_the_config": "the loop changes run.config",
     "hook_that_cannot_be_rebuilt": '"model._forward_hooks',
-    "state_that_does_not_come_back": "did not bring back source.count",
+    "state_that_does_not_come_back": "did not restore source.count",
     "stateful_data_loader": '"loader" is a StatefulDataLoader',
-    "streaming_data_set": '"stream" is a streaming data set',
+    "streaming_data_set": '"stream" is a streaming dataset',
     "new_batches": '"data.batches" is a new Batches',
     "new_scheduler_with_a_new_function": '"phase.scheduler" is a new LambdaLR',
-    "file_that_a_resume_empties": "the file rows.csv, which is open during the loop, and a resume empties it",
-    "loader_with_a_generator": "Use perdure.Stream(loader) in its place",
+    "file_that_a_resume_empties": "the file rows.csv, which is open during the loop, and a resume would empty it",
+    "loader_with_a_generator": "Use perdure.Stream(loader) instead",
     "data_frame": "A DataFrame cannot be saved, so keep its data in a list",
-    "held_iterator": "at step 12 of 100 while a variable held its iterator",
+    "held_iterator": "at step 12 of 100 while a variable still referred to its iterator",
     "caught_exception": "ended the loop at step 12 of 20, and the function caught it",
     "cudnn_benchmark": "cudnn.benchmark is on",
     "change_of_torchs_settings": "the loop calls torch.set_default_dtype",
@@ -93,7 +93,7 @@ def test_what_else_a_resume_cannot_repeat_is_told(project):
 def test_code_without_a_file_is_checked_too(project, how):
     source = "def train(run):\n  total = 0\n  for step in run.steps(3):\n    total += step"
     (warning,) = project.function(f"SOURCE = {source!r}\n{how}").done_inline().warnings
-    assert re.match(r'"total" \(made at <[\w ]+>:2, assigned at <[\w ]+>:4\)', warning)
+    assert re.match(r'"total" \(created at <[\w ]+>:2, assigned at <[\w ]+>:4\)', warning)
 
 
 def test_a_search_that_fails_says_so_and_the_run_goes_on(project):
@@ -107,4 +107,4 @@ def test_a_search_that_fails_says_so_and_the_run_goes_on(project):
         """
     run = project.function(source).done_inline()
     assert run.step == 3
-    assert [warning.split(" (")[0] for warning in run.warnings] == ["the search for state that is not saved has failed"]
+    assert [warning.split(" (")[0] for warning in run.warnings] == ["the check for unsaved state failed"]

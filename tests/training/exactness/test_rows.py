@@ -35,7 +35,7 @@ def test_a_difference_lasts_and_a_match_is_reported(project):
     assert (same.exactness, same.warnings) == ("confirmed", [])
     assert same.resumes == [{"attempt": 2, "step": 4, "matched": 3, "differs_at": None, "metrics": []}]
     assert (
-        "the resume from step 4 matches the attempt before it, in 3 rows"
+        "the resume from step 4 logged the same metrics as the attempt before it (3 rows compared)"
         in project.cli("logs", "c.toml", same.id).stdout
     )
     assert different.exactness == "differs"
@@ -84,7 +84,7 @@ def test_an_edit_may_add_a_metric_but_not_change_one(project, monkeypatch):
     project.edit("train.py", "run.log(dots=len(", "run.log(more=1, dots=1 + len(")
     (run,) = project.inline(stale="accept")
     assert run.resumes[0]["metrics"] == ["dots"]
-    assert "Its code has been edited" in run.warnings[0]
+    assert "The code was edited in between" in run.warnings[0]
 
 
 def test_a_metric_may_be_silenced(project, monkeypatch):

@@ -142,7 +142,7 @@ def test_refusals(value, said):
 
 def test_a_checkpoint_that_no_longer_fits_the_code_is_refused():
     saved = TrackedState({"model": nn.Linear(2, 2)}).capture()
-    with pytest.raises(perdure.BadInput, match=r"holds model, but run\.steps was given model, extra"):
+    with pytest.raises(perdure.BadInput, match=r"contains model, but run\.steps was given model, extra"):
         TrackedState({"model": nn.Linear(2, 2), "extra": []}).restore(saved)
     with pytest.raises(perdure.BadInput, match=r'"model" cannot load it.*size mismatch'):
         TrackedState({"model": nn.Linear(2, 3)}).restore(saved)

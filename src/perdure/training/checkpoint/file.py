@@ -75,7 +75,7 @@ class Draft:
             chunks = chunks_of(self.tensors, {METADATA_KEY: json.dumps(content, separators=(",", ":"))})
         except HeaderTooLarge:
             raise BadInput(
-                f'The state holds over 100 MB of Python numbers and text, most of it in "{_largest_part(state)}". '
+                f'The state contains over 100 MB of Python numbers and text, most of it in "{_largest_part(state)}". '
                 "Keep large data in a few tensors or arrays."
             ) from None
         if self._frozen is not None:
@@ -192,8 +192,8 @@ def _verified(path: Path, file: _File, first: _File, may_lack_frozen: bool) -> S
     check_format(content["format"], path)
     if lacks and not may_lack_frozen:
         raise Damaged(
-            f"{lacks[0]}. It holds weights that training has not changed: put it back from another run of the "
-            "campaign, or train a run that has the same weights, which mends it"
+            f"{lacks[0]}. That file contains weights that training has not changed. Copy it from another run of the "
+            "campaign, or train a run that has the same weights, which repairs the file"
         )
     ranks = 1 + len(first.content.get("ranks", ()))
     return Saved(path, state, content["about"], ranks, content.get("unchanged"), frozen, lacks)

@@ -36,7 +36,9 @@ def resharded(first: Saved, own: Saved, set_up: Packed) -> Packed:
         if id(node) in layouts:
             layout = layouts[id(node)]
         elif "shard" in node and SHARDED in set_up.tree and old not in by_old_layout:
-            raise Misfit(f'set-up has made no tensor like "{node["name"]}", to show how that is to be sharded now')
+            raise Misfit(
+                f'the setup created no tensor like "{node["name"]}", so Perdure cannot tell how to shard it now'
+            )
         else:
             layout = by_old_layout.get(old) if "shard" in node or _FOLLOWS_A_PARAMETER.search(node["name"]) else None
         if "shard" in node or layout is not None:
@@ -56,7 +58,7 @@ def _replace(node: Node, state: Packed, name: str, tensor: torch.Tensor, layout:
     node.pop("shard", None)
     if layout is not None:
         if list(tensor.shape) != layout["shape"] or any(kind == "Partial" for kind, _ in layout["placements"]):
-            raise Misfit(f'"{node["name"]}" cannot be sharded as set-up has sharded it now')
+            raise Misfit(f'"{node["name"]}" cannot be sharded in the way that the setup now shards it')
         whole, tensor = tensor, tensor.new_empty([shards.count(ranges) for ranges in layout["ranges"]])
         for in_whole, in_part in shards.blocks(layout):
             tensor[in_part] = whole[in_whole]
@@ -67,15 +69,15 @@ def _replace(node: Node, state: Packed, name: str, tensor: torch.Tensor, layout:
 def describe_change(first: Saved, ranks: int, step: int) -> str:
     """With the state that cannot be carried over, since each rank had its own."""
     text = (
-        f"it was resharded at step {step}, from {first.ranks} to {ranks} processes. The state is the same, but later "
-        "bits will differ from those of a run that kept its number of processes"
+        f"the run was resharded at step {step}, from {first.ranks} to {ranks} processes. The state is the same, but "
+        "later steps will not match, bit for bit, a run that kept its number of processes"
     )
     ours, differing = _unsharded_parts(first.state), dict[str, None]()
     for saved in read_followers(first.path) if first.ranks > 1 else ():
         theirs = _unsharded_parts(saved.state)
         differing |= dict.fromkeys(path for path in ours | theirs if ours.get(path) != theirs.get(path))
     if names := [path.replace("/", ".") for path in differing if not path.startswith("(")]:
-        fate = "a new rank begins with rank 0's" if ranks > first.ranks else "that of the ranks that are gone is lost"
+        fate = "new ranks start with rank 0's values" if ranks > first.ranks else "the removed ranks' values are lost"
         text += f". Each rank had its own {listing(names, 4)}, and {fate}"
     return text
 

@@ -41,14 +41,14 @@ def open_newest(history: History, skip: int | None = None) -> tuple[Checkpoint |
             problems.append(f"the checkpoint at step {file.step} is damaged: {error}")
         else:
             warnings = [f"{problem}; resuming from step {file.step}" for problem in problems]
-            mended = [f"{each}; its frozen weights are taken from set-up, and written again" for each in lacks[:1]]
-            return checkpoint, warnings + mended
+            repaired = [f"{each}; its frozen weights are taken from the setup and written again" for each in lacks[:1]]
+            return checkpoint, warnings + repaired
     if [segment.start.token for segment in history.segments] == [forks.INHERITED]:
         return None, [f"{problem}; replaying the parent from its beginning" for problem in problems]
     if problems or (history.has_saved() and not found):
         raise Damaged(
-            f"No checkpoint is readable: {'; '.join(problems) or 'those that it saved are gone'}. "
-            "Nothing was deleted. Put one back, or start anew with --force."
+            f"No checkpoint is readable: {'; '.join(problems) or 'the ones that the run saved are missing'}. Nothing "
+            "was deleted. Restore a checkpoint, or train from scratch with --force."
         )
     return None, []
 
@@ -69,8 +69,8 @@ def state_to_restore(saved: Saved, set_up: Packed, ranks: int) -> Packed:
         for name in state.hashes.keys() - state.tensors.keys():
             if state.hashes[name] not in made:
                 raise Damaged(
-                    f'{saved.lacks[0]}, and set-up has not made "{name}" as it was. '
-                    "Put the file back, or start anew with --force."
+                    f'{saved.lacks[0]}, and the setup did not recreate "{name}" with the same values. Restore the '
+                    "file, or train from scratch with --force."
                 )
             state.tensors[name] = set_up.tensors[made[state.hashes[name]]].clone()
     return state

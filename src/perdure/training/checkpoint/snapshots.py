@@ -77,8 +77,8 @@ def weights_of(snapshot: Snapshot, name: str) -> dict[str, torch.Tensor]:
     if name not in snapshot.state:
         held = listing(name for name in snapshot.state if name.isidentifier())
         raise BadInput(
-            f'There is no state named "{name}" in these weights, which have: {held}. '
-            f'The best and the pins hold "{MODEL}", and what snapshot=(...) lists in run.steps.'
+            f'There is no state named "{name}" in these weights, which have: {held}. The best and the pinned '
+            f'snapshots contain only "{MODEL}" and the names listed in run.steps(snapshot=...).'
         )
     if snapshot.state[name] is None:
         raise BadInput(f'"{name}" has no state dict. To read its numbers, list it in snapshot=(...) in run.steps.')
@@ -112,7 +112,7 @@ def stored_file(history: History, name: str, *, best: bool, pin: str | None) -> 
         raise BadInput(f"{name} has no checkpoint, so it has no weights to read.")
     outcome = history.attempts[-1].outcome()
     if outcome is not None and outcome.state.finished and not checkpoints[-1].final:
-        raise Damaged(f"The final checkpoint of {name} is gone. Its newest one is that at step {checkpoints[-1].step}.")
+        raise Damaged(f"The final checkpoint of {name} is missing. Its newest one is at step {checkpoints[-1].step}.")
     if not best and pin is None:
         return checkpoints[-1].path
     about = read_about(checkpoints[-1].path)
@@ -120,7 +120,10 @@ def stored_file(history: History, name: str, *, best: bool, pin: str | None) -> 
         raise BadInput(f'{name} has no snapshot pinned as "{pin}". {suggest(pin, about["pins"])}')
     key = about["pins"][pin] if pin is not None else (about["best"] or {}).get("snapshot")
     if key is None:
-        raise BadInput(f'{name} has no best weights. They need a goal that the loop logs, and a state named "{MODEL}".')
+        raise BadInput(
+            f"{name} has no best weights. To keep them, set a goal, log its metric in the loop, and name the network "
+            f'"{MODEL}".'
+        )
     return history.snapshot(key)
 
 
@@ -150,8 +153,9 @@ def take_snapshot(
     """Rank 0's weights stand for all, unless they are sharded."""
     if followers.links and any(map(is_fsdp1, objects.values())):
         raise BadInput(
-            "The best weights, pins and windows cannot be taken of a FullyShardedDataParallel, whose state dict "
-            "needs all ranks. Use torch.distributed.fsdp.fully_shard instead."
+            "Perdure cannot take snapshots (the best weights, pins and the final window) of a "
+            "FullyShardedDataParallel, because its state dict needs all ranks. Use torch.distributed.fsdp.fully_shard "
+            "instead."
         )
     own = pack(objects)
     return Taken(own, followers.take("weights", path, described=described, pin=pin) if SHARDED in own.tree else None)
@@ -189,7 +193,10 @@ class Snapshots:
 
     def pin(self, name: str, step: int) -> None:
         if not self._objects:
-            raise BadInput(f'There is nothing to pin: give run.steps a state named "{MODEL}", or snapshot=(...).')
+            raise BadInput(
+                f'There is nothing to pin. Pass the network to run.steps as "{MODEL}", or list other state in '
+                "snapshot=(...)."
+            )
         self.pins.pop(name, None)
         # A pin may be taken in mid-step, so it never shares a key with the state at the step's end.
         self._taken += 1

@@ -46,9 +46,9 @@ class Shards:
                 theirs = self._nodes[rank].get(node["key"]) if rank < len(self.ranks) else None
                 if theirs is None or any(theirs["shard"][key] != node["shard"][key] for key in ("shape", "placements")):
                     raise BadInput(
-                        f'{self.ranks[0].path} lacks the shard of "{node["key"].rpartition("#")[0]}" from rank {rank}. '
-                        "All ranks must give the loop the same state. Of a run that has diverged, only rank 0's last "
-                        "state is kept: read its best weights instead."
+                        f'{self.ranks[0].path} lacks the shard of "{node["key"].rpartition("#")[0]}" from rank '
+                        f"{rank}. All ranks must pass the same state to the loop. If the run diverged, only rank 0's "
+                        "last state was kept: read the best weights instead."
                     )
                 holders.append((rank, theirs))
         return holders

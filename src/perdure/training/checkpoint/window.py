@@ -33,7 +33,8 @@ class WindowSaver:
     ) -> None:
         if steps and not objects:
             raise BadInput(
-                f'[evaluate] needs snapshots, so the loop must have a state named "{MODEL}", or snapshot=(...).'
+                f'[evaluate] needs snapshots, so the loop must have a state named "{MODEL}", or list other state in '
+                "snapshot=(...)."
             )
         self.steps = steps
         self._attempt = attempt

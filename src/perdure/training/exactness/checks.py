@@ -41,8 +41,8 @@ _TORCH_SETTINGS: dict[str, Callable[[], object]] = {
 }
 #: Classes with a state dict that does not bring back the same batches.
 _INEXACT = {
-    "torchdata.stateful_dataloader": "a StatefulDataLoader, which draws other random numbers after a resume",
-    "datasets.iterable_dataset": "a streaming data set, whose state leaves out its shuffle buffer",
+    "torchdata.stateful_dataloader": "a StatefulDataLoader, which draws different random numbers after a resume",
+    "datasets.iterable_dataset": "a streaming dataset, whose state_dict leaves out its shuffle buffer",
 }
 
 
@@ -82,7 +82,10 @@ class ExactnessChecks:
             yield
         except Exception as error:
             self._carried = None
-            self.findings.add(f"the search for state that is not saved has failed ({error!r:.120}): use perdure verify")
+            self.findings.add(
+                f"the check for unsaved state failed ({error!r:.120}). Use perdure verify to check that the run "
+                "resumes exactly"
+            )
 
     def use_found_state(self, scope: Scope, timed: Collection[str]) -> None:
         """Under `perdure.loop`, whatever the loop carries is saved. `timed` are the metrics that depend on a clock."""
@@ -111,7 +114,7 @@ class ExactnessChecks:
         if paths:
             names = [messages.dotted(path) for path in paths]
             of_rank = f" on rank {rank}" if rank else ""
-            text = f"the resume from step {self._first} did not bring back {listing(names, 4)}{of_rank} as it was saved"
+            text = f"the resume from step {self._first} did not restore {listing(names, 4)}{of_rank} as it was saved"
             self.findings.add(text, names[0], differs=True)
 
     def _check_given(self) -> None:
@@ -126,7 +129,10 @@ class ExactnessChecks:
                 listen(origin.value, functools.partial(_report_source, self.findings, origin.path))
         if origins.cut_at is not None:
             name = messages.dotted(origins.cut_at)
-            text = f'"{name}" leads to over {MAX_OBJECTS:,} objects, and changes in the rest are not saved'
+            text = (
+                f'"{name}" refers to more than {MAX_OBJECTS:,} objects, and changes in those past that limit are not '
+                "saved"
+            )
             self.findings.add(f"{text}. Keep large data in tensors or arrays", name)
 
     def _watch_frames(self) -> None:
@@ -171,13 +177,14 @@ class ExactnessChecks:
     def _check_torch_settings(self) -> None:
         if torch.backends.cudnn.benchmark:
             text = (
-                "torch.backends.cudnn.benchmark is on, so on a GPU each attempt may choose other kernels. Leave it off"
+                "torch.backends.cudnn.benchmark is on, so a resume on a GPU may choose different kernels and give "
+                "different results. Turn it off"
             )
             self.findings.add(text, "cudnn.benchmark")
         for name, value in _torch_settings().items():
             if self._torch_settings.get(name, value) != value:
                 self.findings.add(
-                    f"the loop calls {name}, which a resume does not repeat. Call it before the loop", name
+                    f"the loop calls {name}, and a resume would not restore that setting. Call it before the loop", name
                 )
 
     def on_capture(self) -> None:
@@ -200,7 +207,10 @@ class ExactnessChecks:
             names = {path.rpartition("/")[2], scope.names.get(id(by_path[path].value), "") if path in by_path else ""}
             if use := statements.use_of_order(instructions, names):
                 name = messages.dotted(path)
-                text = f'"{name}" is a set whose order is used at {use.place}, and a resume may change that order'
+                text = (
+                    f'"{name}" is a set whose order is used at {use.place}, and the order may be different after a '
+                    "resume"
+                )
                 self.findings.add(f"{text}. Use sorted({name.rpartition('.')[2]}), a list or a dict", name)
 
     def on_early_end(self, step: int) -> None:
@@ -213,14 +223,15 @@ class ExactnessChecks:
         at = statements.current_instruction(frame) if (frame := call.frame()) else None
         if at is None or at.operation.startswith("RETURN"):
             self._unclean_exit = (
-                f"the loop ({boundary.place}) was left {where} while a variable held its iterator, so the final state "
-                "is that at the function's end. Loop over the steps directly"
+                f"the loop ({boundary.place}) exited {where} while a variable still referred to its iterator, so "
+                "Perdure recorded the state at the end of the function as the final state. Loop directly over "
+                "run.steps(...) or perdure.loop(...), without storing it in a variable"
             )
         elif boundary.operation == "FOR_ITER" and not statements.is_clean_exit(at, boundary):
             self.raised_at = at.place
             self._unclean_exit = (
                 f"an exception from {at.place} ended the loop {where}, and the function caught it, so the run counts "
-                "as done. Let it pass to have the run retried, or use break to end early on purpose"
+                "as done. Do not catch the exception if the run should be retried. To stop early on purpose, use break"
             )
 
     def on_return(self) -> None:

@@ -78,16 +78,19 @@ class RowComparison:
     def _describe(self, names: list[str], ours: Row, theirs: Row) -> str:
         now, then = (repr(row[names[0]]) if names[0] in row else "missing" for row in (ours, theirs))
         others = f" (also {listing(names[1:], 3)})" if names[1:] else ""
-        cause = "Its code has been edited" if self._edited else "perdure verify finds the cause"
+        cause = "The code was edited in between" if self._edited else "Use perdure verify to find the cause"
         return (
-            f"the resume from step {self._resumed} differs from the attempt before it: at step {ours['step']}, "
-            f'"{names[0]}" is {now} and was {then}{others}. {cause}'
+            f"the resume from step {self._resumed} logged different metrics than the attempt before it: at step "
+            f'{ours["step"]}, "{names[0]}" is {now} and was {then}{others}. {cause}'
         )
 
     def _report_match(self) -> None:
         if self._matched:
             rows = counted(self._matched, "row")
-            self._findings.say(f"the resume from step {self._resumed} matches the attempt before it, in {rows}")
+            self._findings.say(
+                f"the resume from step {self._resumed} logged the same metrics as the attempt before it ({rows} "
+                "compared)"
+            )
         self._findings.write()
 
     def close(self) -> None:

@@ -20,7 +20,10 @@ def files_to_export(
     weights = weights_of(unpack(decoder := WholeDecoder(saved), step_of(source), only=state), state)
     if trainable:
         if saved.unchanged is None:
-            raise BadInput("An earlier Perdure saved these weights, and did not note which were trained. Export all.")
+            raise BadInput(
+                "These weights were saved by an older version of Perdure, which did not record which of them were "
+                "trained. Export without --trainable."
+            )
         changed = {name: value for name, value in weights.items() if id(value) not in decoder.unchanged}
         if adapters := saved.about.get("adapters", {}).get(state):
             if is_file:

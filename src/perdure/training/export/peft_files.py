@@ -32,11 +32,13 @@ def adapter_files(
     warnings: list[str] = []
     if outside := {key: value for key, value in rest.items() if not key.startswith(prefixes)}:
         files, warnings = plain_files(outside, about, folder / "other.safetensors", math.inf)
-        warnings.append(f"trained outside the PEFT model, and so in other.safetensors: {listing(outside)}")
+        warnings.append(
+            f"these weights were trained outside the PEFT model, so they are in other.safetensors: {listing(outside)}"
+        )
     if beneath := [key for key in rest if key.endswith(".base_layer.weight")]:
         warnings.append(
-            "weights beneath an adapter, which have changed and so are in its file. If the adapter was merged at this "
-            f"step, loading that file applies it twice: {listing(beneath, 3)}"
+            "some base weights under an adapter have changed, so they are in the adapter's file. If the adapter was "
+            f"merged at this step, loading that file applies it twice. The weights: {listing(beneath, 3)}"
         )
     for adapter in reversed(adapters):
         prefix = adapter["prefix"]

@@ -43,11 +43,11 @@ def plain_files(
             tensors.update(_dense_parts(name, value.detach(), remarks))
         elif isinstance(value, int | float | str):
             numbers[name] = value
-            remarks.setdefault('not tensors, and so in the metadata, under "values"', []).append(name)
+            remarks.setdefault('stored in the metadata under "values", since they are not tensors', []).append(name)
         else:
             remarks.setdefault("left out, since they are not tensors", []).append(name)
     if not tensors and not numbers:
-        raise BadInput("The run's model holds no tensor, so there is nothing to export.")
+        raise BadInput("The run's model contains no tensors, so there is nothing to export.")
     metadata = {"format": "pt", **about} | ({"values": strict_json(numbers)} if numbers else {})
     warnings = [f"{what}: {listing(names)}" for what, names in remarks.items()]
     shards = _split({name: value.contiguous() for name, value in tensors.items()}, shard_size)
@@ -85,13 +85,15 @@ def _plain_names(weights: Mapping[str, Any]) -> list[str]:
 
 def _dense_parts(name: str, value: torch.Tensor, remarks: dict[str, list[str]]) -> Iterator[tuple[str, torch.Tensor]]:
     if value.is_sparse:
-        remarks.setdefault("sparse, and so written as NAME.indices, NAME.values and NAME.shape", []).append(name)
+        remarks.setdefault("written as NAME.indices, NAME.values and NAME.shape, since they are sparse", []).append(
+            name
+        )
         value = value.coalesce()
         yield f"{name}.indices", value.indices()
         yield from _dense_parts(f"{name}.values", value.values(), remarks)
         yield f"{name}.shape", torch.tensor(value.shape)
     elif value.is_complex() and value.dtype is not torch.complex64:
-        remarks.setdefault("complex, and so written as pairs of real numbers", []).append(name)
+        remarks.setdefault("written as pairs of real numbers, since they are complex", []).append(name)
         yield name, torch.view_as_real(value)
     else:
         yield name, value

@@ -31,8 +31,8 @@ def loop_frames(module: str) -> tuple[list[FrameType], UserModules]:
                 return frames[:count], users
             break
     raise BadInput(
-        "perdure.loop finds its state by reading the for statement that loops over it, and there is none here. "
-        "Write: for item in perdure.loop(items)."
+        "perdure.loop must be used directly in a for statement, because it reads that statement's code to find the "
+        "state to save. Write: for item in perdure.loop(items)."
     )
 
 

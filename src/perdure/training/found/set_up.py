@@ -37,14 +37,15 @@ class OtherData(BadInput):
     def __init__(self, names: list[str], called: str) -> None:
         self.names = names
         super().__init__(
-            f"{describe(names)}, so a resume would not be exact. If that is random, as an unseeded split is, seed it "
-            f'and start anew with --force. If it cannot affect the result, pass ignore="{names[0]}" to {called}.'
+            f"{describe(names)}, so a resume would not be exact. If the value is random, such as an unseeded split, "
+            f'seed it and train from scratch with --force. If it cannot affect the result, pass ignore="{names[0]}" '
+            f"to {called}."
         )
 
 
 def describe(names: list[str]) -> str:
     quoted = listing((f'"{name}"' for name in names), 4)
-    return f"the code before the loop has made {quoted} differently than last time"
+    return f"the code before the loop produced a different {quoted} than last time"
 
 
 def differing(ours: Hashes, theirs: Hashes, ignore: list[str]) -> list[str]:

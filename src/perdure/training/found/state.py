@@ -210,7 +210,8 @@ class FoundState(TrackedState):
         for origin in self.origins.samples:
             if (stride := stride_of(origin.value)) > 1:
                 text += (
-                    f'. "{dotted(origin.path)}" counts as data: a change inside an item is seen in only 1 of {stride}'
+                    f'. "{dotted(origin.path)}" is very long, so only 1 in {stride} of its items is checked for '
+                    "changes inside the item"
                 )
         return text
 

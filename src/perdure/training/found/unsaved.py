@@ -28,10 +28,12 @@ def _explained(problem: Unsaveable, origins: Origins, called: str) -> Unsaveable
     for path in ("/".join(parts[:count]) for count in range(1, len(parts) + 1)):
         value = origins.by_path[path].value if path in origins.by_path else None
         if isinstance(value, DataLoader) and value.persistent_workers:
-            what = "a DataLoader whose workers keep their random state from epoch to epoch"
+            what = "a DataLoader whose loader workers keep their random state from epoch to epoch"
             return Unsaveable(path, what, "Set persistent_workers=False.")
         if isinstance(value, Iterator):
-            return Unsaveable(path, "an iterator", "For data, use perdure.Stream(loader) and call next() on that.")
+            return Unsaveable(
+                path, "an iterator", "For data, use perdure.Stream(loader), and call next() on the stream."
+            )
     otherwise = f'If it cannot affect the result, pass ignore="{dotted(problem.path)}" to {called}.'
     return Unsaveable(problem.path, problem.what, f"{problem.hint} {otherwise}")
 
@@ -45,5 +47,9 @@ def in_late_imports(before: Collection[str], users: UserModules) -> Iterator[Uns
             stored = {key for each in functions for key in globals_stored_by(each.__code__)}
             for key, value in table.items():
                 if key in stored or objects.kind_of(value) not in (Kind.VALUE, Kind.TUPLE, Kind.INERT, Kind.FOREIGN):
-                    yield Unsaveable(f"{name}.{key}", "in a module that the loop imports", "Import it before the loop.")
+                    yield Unsaveable(
+                        f"{name}.{key}",
+                        "in a module that is first imported inside the loop",
+                        "Import the module before the loop.",
+                    )
                     break

@@ -29,7 +29,7 @@ def entries_of(values: Mapping[str, Any], before: Mapping[str, Entry]) -> dict[s
     others = [entry for name, entry in before.items() if name not in values]
     if len(others) + len(values) > MAX_ENTRIES:
         raise BadInput(
-            f"A step may have {MAX_ENTRIES:,} images, texts and histograms. Log fewer, or many images as one batch."
+            f"A step may have at most {MAX_ENTRIES:,} images, texts and histograms. Log fewer, or batch the images."
         )
     entries, size = {}, sum(entry.size for entry in others)
     for name, value in values.items():
@@ -48,7 +48,7 @@ def _entry(name: str, value: Any) -> Entry:
     if isinstance(value, str):
         if len(value) > MAX_TEXT:
             raise BadInput(
-                f'"{name}" has {len(value):,} characters, and a text may have {MAX_TEXT:,}. Log text[:{MAX_TEXT}], '
+                f'"{name}" has {len(value):,} characters, and the limit is {MAX_TEXT:,}. Log text[:{MAX_TEXT}], '
                 "or write it to a file in run.folder."
             )
         return Entry.of_text(value)
@@ -58,7 +58,7 @@ def _entry(name: str, value: Any) -> Entry:
         return Entry.of_image(png_of_figure(name, value))
     array = _tensor(name, value) if isinstance(value, torch.Tensor) else _array(name, value)
     if array.ndim == 0:
-        raise BadInput(f'"{name}" is a single number. Give it to log, and not to log_media.')
+        raise BadInput(f'"{name}" is a single number. Use log for numbers, not log_media.')
     return histogram_of(array) if array.ndim == 1 else Entry.of_image(png_of_array(name, array))
 
 
@@ -89,12 +89,12 @@ def _array(name: str, value: Any) -> NDArray[Any]:
         if all(isinstance(item, numbers.Real | np.bool_) for item in items):
             return np.array(items, np.float64)
         fix = "Join texts into one str, make a batch of images with torch.stack or np.stack, or give each its own name"
-        raise BadInput(f'"{name}" is a {type(value).__name__} of other things than numbers. {fix}.')
+        raise BadInput(f'"{name}" is a {type(value).__name__} whose items are not all numbers. {fix}.')
     if isinstance(value, numbers.Number) or hasattr(value, "__array__"):
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
             return array
-        raise BadInput(f'"{name}" has values of type {array.dtype}. Pass real numbers, or for text a str.')
+        raise BadInput(f'"{name}" has values of type {array.dtype}. Pass real numbers, or a str for text.')
     if hasattr(value, "gcf") or _is_figure(getattr(value, "figure", None)):
         fix = f"Pass the figure itself: {'plt.gcf()' if hasattr(value, 'gcf') else 'its .figure'}"
     else:

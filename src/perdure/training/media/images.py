@@ -23,9 +23,11 @@ def png_of_array(name: str, values: torch.Tensor | NDArray[Any]) -> bytes:
     count, height, width, _ = batch.shape
     columns = max(1, math.ceil(math.sqrt(count)))
     rows = math.ceil(count / columns)
-    smaller = "Log fewer or smaller images, or for a histogram pass its flatten()"
+    smaller = "Log fewer or smaller images, or pass its flatten() to get a histogram"
     if not count * height * width:
-        raise BadInput(f'"{name}" has the shape {tuple(values.shape)}, and so no pixels. Log it only if it has some.')
+        raise BadInput(
+            f'"{name}" has the shape {tuple(values.shape)}, so it has no pixels. Log it only if it is not empty.'
+        )
     _check_size(name, columns * (width + GAP) - GAP, rows * (height + GAP) - GAP, smaller)
     if isinstance(batch, torch.Tensor):
         is_narrow = batch.is_floating_point() and batch.element_size() < 4  # NumPy has no bfloat16.
@@ -52,7 +54,7 @@ def png_of_figure(name: str, figure: Any) -> bytes:
 def _check_size(name: str, width: int, height: int, fix: str) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise BadInput(
-            f'"{name}" would be an image of {width:,} x {height:,} pixels, and one may have 1 to {MAX_PIXELS:,} '
+            f'"{name}" would be an image of {width:,} x {height:,} pixels, but an image must have 1 to {MAX_PIXELS:,} '
             f"(4,096 x 4,096). {fix}."
         )
 
@@ -69,8 +71,9 @@ def _as_batch(name: str, values: Any) -> Any:
         if may_be_last:
             return batch
     raise BadInput(
-        f'"{name}" has the shape {tuple(values.shape)}, but an image is HW, CHW or HWC with 1, 3 or 4 channels, or a '
-        "batch NCHW or NHWC. For a grid of gray images pass x[:, None] of an NHW, and for a histogram x.flatten()."
+        f'"{name}" has the shape {tuple(values.shape)}, but an image must be HW, CHW or HWC with 1, 3 or 4 channels, '
+        "and a batch NCHW or NHWC. To show an NHW batch of gray images, pass x[:, None]. For a histogram, pass "
+        "x.flatten()."
     )
 
 

@@ -41,7 +41,7 @@ from perdure.training.state.origins import Group, Origins, is_stateful
 
 Node = dict[str, Any]
 
-_MAKE_IT_EARLIER = "Make it before the loop, or keep its state_dict() instead."
+_MAKE_IT_EARLIER = "Create it before the loop, or keep its state_dict() instead."
 
 
 class Capture(Encoder):
@@ -189,9 +189,10 @@ class Capture(Encoder):
             if replaced is None or type(replaced.value) is not type(value):
                 what = f"a {type(value).__name__} that was not there when the loop began"
                 raise Unsaveable(path, what, _MAKE_IT_EARLIER) from None
-            why = "" if problem.path == path else f" that holds {problem.what}"
+            why = "" if problem.path == path else f" that contains {problem.what}"
             hint = (
-                "A resume loads its state into the one that set-up made. Make both before run.steps, and give it both."
+                "A resume would load its state into the original object instead. Create both objects before the loop, "
+                "and pass both to run.steps."
             )
             self.left_out.append(Unsaveable(path, f"a new {type(value).__name__}{why}", hint))
             return {"t": "slot", "origin": path, **content}

@@ -177,7 +177,7 @@ class Encoder:
         return join(path, key)
 
     def factory(self, function: Any, path: str) -> Any:
-        raise Unsaveable(path, "a defaultdict with a function of its own", "Make it before the loop.")
+        raise Unsaveable(path, "a defaultdict with a custom default_factory", "Create it before the loop.")
 
     def tensor(self, value: torch.Tensor, path: str) -> dict[str, Any]:
         if not is_saveable(value):
@@ -243,7 +243,7 @@ class Encoder:
         for tag, kind in (("dtype", torch.dtype), ("device", torch.device), ("path", Path)):
             if isinstance(value, kind):
                 return {"t": tag, "text": str(value)}
-        hint = "Hold it in an object whose state_dict and load_state_dict save and restore it."
+        hint = "Wrap it in an object whose state_dict and load_state_dict methods save and restore it."
         name = type(value).__qualname__
         raise Unsaveable(path, f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}", hint)
 
@@ -254,7 +254,7 @@ class Encoder:
         try:
             self.tensors[name] = self.copies.copy(value, name)
         except MemoryError:
-            what = f"{filesize.decimal(value.nbytes)} of numbers, more than the free memory that a copy needs"
+            what = f"a tensor or array of {filesize.decimal(value.nbytes)}, too large to copy into the free memory"
             raise Unsaveable(path, what, "Leave it unchanged in the loop, or give the run more memory.") from None
         return name
 

@@ -28,7 +28,7 @@ _MISFITS = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
 class Misfit(BadInput):
     def __init__(self, detail: str) -> None:
         super().__init__(
-            f"The checkpoint does not fit the code: {detail}. Undo the change, or start anew with --force."
+            f"The checkpoint does not fit the code: {detail}. Undo the change, or train from scratch with --force."
         )
 
 
@@ -154,7 +154,7 @@ class Restore(Decoder):
 
     def _target(self, path: str) -> Any:
         if path not in self._origins.by_path:
-            raise Misfit(f'it holds "{path}", which the loop\'s state does not')
+            raise Misfit(f'it contains "{path}", which is not in the loop\'s state')
         return self._origins.by_path[path].value
 
     def compound(self, node: Node, number: int | None) -> Any:
@@ -199,7 +199,9 @@ class Restore(Decoder):
             return self._meshes.wrap(super().part(node), node["shard"]) if "shard" in node else super().part(node)
         except KeyError:
             name, ranks = node["key"].rpartition("#")[0], node["shard"]["mesh"]["ranks"]
-            raise Misfit(f'"{name}" was sharded over a mesh of the ranks {ranks}, which set-up has not used') from None
+            raise Misfit(
+                f'"{name}" was sharded over a mesh of the ranks {ranks}, which the setup no longer uses'
+            ) from None
 
     def _find_homes(self, target: Any, saved: Any) -> None:
         """Whoever has written a `load_state_dict` may do anything with what it is given, so that gets copies."""
@@ -235,7 +237,7 @@ class Restore(Decoder):
             rng.set_state(generator := rng.make_generator(cls, description), state)
             return generator
         if hasattr(cls, "__del__"):
-            raise Misfit(f"it holds a {cls.__name__}, which cannot be rebuilt")
+            raise Misfit(f"it contains a {cls.__name__}, which cannot be rebuilt")
         base = objects.native_base(cls)
         if base is tuple:
             made = tuple.__new__(cls, self.build(node["content"]))

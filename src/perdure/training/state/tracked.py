@@ -70,7 +70,7 @@ class TrackedState:
             [name for name, _ in pairs],
         )
         if {*saved, *_OPTIONAL} != {*self.objects, *_OPTIONAL}:
-            raise Misfit(f"it holds {_names(saved)}, but {self.source} {_names(self.objects)}")
+            raise Misfit(f"it contains {_names(saved)}, but {self.source} {_names(self.objects)}")
         devices = (self.captured or self.capture()).tree["devices"]
         Restore(packed, self.origins, self._meshes).run(
             on_same_devices=set(devices) <= set(packed.tree.get("devices", ["cpu"]))
@@ -110,5 +110,5 @@ def _check_restorable(path: str, value: Any) -> None:
     elif isinstance(value, bool | int | float | str | bytes | np.generic):
         raise BadInput(
             f'The state at "{path}" is a plain {type(value).__name__}, which cannot be restored in place. '
-            f'Keep it in a dict, and pass that: totals = {{"{path}": ...}}.'
+            f'Keep it in a dict, and pass the dict instead: totals = {{"{path}": ...}}.'
         )

@@ -16,12 +16,12 @@ from perdure.training.stream.source import Source
 Listener = Callable[[str, str, bool], None]
 
 _OTHER_BATCHES = (
-    "gave other batches when the resume read it again. Seed whatever is random in it, leave its data unchanged, "
+    "returned different batches when the resume read it again. Seed everything random in it, keep its data unchanged, "
     "and change its settings only between epochs"
 )
 _LATE_EPOCH = (
-    "an epoch of iterable data has ended inside next(), so nothing could call its set_epoch in time. "
-    "For a new order in each epoch, use perdure.Stream(loader, set_epoch=dataset.set_epoch)."
+    "an epoch of an iterable dataset ended inside next(), so your code could not call set_epoch before the next epoch "
+    "started. For a new order in each epoch, use perdure.Stream(loader, set_epoch=dataset.set_epoch)."
 )
 
 
@@ -115,8 +115,13 @@ class Stream:
     def _snapshot(self) -> dict[str, bytes]:
         snapshot = self._source.state.take()
         for path, what in self._source.state.left_out.items():
-            fix = "Keep what changes in numbers, lists and small arrays, or ignore it if it is only a cache"
-            self._report(f"has changed, and a resume does not bring it back: it is {what}. {fix}", path, differs=False)
+            fix = (
+                "Keep changing values in numbers, lists and small arrays. If it is only a cache, add its name to "
+                "ignore="
+            )
+            self._report(
+                f"has changed, but a resume would not restore it, because it is {what}. {fix}", path, differs=False
+            )
         return snapshot
 
     def _report(self, problem: str, path: str, *, differs: bool) -> None:

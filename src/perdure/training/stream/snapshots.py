@@ -119,7 +119,7 @@ class SourceState:
         """What is as it should be is not touched, since an iteration under way may point to it."""
         if missing := [key for key in snapshot if key.rpartition(":")[0] not in self.parts]:
             name = missing[0].rpartition(":")[0].replace("/", ".")
-            raise BadInput(f'the source of the Stream had "{name}", and now does not')
+            raise BadInput(f'the source of the Stream had "{name}" when it was saved, and no longer has it')
         now = self.take()
         for key in now | snapshot:
             if now.get(key) != snapshot.get(key):

@@ -32,10 +32,10 @@ _KNOWN_SAMPLERS = (
 class Source:
     def __init__(self, iterable: Any, set_epoch: Callable[[int], object] | None) -> None:
         if not (set_epoch is None or callable(set_epoch)):
-            raise BadInput(f"Stream takes a function as set_epoch, such as sampler.set_epoch; not {set_epoch!r:.80}.")
+            raise BadInput(f"Stream takes a function as set_epoch, such as sampler.set_epoch, not {set_epoch!r:.80}.")
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise BadInput(
-                f"Stream needs a DataLoader, or anything else that can be looped over; not a {type(iterable).__name__}."
+                f"Stream needs a DataLoader, or anything else that can be looped over, not a {type(iterable).__name__}."
             )
         self.iterable = iterable
         dataset = iterable.dataset if isinstance(iterable, DataLoader) else iterable
@@ -49,7 +49,7 @@ class Source:
         if any(loader.num_workers > 1 and not getattr(loader, "in_order", True) for loader in loaders):
             raise BadInput(
                 "With in_order=False the order of the batches depends on timing, so no resume can be exact. "
-                "Leave in_order out of the DataLoader."
+                "Remove in_order=False from the DataLoader."
             )
         #: Those that have no persistent workers yet, so that any will be this stream's.
         self._unstarted = [loader for loader in self._with_workers if getattr(loader, "_iterator", None) is None]
@@ -100,12 +100,12 @@ class Source:
         """At an epoch's end: a note on what it leaves for the next that only reading it again can bring back."""
         if any(loader.persistent_workers for loader in self._with_workers):
             return (
-                "the state of persistent workers cannot be saved, so a resume reads all earlier epochs again. "
-                "With persistent_workers=False it reads one at most."
+                "the state of persistent loader workers cannot be saved, so a resume reads all earlier epochs again. "
+                "With persistent_workers=False, a resume reads at most one epoch."
             )
         if iterators := self.state.find_iterators():
             name = iterators[0].replace("/", ".") or "the source"
-            return f"{name} is an iterator that outlasts an epoch, so a resume reads all earlier epochs again."
+            return f"{name} is an iterator that lives across epochs, so a resume reads all earlier epochs again."
         return None
 
     def own_states(self) -> dict[str, int]:
@@ -123,8 +123,9 @@ class Source:
         name = type(self.iterable).__name__
         if epoch:
             return (
-                f"The {name} given to Stream has no batch for epoch {epoch + 1}. If it is or holds a generator, that "
-                "is used up after one epoch: give Stream an object whose __iter__ begins anew each time."
+                f"The {name} given to Stream has no batch for epoch {epoch + 1}. If it is or contains a generator, "
+                "the generator is used up after one epoch. Pass an object whose __iter__ starts from the beginning "
+                "each time."
             )
         hint = " Its drop_last drops a batch that is not full." if getattr(self.iterable, "drop_last", False) else ""
         return f"The {name} given to Stream has no batches.{hint}"

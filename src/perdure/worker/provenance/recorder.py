@@ -51,7 +51,7 @@ class Recorder:
 
     def _take(self, checkout: Checkout) -> None:
         self._checkout = checkout
-        text = f"no commit is recorded for it, since {checkout.problem}. Its source is still stored"
+        text = f"no git commit is recorded for this run, since {checkout.problem}. Its source files are still stored"
         if checkout.problem not in (None, NO_REPOSITORY) and text not in self.warnings:
             self._warn(text)
 
