@@ -8,15 +8,25 @@ NO_ROOM = "the disk or the quota is full"
 
 
 class BadInput(ValueError):
-    """The user must change something. Commands exit with status 2, and a run that raises it is not retried."""
+    """An error that you must fix, such as a wrong config value or a missing file.
+
+    Perdure raises it for invalid input, and commands then exit with status 2. Raise it in your own training function
+    to fail the run without a retry. It is a subclass of `ValueError`.
+    """
 
 
 class Diverged(Exception):
-    """Raise this in a training function to end the run as `diverged`: a result, which is never retried."""
+    """Raise this in your training code to end the run in the state `diverged`.
+
+    A diverged run counts as a result and not as a failure, so Perdure does not retry it.
+
+    - `message`: why the run diverged.
+    - `results`: a dict of results that the run can still report, such as the score of its best weights.
+    """
 
     def __init__(self, message: str = "diverged", results: Mapping[str, Any] | None = None) -> None:
         super().__init__(message)
-        #: What the run still has to report, such as the score of its best weights.
+        #: The results to store with the diverged run, or `None`.
         self.results = results
 
 
@@ -29,7 +39,7 @@ class Interrupted(BaseException):
 
 
 def out_of_room(error: BaseException | None) -> bool:
-    """Whether a full disk or quota lies behind an error."""
+    """Whether the error was caused by a full disk or quota."""
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -23,10 +23,23 @@ def current_run() -> Run[Any]:
 
 
 def loop(items: Sequence[T], *, ignore: str | Iterable[str] = ()) -> Iterable[T]:
-    """Yield the items of a range or another sequence, and resume exactly after any interruption. Item k is step k.
+    """Loop over `items`, saving checkpoints so that the loop resumes exactly after any interruption.
 
-    It finds the state itself: whatever one step leaves for a later step, or for the code after the loop. `ignore` has
-    the names of variables to leave alone, as in `ignore=("cache", "agent.last_output")`.
+    ```python
+    for epoch in perdure.loop(range(1, 21)):
+        ...
+    ```
+
+    Perdure finds the state to save by itself: every variable that a later step, or the code after the loop, needs from
+    an earlier step. Use it directly in a `for` statement, and only once in a run.
+
+    - `items`: a range, or another sequence that has a length and can be indexed. The first item is step 1. The items
+      must be the same every time the script starts.
+    - `ignore`: a name, or several names, that Perdure should not save, check or warn about, as in
+      `ignore=("cache", "agent.last_output")`. A metric with one of these names is not compared after a resume.
+
+    Returns an iterable of the items that are still to do. Raises `BadInput` if `items` is not a sequence, if the run
+    already has a loop, or if the code before the loop produced different data than it did for the checkpoint.
     """
     script = None if training_run() else ScriptProcess.get()
     bar = items if hasattr(items, "iterable") and hasattr(items, "update") else None
@@ -89,10 +102,22 @@ def ignored_names(ignore: Any) -> list[str]:
 
 
 def log(mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-    """Add numbers and one-element tensors to this step's row."""
+    """Log metrics for the current step, as in `perdure.log(loss=loss)`.
+
+    This is `Run.log` for code that has no `run` object, such as a script or a callback.
+
+    - `mapping`: a dict of metrics, for names that are not Python identifiers, such as `"val/accuracy"`.
+    - `values`: metrics as keyword arguments. Each value is a number or a one-element tensor.
+    """
     current_run().log(mapping, **values)
 
 
 def log_media(mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-    """Add images, text and histograms to this step, as `Run.log_media` does."""
+    """Log images, text and histograms for the current step.
+
+    This is `Run.log_media` for code that has no `run` object, such as a script or a callback.
+
+    - `mapping`: a dict of media, for names that are not Python identifiers, such as `"val/samples"`.
+    - `values`: media as keyword arguments.
+    """
     current_run().log_media(mapping, **values)

@@ -21,9 +21,17 @@ LIBRARIES = {
 
 
 def fit(trainer: Any, /, *arguments: Any, ignore: str | Iterable[str] = (), **keywords: Any) -> Any:
-    """Lightning's `trainer.fit(...)` or the Hugging Face `trainer.train(...)`, resumed exactly after any interruption.
+    """Train with a Lightning or Hugging Face `Trainer`, and resume exactly after any interruption.
 
-    It takes and returns what that call does. `ignore` has the names of what to leave alone, as a message gives them.
+    Call it instead of Lightning's `trainer.fit(...)` or the Hugging Face `trainer.train(...)`, and only once in a run.
+
+    - `trainer`: the `Trainer`.
+    - `arguments`, `keywords`: passed on to `trainer.fit` or `trainer.train`.
+    - `ignore`: a name, or several names, that Perdure should not save, check or warn about, as in
+      `ignore="model.cache"`. Write each name as it appears in the warning.
+
+    Returns what `trainer.fit` or `trainer.train` returns. Raises `BadInput` for a version of the library that has not
+    been tested, and for a trainer setting that cannot be resumed exactly.
     """
     script = None if training_run() else ScriptProcess.get()
     package = _package_of(trainer)

@@ -62,15 +62,24 @@ class _Order:
 
 
 class Batches:
-    """An endless iterator over shuffled batches, which resumes in mid-epoch.
+    """An endless iterator over shuffled batches that resumes in the middle of an epoch without loading anything twice.
 
-    `data` is a tensor, or a tuple or dict of tensors (or arrays) with one row for each sample; or any map-style data
-    set. Each epoch's order depends on `seed` and the epoch alone. A batch never spans two epochs, so an epoch's last
-    one may be short, unless `drop_last`. Randomness inside a data set's `__getitem__` is keyed by the sample's
-    position, so `workers` changes no batch. `size` may be changed at any time.
+    Take each batch with `next(batches)`, and pass the iterator to `run.steps`. The order of each epoch depends only on
+    `seed` and the epoch's number. A batch never spans two epochs, so the last batch of an epoch may be smaller.
 
-    In a run of several processes each rank gets an equal share of every batch, or all of it with `shard=False`. A
-    short batch that cannot be shared equally repeats its first samples.
+    - `data`: a tensor, or a tuple or dict of tensors or arrays with one row for each sample (the fastest choice), or
+      any map-style dataset.
+    - `size`: the batch size, counted over all the run's processes.
+    - `seed`: the seed for the order and for random augmentation, usually `run.seed`.
+    - `shuffle`: whether to shuffle each epoch.
+    - `drop_last`: whether to drop an epoch's last batch if it is smaller than `size`.
+    - `workers`: the number of loader workers for a dataset. The global random generators are seeded from each sample's
+      position, so the batches are the same for any number of workers.
+    - `collate`: a function that makes a batch from a list of a dataset's samples. The default is torch's.
+    - `shard`: whether each rank of a run with several processes gets an equal part of every batch, instead of the whole
+      batch. A smaller last batch that cannot be split equally repeats its first samples.
+
+    Raises `BadInput` for a `DataLoader` or an iterable dataset. Use `Stream` for those.
     """
 
     def __init__(
@@ -106,6 +115,7 @@ class Batches:
 
     @property
     def size(self) -> int:
+        """The batch size. You can change it at any time."""
         return self._order.size
 
     @size.setter
@@ -123,25 +133,27 @@ class Batches:
 
     @property
     def epoch(self) -> int:
-        """How many epochs are complete."""
+        """How many epochs have been completed."""
         return self._order.start(self._offset) // self._order.count
 
     @property
     def per_epoch(self) -> int:
-        """How many batches of the present size a whole epoch has."""
+        """How many batches a whole epoch has at the current batch size."""
         whole, rest = divmod(self._order.count, self.size)
         return whole + (rest > 0 and not self._order.drop_last)
 
     def rest_of_epoch(self) -> Iterator[Any]:
-        """The batches up to the end of the epoch, for a loop whose step is an epoch."""
+        """Yield the remaining batches of the current epoch. Use it in a loop whose step is a whole epoch."""
         epoch = self.epoch
         while self.epoch == epoch:
             yield next(self)
 
     def __iter__(self) -> Self:
+        """Return the iterator itself. It is endless, so `for batch in batches` never ends."""
         return self
 
     def __next__(self) -> Any:
+        """Return the next batch, starting a new epoch when needed."""
         start, indices, following = self._order.batch(self._offset)
         if self._loader is not None:
             # Workers load ahead from a copy of the order, which may be an epoch further on.
@@ -156,11 +168,13 @@ class Batches:
         return batch
 
     def state_dict(self) -> dict[str, int]:
+        """Return the position in the data. Perdure calls this when it saves a checkpoint."""
         state = {"offset": self._offset, "samples": self._order.count}
         # A size that the loop has set is state. The one that set-up gives is not.
         return state if self.size == self._first_size else state | {"size": self.size}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Move to the position in `state`. Raises `BadInput` if the number of samples has changed."""
         if state["samples"] != self._order.count:
             raise BadInput(f"the data had {state['samples']:,} samples, and now has {self._order.count:,}")
         self._offset, self.size = state["offset"], state.get("size", self._first_size)

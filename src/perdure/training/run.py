@@ -23,7 +23,11 @@ ConfigT = TypeVar("ConfigT")
 
 
 class Run(Generic[ConfigT]):
-    """One run of a campaign. Annotate the function's argument as `Run[Config]` to name its config's dataclass."""
+    """The object that Perdure passes to your training function. It has the run's settings, its loop and its logging.
+
+    Annotate the argument as `perdure.Run[Config]`, where `Config` is your dataclass or pydantic model, and Perdure
+    validates every run's values against that class before it trains anything. You never create a `Run` yourself.
+    """
 
     def __init__(
         self, identity: Identity, device: torch.device, folder: Path, loop: Loop, parent: RunFolder | None = None
@@ -35,30 +39,41 @@ class Run(Generic[ConfigT]):
     def _describe(
         self, identity: Identity, device: torch.device, folder: Path, parent: RunFolder | None = None, step: int = 0
     ) -> None:
-        """`step` is that from which this attempt goes on."""
+        """Set the public attributes. `step` is the step from which this attempt resumes."""
         self._parent = parent
-        #: In a fork, the last step that it shares with the run that it has branched off from. Otherwise None.
+        #: In a fork, the last step that the run shares with its parent. Otherwise `None`.
         self.forked_at = identity.last_fork(step)
+        #: The run's seed. Python's, NumPy's and torch's global generators have already been seeded with it.
         self.seed = identity.seed
-        #: The fold's number, and how many there are. Both are None in a campaign without folds.
+        #: The number of the run's fold, from 0. `None` in a campaign without folds.
         self.fold = identity.fold
+        #: How many folds there are. `None` in a campaign without folds.
         self.folds = identity.folds
+        #: The device to train on: the run's GPU, such as `cuda`, if `gpus` is set under `[resources]`, or else `cpu`.
         self.device = device
-        #: For the function's own files. All attempts of the run share it.
+        #: The output folder, for your own files. All attempts of the run share it.
         self.folder = folder
-        #: This process's number, and how many the run has: see `processes` under [resources].
-        self.rank, self.world_size = place()
+        rank, world_size = place()
+        #: This process's rank. It is always 0 unless `processes` is set under `[resources]`.
+        self.rank = rank
+        #: How many processes train this run.
+        self.world_size = world_size
 
     @property
     def parent(self) -> "perdure.RunRecord | None":
-        """In an experiment with `after`: the record of the run that this one comes after."""
+        """The record of the parent run, in an experiment that has `after`. Otherwise `None`."""
         if self._parent is None:
             return None
         return perdure.load(self._parent.campaign, all=True)[self._parent.spec().id]
 
     @property
     def config(self) -> ConfigT:
-        """Steering replaces it between steps, so read steerable values from here at every step."""
+        """The run's hyperparameters.
+
+        This is an instance of the class in your `Run[Config]` annotation. Without an annotation it is a dict whose keys
+        can also be read as attributes. Steering replaces the object between two steps, so read steerable values from
+        `run.config` in every step.
+        """
         loop = self._loop
         if loop.phase is Phase.LOOP:
             loop.checks.reads_config = True
@@ -73,12 +88,21 @@ class Run(Generic[ConfigT]):
             raise AttributeError(f'A run has no "{name}".{hint}')
 
     def steps(self, n: int, /, *, snapshot: Sequence[str] = (), ignore: Any = (), **state: Any) -> Steps:
-        """Restore `state` and the global generators, then yield the steps still to do, from 1 to `n`.
+        """Loop over the steps from 1 to `n`, saving checkpoints so that the loop resumes exactly.
 
-        Pass everything that one step leaves for the next: anything with `state_dict` and `load_state_dict`, a
-        random generator, a tensor, an array, a dict or list, or a plain Python object. Whatever else the loop carries
-        gets a warning, unless `ignore` has its name, as in `ignore=("cache", "model.last_output")`. Snapshots hold
-        the state named `model`, and those named in `snapshot`.
+        When the loop starts, Perdure restores `state` and the global random generators from the last checkpoint, if
+        there is one. Call this method only once in a run.
+
+        - `n`: the total number of steps.
+        - `state`: every object that changes during training, as keyword arguments. Name the network `model`. Each value
+          is an object with `state_dict` and `load_state_dict`, a random generator, a tensor, an array, a dict, list,
+          deque or set, or a plain Python object. Perdure warns about changing objects that you leave out.
+        - `snapshot`: the names of other state to include in snapshots along with `model`, as in `snapshot=("ema",)`.
+        - `ignore`: a name, or a tuple of names, as in `ignore=("cache", "model.last_output")`. Perdure does not warn
+          about these variables, save these attributes, or compare these metrics after a resume.
+
+        Returns an iterable of the step numbers that are still to do. Raises `BadInput` if some of `state` cannot be
+        saved or does not fit the checkpoint.
         """
         names = [snapshot] if isinstance(snapshot, str) else list(snapshot)
         ignored, state = split_ignore(ignore, state)
@@ -92,9 +116,13 @@ class Run(Generic[ConfigT]):
         return self._loop.completed
 
     def log(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Add numbers and one-element tensors to this step's row.
+        """Log metrics for the current step, as in `run.log(loss=loss)`.
 
-        A function that does not use `run.steps` may number its rows with `step=`.
+        - `mapping`: a dict of metrics, for names that are not Python identifiers, such as `"val/accuracy"`.
+        - `values`: metrics as keyword arguments. Each value is a number or a one-element tensor.
+
+        A function that does not use `run.steps` can number its rows by passing `step=`. Raises `BadInput` for a value
+        that is not a single number, and for a metric named `run`.
         """
         loop, log = self._loop, self._saver.log
         log.calls += 1
@@ -111,7 +139,11 @@ class Run(Generic[ConfigT]):
             raise BadInput(f"log was given step={step} in step {loop.step}. Remove step=: the loop numbers its rows.")
 
     def log_system(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Like `log`, for times, rates and memory. They cannot be exact, so they are kept in rows of their own."""
+        """Log measurements that differ from one attempt to the next, such as times, throughput and memory use.
+
+        It takes the same `mapping` and `values` as `log`. The values are stored in separate system rows, which are not
+        compared after a resume.
+        """
         loop, log = self._loop, self._saver.log
         log.calls += 1
         log.system.add(values if mapping is None else _joined(mapping, values))
@@ -120,10 +152,14 @@ class Run(Generic[ConfigT]):
             log.system.flush()
 
     def log_media(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Add images, text and histograms to this step, by name. `step=` is as for `log`.
+        """Log images, text and histograms for the current step.
 
-        A str is text. A Pillow image, a Matplotlib figure, or an array or tensor of shape HW, CHW, HWC or NCHW is an
-        image. An array or tensor of one dimension, or a list of numbers, is a histogram.
+        - `mapping`: a dict of media, for names that are not Python identifiers, such as `"val/samples"`.
+        - `values`: media as keyword arguments. `step=` works as it does for `log`.
+
+        A `str` becomes text. A Pillow image, a Matplotlib figure, or an array or tensor of shape HW, CHW, HWC, NCHW or
+        NHWC becomes an image. A one-dimensional array or tensor, or a list of numbers, becomes a histogram. Raises
+        `BadInput` for any other value, and for media over the size limits.
         """
         loop, log = self._loop, self._saver.log
         log.calls += 1
@@ -144,14 +180,20 @@ class Run(Generic[ConfigT]):
             )
 
     def best(self) -> Snapshot | None:
-        """The weights at the end of the step that logged the best value of the campaign's goal so far, if any."""
+        """Return the snapshot with the best value of the campaign's goal so far, or `None` if there is none.
+
+        The snapshot has the weights from the end of the step that logged that value.
+        """
         best = self._saver.snapshots.best
         key = best["snapshot"] if best else None
         self._share("best", key)
         return None if key is None else self._saver.snapshots.read(key)
 
     def pin(self, name: str) -> None:
-        """Keep a snapshot of this moment under a name, in place of any that had the name."""
+        """Take a snapshot of the weights now, and keep it under `name`. It replaces any earlier pin of that name.
+
+        Raises `BadInput` if it is called outside the loop.
+        """
         self._require_loop("pin")
         if not isinstance(name, str):
             raise BadInput(f"run.pin takes a name as text, not {name!r:.80}.")
@@ -165,15 +207,17 @@ class Run(Generic[ConfigT]):
             self._loop.followers.tell(what, key=key, **details)
 
     def pinned(self, name: str) -> Snapshot:
+        """Return the snapshot that is pinned as `name`. Raises `KeyError` if there is none."""
         return self._saver.snapshots.read(pinned_key(self._saver.snapshots.pins, name))
 
     def release(self, name: str) -> None:
+        """Remove the pin `name`, so that its snapshot can be deleted. Raises `KeyError` if there is no such pin."""
         pinned_key(self._saver.snapshots.pins, name)
         del self._saver.snapshots.pins[name]
 
     @property
     def pins(self) -> list[str]:
-        """The names that are pinned, oldest first."""
+        """The names of the pinned snapshots, oldest first."""
         return list(self._saver.snapshots.pins)
 
     def _require_loop(self, method: str) -> None:

@@ -25,16 +25,25 @@ BUCKET = 1 << 24
 
 @dataclass(frozen=True)
 class Update:
+    """What one call of an `Updater` measured."""
+
+    #: The mean loss over the batches, and over all ranks.
     loss: float
-    #: Before clipping. None without `clip`; pass `clip=math.inf` to measure it alone.
+    #: The gradient norm before clipping, or `None` without `clip`. Use `clip=math.inf` to measure it without clipping.
     grad_norm: float | None
 
 
 class Updater:
-    """Autocast, loss scaling, accumulation, clipping and a check for divergence.
+    """Does one optimizer step, with autocast, loss scaling, gradient accumulation, clipping and a divergence check.
 
-    Pass it to `run.steps` beside its optimizer: with fp16 it has a loss scale to save. In a run of several processes
-    it averages the loss and the gradients over them. FSDP2 averages those of the parameters that it has sharded.
+    Pass the updater to `run.steps` along with its optimizer, because with `fp16` it has a loss scale to save. In a run
+    with several processes, it averages the loss and the gradients over the ranks. FSDP2 averages the gradients of the
+    parameters that it has sharded.
+
+    - `optimizer`: the optimizer to step.
+    - `precision`: `"fp32"`, or `"bf16"` or `"fp16"` for mixed precision.
+    - `clip`: the maximum gradient norm, or `None` for no clipping.
+    - `max_loss`: a loss above this value ends the run as diverged.
     """
 
     def __init__(
@@ -49,8 +58,11 @@ class Updater:
             raise BadInput(f'There is no precision "{precision}". {suggest(str(precision), _PRECISIONS)}')
         if clip is not None and not clip > 0:
             raise BadInput(f"clip is the largest gradient norm, so it must be above 0, not {clip}. None turns it off.")
+        #: The optimizer that each call steps.
         self.optimizer = optimizer
+        #: The maximum gradient norm, or `None` for no clipping.
         self.clip = clip
+        #: A loss above this value ends the run as diverged.
         self.max_loss = max_loss
         self._dtype = _PRECISIONS[precision]
         meshes = {each.device_mesh for each in self._parameters() if shards.is_dtensor(each)}  # type: ignore[attr-defined]
@@ -69,10 +81,15 @@ class Updater:
     def __call__(
         self, loss_of: Callable[[BatchT], torch.Tensor], *batches: BatchT, weights: Sequence[float] | None = None
     ) -> Update:
-        """Step once on the mean of `loss_of(batch)`. For batches of unequal size, give their sizes as `weights`.
+        """Do one optimizer step on the mean loss of the batches, and then clear the gradients.
 
-        Raises `Diverged`, with the parameters untouched, if the loss is not finite or above `max_loss`, or if the
-        measured gradient norm is not finite. With fp16 such a gradient only skips the step and lowers the scale.
+        - `loss_of`: a function that takes a batch and returns its loss.
+        - `batches`: one or more batches. Their gradients are accumulated.
+        - `weights`: a weight for each batch. For batches of unequal size, pass their sizes.
+
+        Returns an `Update`, which has `loss` and `grad_norm`. Raises `Diverged`, before any parameter changes, if the
+        loss is not finite or is above `max_loss`, or if `clip` is set and the gradient norm is not finite. With `fp16`,
+        a gradient that is not finite only skips the step and lowers the loss scale.
         """
         weights = [1.0] * len(batches) if weights is None else weights
         if not batches or len(weights) != len(batches):
@@ -143,9 +160,11 @@ class Updater:
             raise Diverged(f"the gradient's norm is {update.grad_norm}")
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the `fp16` loss scaler. It is empty for the other precisions."""
         return self._scaler.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the loss scaler from `state`."""
         self._scaler.load_state_dict(state)
 
 

@@ -1,4 +1,4 @@
-"""A Lightning script that resumes exactly. Run `python train.py`, stop it at any moment, and run it again."""
+"""A Lightning script that resumes exactly. Run `python train.py`, stop it at any time, and run it again."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""A training function to make your own: replace the data, the model and the loss."""
+"""A template for your own training function: replace the data, the model and the loss."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         model.train()
         return float(hits.float().mean())
 
-    # Name everything that one step leaves for the next. `perdure verify own.toml` finds what you forgot.
+    # Pass every object that changes during training. `perdure verify own.toml` finds any that you missed.
     for step in run.steps(run.config.steps, model=model, optimizer=optimizer, batches=batches):
         optimizer.param_groups[0]["lr"] = run.config.lr * perdure.schedules.cosine(step, run.config.steps)
         x, y = next(batches)

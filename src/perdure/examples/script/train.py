@@ -1,4 +1,4 @@
-"""An ordinary training script, with one changed line. Stop it at any moment, and run the same command to go on."""
+"""An ordinary training script, with one changed line. Stop it at any time, and run the same command to resume."""
 
 import argparse
 import copy
@@ -16,7 +16,7 @@ parser.add_argument("--lr", type=float, default=1e-3)
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
-torch.manual_seed(args.seed)  # The code before the loop runs again at each start, and must make the same split.
+torch.manual_seed(args.seed)  # This code runs again at every resume, and must produce the same split.
 digits = load_digits()
 images, labels = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
 train_set, val_set = random_split(TensorDataset(images, labels), [0.8, 0.2])
@@ -42,7 +42,7 @@ for epoch in perdure.loop(range(1, args.epochs + 1)):  # Was: for epoch in range
     accuracy = float(hits.float().mean())
     if accuracy > best_accuracy:
         best_accuracy, best_weights = accuracy, copy.deepcopy(model.state_dict())
-    perdure.log({"val/accuracy": accuracy}, loss=loss)  # Optional: for `perdure status train.py` and the report.
+    perdure.log({"val/accuracy": accuracy}, loss=loss)  # Optional: shown by `perdure status` and in reports.
     if epoch % 20 == 0:
         print(f"epoch {epoch}: loss {loss.item():.4f}, validation accuracy {accuracy:.4f}")
 

@@ -1,4 +1,4 @@
-"""A Hugging Face Trainer that resumes exactly. Run `python train.py`, stop it at any moment, and run it again.
+"""A Hugging Face Trainer that resumes exactly. Run `python train.py`, stop it at any time, and run it again.
 
 A tiny GPT-2 learns to reverse lists of digits, so there is nothing to download.
 """
@@ -11,7 +11,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 import perdure
 
 LENGTH, SEPARATOR = 6, 10
-#: The label of a token that is not to be predicted.
+# The loss skips tokens that have this label.
 GIVEN = -100
 
 

@@ -30,37 +30,49 @@ ConfigT = TypeVar("ConfigT")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy of the state that snapshots hold, on the CPU."""
+    """A copy of a run's weights at one step, on the CPU. `Run.best` and `Run.pinned` return one."""
 
+    #: The step at which the snapshot was taken.
     step: int
-    #: By the names given to `run.steps`: the state dict of `model`, and of whatever `snapshot=` listed.
+    #: The state dicts of `model` and of the objects listed in `run.steps(snapshot=...)`, by name.
     state: dict[str, Any]
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
-        """The model's flat state dict."""
+        """The flat state dict of the state named `model`, ready for `load_state_dict`."""
         return weights_of(self, MODEL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WindowSnapshot(Snapshot, Generic[ConfigT]):
-    """One snapshot of a run's final window, and how to evaluate it."""
+    """The object that Perdure passes to your evaluator: one snapshot of a run's final window, and how to score it.
 
-    #: As it was at this step, after any steering.
+    Other state that the run listed in `run.steps(snapshot=...)` is also available as attributes, as in `snapshot.ema`.
+    """
+
+    #: The run's config at this step, including any steered values.
     config: ConfigT = field(repr=False)
+    #: The number of the run's fold, from 0. `None` in a campaign without folds.
     fold: int | None
+    #: How many folds there are. `None` in a campaign without folds.
     folds: int | None
-    #: None for another trainer's checkpoint.
+    #: The seed that the run was trained with. `None` for a checkpoint that another trainer wrote.
     run_seed: int | None
-    #: The evaluation's own, which are the same for every snapshot of every run.
+    #: How many episodes, or repeated measurements, to evaluate. It is the same for every snapshot of every run.
     episodes: int
+    #: The seed of the evaluation. It is the same for every snapshot of every run.
     seed: int
+    #: The device to evaluate on.
     device: torch.device
+    #: The snapshot's file.
     path: Path
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
-        """The model's flat state dict."""
+        """The flat state dict of the state named `model`, ready for `load_state_dict`.
+
+        Raises `BadInput` for a checkpoint that another trainer wrote. Load such a file yourself, from `path`.
+        """
         if self.run_seed is None:
             raise BadInput("Perdure does not open another trainer's checkpoint. Load it yourself, from snapshot.path.")
         return super().weights

@@ -26,12 +26,17 @@ _LATE_EPOCH = (
 
 
 class Stream:
-    """An endless iterator over a loader, which resumes in mid-epoch.
+    """An endless iterator over your existing loader that resumes in the middle of an epoch.
 
-    `source` is a DataLoader, an iterable data set, or anything else that can be looped over again and again. The
-    batches are those that such loops would give, and the random generators are left as those loops would leave them.
+    Take each batch with `next(stream)`. You get the same batches, and the random generators end up in the same state,
+    as if you looped over `source` again and again. Pass the stream to `run.steps`, and not its loader or sampler.
 
-    `set_epoch`, such as a sampler's method of that name, is called with each epoch's number, from 0, before it begins.
+    - `source`: a `DataLoader` with any sampler and any number of loader workers, an `IterableDataset`, a streaming
+      dataset from the `datasets` library, a `StatefulDataLoader`, or anything else that can be looped over repeatedly.
+    - `set_epoch`: a function to call just before each epoch with the epoch's number, from 0, as in
+      `set_epoch=sampler.set_epoch`. Without it the stream calls no `set_epoch` method, just like a plain loop.
+
+    Raises `BadInput` if `source` cannot be looped over, or is a `DataLoader` with `in_order=False` and several workers.
     """
 
     def __init__(self, source: Iterable[Any], *, set_epoch: Callable[[int], object] | None = None) -> None:
@@ -50,21 +55,29 @@ class Stream:
 
     @property
     def epoch(self) -> int:
-        """How many epochs are complete. If the source has no length, that shows only once it has no further batch."""
+        """How many epochs have been completed.
+
+        With iterable data, an epoch counts only after the stream has asked for another batch and found none.
+        """
         last = self._epochs[-1] if self._epochs else None
         return self._finished + (last is not None and not last.has_ended and last.taken == last.length)
 
     def rest_of_epoch(self) -> Iterator[Any]:
-        """The batches up to the end of the epoch, for a loop whose step is an epoch."""
+        """Yield the remaining batches of the current epoch. Use it in a loop whose step is a whole epoch.
+
+        After a `break`, the next call continues in the same epoch.
+        """
         epoch = self.epoch
         while self._finished <= epoch:
             if (batch := self._fetch()) is not END:
                 yield batch
 
     def __iter__(self) -> Self:
+        """Return the stream itself. It is endless, so `for batch in stream` never ends."""
         return self
 
     def __next__(self) -> Any:
+        """Return the next batch, starting a new epoch when needed. Raises `BadInput` if an epoch has no batches."""
         while (batch := self._fetch()) is END:
             if self._source.is_told_epochs_late:
                 self._say(_LATE_EPOCH)
@@ -134,6 +147,7 @@ class Stream:
             warnings.warn(f'"{path.replace("/", ".")}" in the source of this Stream {problem}.', stacklevel=4)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the stream's position and the changes in its source. Perdure calls this when it saves a checkpoint."""
         now = self._snapshot()
         return {
             "finished": self._finished,
@@ -146,7 +160,10 @@ class Stream:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Nothing is read before the next batch is asked for, when the rest of the loop's state is back too."""
+        """Restore the position in `state`.
+
+        The source is not read until the next batch is requested, when the rest of the loop's state has been restored.
+        """
         epochs = [Epoch(**copy.deepcopy(each)) for each in state["epochs"]]
         self._reader.clear()
         self._source.stop_workers()
