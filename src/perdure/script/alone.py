@@ -1,4 +1,4 @@
-"""What a script that is started by itself does about its stored run: go on, train anew, or leave it as it is."""
+"""What a script started without a campaign does with its stored run: resume, train from scratch, or skip it."""
 
 import os
 import shlex
@@ -73,7 +73,7 @@ class AloneRun:
             self.mirror.begin()
 
     def _check_variables(self) -> None:
-        """Many say only how a start is to behave, so they never hold an unfinished run up."""
+        """Check the environment variables. Many do not affect training, so a change never blocks an unfinished run."""
         recorded = list(stored(self.record).history().sources()) if self.folder.attempts() else []
         if not (names := changed_variables(recorded[-1]) if recorded else []):
             return
@@ -115,7 +115,7 @@ class AloneRun:
             raise BadInput(f"This run is being trained by {who}. Wait for it, or use perdure pause {self._named}.")
 
     def accepts(self, change: str, fix: str = "") -> bool:
-        """Whether to go on in spite of a change. It never guesses about one that has work to lose."""
+        """Whether to continue in spite of a change. If there is progress to lose, the user must decide."""
         choice, record = self._choice, self.record
         if choice is None and not is_finished(record) and record.checkpoints:
             found = f"This run has reached step {stored(record).history().resume_step()}, but {change}"
@@ -133,7 +133,7 @@ class AloneRun:
         return choice == "accept"
 
     def change_in_set_up(self, state: FoundState, saved: Checkpoint) -> str | None:
-        """Why it must start anew, now that its loop shows what set-up has made. None if it goes on from `saved`."""
+        """The change in the setup's data that requires training from scratch, or None if it can resume from `saved`."""
         names, fix = state.differences(saved.state), "If the value is random, seed it. "
         if ITEMS in names:
             fix = (
@@ -165,7 +165,7 @@ class AloneRun:
             self._read()
 
     def final(self) -> Checkpoint | None:
-        """None unless it has finished."""
+        """The final checkpoint, or None if the run has not finished."""
         if not is_finished(self.record):
             return None
         if self.record.state == State.DIVERGED:
@@ -182,7 +182,7 @@ class AloneRun:
             ) from None
 
     def doubts(self) -> str:
-        """For its last line, since the warning may have come in an earlier attempt."""
+        """A remark for the last line if the run may not be exact, since the warning may be from an earlier attempt."""
         self._read()
         if self.record.resumes and self.record.exactness in (Exactness.AT_RISK, Exactness.DIFFERS):
             return f", but a resume may not have been exact: see perdure status {shlex.quote(shown(self.script.path))}"

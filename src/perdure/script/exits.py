@@ -18,7 +18,7 @@ class ExitWatch:
         self._exit, sys.exit = sys.exit, self._note_exit  # Python does not tell `atexit` the status.
 
     def _show(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        """Perdure's own have no use for a traceback. They are told in a line as the process ends."""
+        """Hide the traceback of Perdure's own errors, which are reported in one line when the process exits."""
         if not isinstance(error, Interrupted | BadInput | Failure):
             self._hook(kind, error, trace)
 

@@ -25,7 +25,7 @@ class FinishedRun(Run[Any]):
         self._describe(spec.identity, device(), folder.output)
         self._name = printable(spec.name)
         self._warnings = warnings
-        #: What has been logged before the loop, in case that finds other data and trains anew.
+        #: What has been logged before the loop, in case the data has changed and the run must train from scratch.
         self.first_row: dict[str, Any] = {}
         self.first_media: dict[str, Entry] = {}
         self._final: Checkpoint | None = final

@@ -55,7 +55,7 @@ class ScriptProcess:
         self._final: Checkpoint | None = None
         self._at_work: tuple[Attempt, ScriptWork, ShutdownSignals] | None = None
         self._run: Run[Any] | None = None
-        #: What has kept the run from going on, which the script may have caught.
+        #: The error that stopped the run, which the script may have caught.
         self._error: BaseException | None = None
         atexit.register(self._at_exit)
 
@@ -109,7 +109,7 @@ class ScriptProcess:
         return run
 
     def run_for(self, state: FoundState) -> Run[Any]:
-        """Once set-up's data is known, which may show that the stored run is not this one after all."""
+        """Once setup's data is known, which may show that the stored run is not this one after all."""
         run, alone = self.run, self._alone
         saved = self._final or (self._at_work[1].resume if self._at_work else None)
         if alone is None or saved is None:

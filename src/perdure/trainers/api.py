@@ -1,4 +1,4 @@
-"""What a script calls in place of its trainer's own method."""
+"""What a script calls instead of its trainer's own method."""
 
 import importlib
 import re

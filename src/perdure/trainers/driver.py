@@ -59,7 +59,7 @@ class Driver(abc.ABC):
         #: Whether the trainer has returned, in this process or an earlier one, and what it returned.
         self.has_returned = False
         self.result: Any = None
-        #: The batch at the boundary. After a resume, it is the one that the trainer goes on with.
+        #: The batch at the boundary. After a resume, the trainer continues with it.
         self.batch: Any = None
         self._ignore = ignore
         self._script = script
@@ -80,7 +80,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def make_iterator(self, *, is_first: bool) -> None:
-        """Of the training loader, for a replay. `is_first` if it replaces the one that set-up made."""
+        """Create the training loader's iterator for a replay. `is_first` if it replaces the one from the setup."""
 
     @abc.abstractmethod
     def fetch_again(self, is_last: bool) -> Any:
@@ -90,7 +90,7 @@ class Driver(abc.ABC):
         """While the trainer trains. `replacement` is given the original, and then the call's arguments."""
         original, own = getattr(target, name), vars(target).get(name, _ABSENT)
 
-        def patched(*arguments: Any, **keywords: Any) -> Any:  # A lambda's code would count as part of the set-up.
+        def patched(*arguments: Any, **keywords: Any) -> Any:  # A lambda's code would count as part of the setup.
             return replacement(original, *arguments, **keywords)
 
         vars(target)[name] = patched
@@ -125,7 +125,7 @@ class Driver(abc.ABC):
         return vars(self._run).get("_loop")
 
     def begin(self, parts: Parts, total: float) -> None:
-        """Before the first fetch. After a resume, `batch` is what the trainer is to go on with."""
+        """Before the first fetch. After a resume, `batch` is the trainer's next batch."""
         run, self._set_up_places = current_run(), draws.places()
         self.state = state = TrainerState(parts, self._ignore, self, cuda=run.device.type == "cuda")
         self._run = run = self._script.run_for(state) if self._script else run
@@ -225,7 +225,7 @@ class Driver(abc.ABC):
         self.state.put_data(epoch.data)
 
         def make_iterator() -> None:
-            # The one that set-up has made will do for the first epoch, unless the script seeds no generator.
+            # The one that setup has made will do for the first epoch, unless the script seeds no generator.
             if not (epoch.is_from_set_up and made.began_like(epoch, self._set_up_places)):
                 self.make_iterator(is_first=epoch.is_from_set_up)
 

@@ -36,7 +36,7 @@ class Parts:
     trainer: Any
     #: The model, optimizers, schedulers and scaler, by the names that they have in a checkpoint.
     trained: Mapping[str, Any]
-    #: Loaders and data sets, by the names that messages use.
+    #: Loaders and datasets, by the names that messages use.
     data: Mapping[str, Any]
     left_alone: LeftAlone
     #: Whether the trainer seeds torch itself. A seed then does not show that the first weights were made from it.

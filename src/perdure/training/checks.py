@@ -39,7 +39,7 @@ class LoopChecks:
         self.listed = False
 
     def check_state(self, objects: Mapping[str, Any], *, has_snapshots: bool) -> None:
-        """Of what was given to `run.steps`, once it has been captured."""
+        """Check the state that was passed to `run.steps`, once it has been captured."""
         self._set_up = self._settings()
         write_settings(self._saver.attempt, self._set_up)
         has_module = any(isinstance(value, torch.nn.Module) for value in objects.values())

@@ -9,7 +9,7 @@ from perdure.formatting import counted
 
 
 def too_few_cores() -> str | None:
-    """Of any `DataLoader` that is at work, by the name that torch gives its workers' processes."""
+    """A warning if there are too many loader workers, which are found by the name that torch gives their processes."""
     cores = os.environ.get("SLURM_CPUS_ON_NODE", "")
     if not cores.isdecimal() or not processes.LINUX:
         return None

@@ -170,7 +170,7 @@ class Batches:
     def state_dict(self) -> dict[str, int]:
         """Return the position in the data. Perdure calls this when it saves a checkpoint."""
         state = {"offset": self._offset, "samples": self._order.count}
-        # A size that the loop has set is state. The one that set-up gives is not.
+        # A size that the loop has set is state. The one that setup gives is not.
         return state if self.size == self._first_size else state | {"size": self.size}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -192,7 +192,7 @@ def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:
 
 
 def _columns(data: Any) -> Any:
-    """The data if it is tensors, and None if it is a data set. A list is a data set: each item is a sample."""
+    """The data if it is tensors, and None if it is a dataset. A list is a dataset: each item is a sample."""
     if type(data) is TensorDataset:
         data = data.tensors
     if type(data) is list and 1 < len(data) <= 4 and all(isinstance(part, torch.Tensor | np.ndarray) for part in data):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 Message = dict[str, Any]
 
-#: How often a thread that waits for a message asks whether to go on waiting.
+#: How often a thread that waits for a message asks whether to keep waiting.
 _PATIENCE_SECONDS = 0.5
 
 

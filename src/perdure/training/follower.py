@@ -94,7 +94,7 @@ class FollowerRun(Run[Any]):
             self._link.send("restored", topic="restored", lost=lost, other=other)
             del saved
         if is_new:
-            # Set-up drew what rank 0 drew, so the weights begin the same. Dropout and noise must not.
+            # Setup drew what rank 0 drew, so the weights begin the same. Dropout and noise must not.
             key = (self.rank, self._step) if self._step else (self.rank,)
             seed_globals(int(np.random.SeedSequence(self.seed, spawn_key=key).generate_state(1)[0]))
         self.is_in_loop = True

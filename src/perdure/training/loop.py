@@ -81,7 +81,7 @@ class Steps:
         self._taken_at: tuple[int, int] | None = None
 
     def __len__(self) -> int:
-        # Only `list` and its like ask for the iterator and then the length within one instruction.
+        # Only `list` and similar calls ask for the iterator and then the length within one instruction.
         if self._taken_at == _callers_place():
             self._on_list()
         return self._count
@@ -124,7 +124,7 @@ class Loop:
         self.exactness = exactness
         self.followers = saver.followers
         self.followers.shared = lambda: {"values": steering.values, "pins": dict(saver.snapshots.pins)}
-        #: Whether the others have still to say what their restore did not bring back, or set-up made otherwise.
+        #: Whether the other ranks have yet to report what they failed to restore, or what their setup changed.
         self._awaits_losses = resume is not None
         self.phase = Phase.SETUP
         #: The step under way, and the last one completed.
@@ -134,7 +134,7 @@ class Loop:
         self.gate: Gate | None = None
         #: What this step has logged, if it is one of the gate's.
         self._gated_row: Mapping[str, Any] | None = None
-        #: The checkpoint to go on from, until the loop has begun.
+        #: The checkpoint to resume from, until the loop has begun.
         self.resume = resume
         self._shutdown = shutdown
         self._poll_at = 0.0
@@ -201,7 +201,7 @@ class Loop:
             self.gate.check(total)
 
     def _check_set_up(self, state: FoundState) -> None:
-        """A fork's set-up has another config, and so has that of each ancestor that it replays."""
+        """Check that the setup produced the same data. Skipped where a fork begins, since its config is different."""
         if self.resume is None or self.step in self.steering.eras_ends:
             return
         if names := state.differences(self.resume.state):

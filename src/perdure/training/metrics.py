@@ -120,7 +120,7 @@ class Log:
         self._loose = Rows(RowWriter(attempt / layout.LOOSE_METRICS))
         self.numbering = Numbering(lambda: reported_rows(before))
         self.media = MediaLog(before, attempt, self._errands)
-        #: Counts calls to `run.log` and its like, which are signs of life within a long step.
+        #: Counts calls to `run.log` and the other log methods, which are signs of life within a long step.
         self.calls = 0
         #: Like `last_rows`, of the rows outside a loop that have been written. The heartbeat's thread reads it.
         self.last_loose_row: dict[str, int] = {}

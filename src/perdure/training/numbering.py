@@ -1,6 +1,6 @@
 """The numbers of the rows that a function logs outside a loop and without `step=`.
 
-Such a function may resume from files of its own. What it logs first then shows where it has gone on from.
+Such a function may resume from its own files. Its first logged values then show which row it resumed from.
 """
 
 from collections import defaultdict

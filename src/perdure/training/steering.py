@@ -77,7 +77,7 @@ class Steering:
         if (era := next((era for era in identity.lineage or [] if era["until"] > resumed), None)) is not None:
             self.replay_until, self.values, changes = era["until"], era["config"], era["changes"]
         self._coming = deque((step, values) for step, values in changes)
-        #: What the function sees. Set-up code sees the first config, whatever has been steered since.
+        #: What the function sees. Setup code sees the first config, whatever has been steered since.
         self.config: Any = self._build()
         #: No boundary before this step has anything to do here.
         self.due: float = 0
@@ -103,7 +103,7 @@ class Steering:
         return self._last_step
 
     def poll(self, completed: int) -> None:
-        """Journal the commands that are new. While the file system stalls, none is seen, and training goes on."""
+        """Journal the commands that are new. While the file system stalls, none is seen, and training continues."""
         if self._commands is None:
             # A command that was sent while the run was not running has been promised its step.
             self._commands = self._inbox.commands()
@@ -140,7 +140,7 @@ class Steering:
             check_changes(command.values, self._kind.steerable())
             earlier = [values for _, values in steered_values(self._journal)]
             resolved = self._kind.resolve(steered(self._own, [*earlier, command.values]))
-        except Exception as error:  # The user's own validators may raise anything, and the run must go on.
+        except Exception as error:  # The user's own validators may raise anything, and the run must continue.
             self._record(dataclasses.replace(command, refused=str(error)))
             self.warnings.append(f"a change to {listing(command.values)} was refused: {error}")
             return

@@ -112,7 +112,7 @@ class CommandWork:
         return Outcome(state=State.DONE, step=step, last=last, results=results, warnings=skipped + recorder.warnings)
 
     def _run_program(self, arguments: list[str], variables: dict[str, str], attempt: AttemptFolder) -> Outcome | None:
-        """The finished outcome of its loop, if it has one. What that says comes before the program's exit status."""
+        """Run it, and return its loop's finished outcome, if any. That outcome takes priority over the exit status."""
         job = json.dumps(
             dataclasses.replace(self._job, inputs={}, require=[], typed=[], campaign_file=None, campaign_text=""),
             default=vars,

@@ -22,7 +22,7 @@ class ResolveJob(Record):
     preload: list[str]
     pythonpath: list[str] = field(default_factory=list)
     values: list[Values]
-    #: Whether it goes on after one that is refused.
+    #: Whether to keep validating after a config is refused.
     tolerant: bool = False
     dry_run: bool = False
 
@@ -67,7 +67,7 @@ class TrainJob(AttemptJob):
     takeover: float = 30.0
     #: Whether one process will do, if the group cannot form.
     fallback: bool = False
-    #: Whether it may go on from a checkpoint of another number of processes.
+    #: Whether it may resume from a checkpoint of another number of processes.
     reshard: bool = False
     #: Its window's snapshots are saved.
     evaluation: Evaluation | None = None

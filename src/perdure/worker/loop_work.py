@@ -59,7 +59,7 @@ class LoopWork(abc.ABC):
         self._replay = replays.read_replay(run)
         self._resume: Checkpoint | None = None
         self._earlier: Earlier | None = None
-        #: What speaks against exactness before the user's code has been called.
+        #: Risks to exactness that were found before the user's code was called.
         self._found: list[Finding] = []
         self._loop: Loop | None = None
         self._recorded: Sources | None = None
@@ -245,7 +245,7 @@ def _changes_of_machine(
 
 
 def open_resume(history: History, job: TrainJob, spec: Spec) -> tuple[Checkpoint | None, list[str]]:
-    """The checkpoint to go on from, if there is one, and warnings. Raises `Damaged`."""
+    """The checkpoint to resume from, if there is one, and warnings. Raises `Damaged`."""
     resume, warnings = open_newest(history, skip=_step_to_redo(history, job))
     if resume is not None and resume.step > spec.identity.forked_at:
         read_journal(history, at_least=resume.about.get("journal", 0))

@@ -53,6 +53,6 @@ def destroy_group(device: torch.device, *, may_exit: bool) -> None:
 
 
 def is_echo(error: BaseException) -> bool:
-    """Whether it only says that another rank has gone. Gloo's errors have no class of their own."""
+    """Whether the error only reports that another rank has exited. Gloo's errors have no class of their own."""
     lost = isinstance(error, RuntimeError) and re.search(r"gloo|NCCL|Connection (closed|reset)", str(error))
     return isinstance(error, RankLost) or bool(lost)

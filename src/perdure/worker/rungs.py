@@ -1,4 +1,4 @@
-"""A trial's side of a search: at each rung it goes on if it is sure to, and otherwise saves and ends its attempt."""
+"""A trial's side of a search: at each rung it continues if it is sure to pass, and otherwise saves and exits."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

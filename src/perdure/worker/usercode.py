@@ -59,7 +59,7 @@ class UserCode(importlib.abc.MetaPathFinder):
     @classmethod
     @contextlib.contextmanager
     def of(cls, root: Path, function: str, pythonpath: Sequence[str] = ()) -> Iterator["UserCode"]:
-        """In the campaign's folder. A fork server's worker goes on with the server's, which saw the preloads."""
+        """Enter the campaign's folder. A fork server's worker reuses the server's instance, which saw the preloads."""
         if cls.active is not None:
             yield cls.active
             return
@@ -144,7 +144,7 @@ class UserCode(importlib.abc.MetaPathFinder):
         self.contents[os.path.relpath(path, self._root)] = source[: MAX_FILE_BYTES + 1]
 
     def sources(self) -> Sources:
-        """What has been imported so far. A built-in recipe has a behaviour version in place of its source."""
+        """What has been imported so far. A built-in recipe has a behaviour version instead of its source."""
         recipes = {name: module for name, module in sys.modules.copy().items() if name.startswith(_RECIPES)}
         used = {name: vars(module).get("BEHAVIOUR") for name, module in recipes.items()}
         return self._sources | {name: Source(path=None, fingerprint=f"v{n}") for name, n in used.items() if n}

@@ -26,7 +26,7 @@ class Reporter(Protocol):
         """What its exactness depends on, besides the user's code."""
 
     def open(self, history: History) -> tuple[int, list[str]]:
-        """Before the claim: the step that it will go on from, and any warnings. Raises `Damaged`."""
+        """Before the claim: the step that it will resume from, and any warnings. Raises `Damaged`."""
 
     def report(self) -> Heartbeat: ...
 

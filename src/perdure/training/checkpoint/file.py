@@ -31,12 +31,12 @@ _THIS_FILE, _RANK_0 = "this file", "rank 0"
 
 
 def identity_of(state: Packed) -> str:
-    """Rank 0's file has this of each other rank, so that a file from another checkpoint cannot pass for one's own."""
+    """A hash of one rank's state. Rank 0's file lists these, so a file from another checkpoint is detected."""
     return xxhash.xxh3_128_hexdigest(canonical([state.tree, all_hashes(state)]).encode())
 
 
 class Draft:
-    """One rank's file, once it is settled which tensors it holds. Equal states and set-ups give equal bytes."""
+    """One rank's file, once it is settled which tensors it holds. Equal states and setups give equal bytes."""
 
     def __init__(self, state: Packed, frozen: Frozen | None = None, of_rank_0: Mapping[str, str] | None = None) -> None:
         """`of_rank_0` is the `held` of rank 0's draft."""
@@ -111,7 +111,7 @@ class Saved:
     about: dict[str, Any]
     #: How many ranks saved it.
     ranks: int
-    #: The names of the tensors that were as set-up had made them. None in format 1.
+    #: The names of the tensors that were as setup had made them. None in format 1.
     unchanged: list[str] | None = None
     #: The hashes of those that are in files of frozen tensors.
     frozen: list[str] = field(default_factory=list)
@@ -132,7 +132,7 @@ def read_saved(path: Path, rank: int = 0, *, may_lack_frozen: bool = False) -> S
 
 
 def read_followers(path: Path, *, may_lack_frozen: bool = False) -> Iterator[Saved]:
-    """Of a file that has been verified, from rank 1 on. In format 1 that file holds them itself."""
+    """Read the parts of ranks 1 and up, given rank 0's verified file. In format 1 that file contains them all."""
     first = _open(path)
     for rank in range(1, 1 + len(first.content.get("ranks", ()))):
         with without_collections():

@@ -1,4 +1,4 @@
-"""Tensors that are still as set-up made them, such as a base model's. Checkpoints and snapshots only name them."""
+"""Tensors that are still as setup made them, such as a base model's. Checkpoints and snapshots only name them."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ class Frozen:
         self._durable: set[str] = set()
 
     def add(self, hashes: Iterable[str]) -> None:
-        """Those that were frozen in the checkpoint from which the run goes on, which an unseeded set-up lacks."""
+        """Add the hashes that were frozen in the checkpoint being resumed. An unseeded setup does not recreate them."""
         self._hashes.update(hashes)
 
     def unchanged(self, state: Packed) -> list[str]:
@@ -52,7 +52,7 @@ class Frozen:
         return found
 
     def files_for(self, state: Packed) -> dict[str, dict[str, str]]:
-        """By file: the names of the tensors that it stands for, each with its hash, under which the file has it."""
+        """For each frozen file, the names of its tensors, each with its hash, which is its key in the file."""
         groups: dict[object, dict[str, str]] = defaultdict(dict)
         group_of: dict[str, object] = {}
         sizes: dict[object, int] = defaultdict(int)
@@ -85,7 +85,7 @@ class Frozen:
             if read_frozen(path).keys() == tensors.keys():
                 frozen.link(path, shared)
                 return
-        # In place, which mends it for all the runs that share it.
+        # In place, which repairs it for all the runs that share it.
         with open(path, "r+b") as file:
             file.writelines(chunks_of(tensors, {}))
             file.truncate()

@@ -1,6 +1,6 @@
 """Saving with several ranks. Each writes its own file in the background, and rank 0 commits last.
 
-1. At a boundary rank 0 orders the others to "take" a copy, which they hold while training goes on.
+1. At a boundary rank 0 orders the others to "take" a copy, which they hold while training continues.
 2. When its own writer comes to that checkpoint or snapshot, it tells them to "write".
 3. Each answers with its state's identity, and again once its file is durable.
 4. Rank 0's file, which lists those identities, then gets its name.

@@ -1,4 +1,4 @@
-"""A checkpoint's state for another number of ranks: DTensors are cut anew, and the rest stays each rank's own."""
+"""Adapting a checkpoint to another number of ranks: DTensors are split again, and other state stays with its rank."""
 
 import copy
 import re
@@ -14,12 +14,12 @@ from perdure.training.state.codec import SHARDED, Decoder, Packed
 from perdure.training.state.digest import part_hash, parts
 from perdure.training.state.restore import Misfit
 
-#: The names of tensors that are laid out as their parameters are, and which set-up does not make.
+#: The names of tensors that are laid out as their parameters are, and which setup does not make.
 _FOLLOWS_A_PARAMETER = re.compile(r"/state/\d+/|/\(gradients?\)")
 
 
 def resharded(first: Saved, own: Saved, set_up: Packed) -> Packed:
-    """`own` is this rank's part, or rank 0's if it had none. What set-up has made shows the new layouts."""
+    """`own` is this rank's part, or rank 0's if it had none. What setup has made shows the new layouts."""
     if SHARDED not in own.state.tree and SHARDED not in set_up.tree:
         return own.state
     state, all_ranks = Packed(copy.deepcopy(own.state.tree), dict(own.state.tensors)), Shards(first)
@@ -67,7 +67,7 @@ def _replace(node: Node, state: Packed, name: str, tensor: torch.Tensor, layout:
 
 
 def describe_change(first: Saved, ranks: int, step: int) -> str:
-    """With the state that cannot be carried over, since each rank had its own."""
+    """The warning for a resharded run. It lists any state that differed between ranks and so cannot be carried over."""
     text = (
         f"the run was resharded at step {step}, from {first.ranks} to {ranks} processes. The state is the same, but "
         "later steps will not match, bit for bit, a run that kept its number of processes"

@@ -1,4 +1,4 @@
-"""Finding the checkpoint to go on from, and each rank's state in it."""
+"""Finding the checkpoint to resume from, and each rank's state in it."""
 
 from dataclasses import dataclass
 
@@ -60,7 +60,7 @@ def _lacks(first: Saved) -> list[str]:
 
 
 def state_to_restore(saved: Saved, set_up: Packed, ranks: int) -> Packed:
-    """For a rank whose set-up has made `set_up`, and which is one of `ranks`."""
+    """For a rank whose setup has made `set_up`, and which is one of `ranks`."""
     if saved.ranks != ranks:
         return resharded(read_saved(saved.path), saved, set_up)
     state = saved.state

@@ -162,7 +162,7 @@ def unpack(decoder: WholeDecoder, step: int, only: str | None = None) -> Snapsho
 def take_snapshot(
     objects: Mapping[str, Any], followers: Followers, path: Path, *, described: bool = False, pin: bool = False
 ) -> Taken:
-    """Rank 0's weights stand for all, unless they are sharded."""
+    """Copy the weights. Only rank 0's are copied, unless they are sharded."""
     if followers.links and any(map(is_fsdp1, objects.values())):
         raise BadInput(
             "Perdure cannot take snapshots (the best weights, pins and the final window) of a "

@@ -90,7 +90,7 @@ class WholeDecoder(Decoder):
         super().__init__(first.state, to_cpu=True)
         self.tree = first.state.tree
         self._shards = Shards(first)
-        #: By id: the tensors that it has made which were as set-up had made them.
+        #: By id: the tensors that it has made which were as setup had made them.
         self.unchanged: dict[int, torch.Tensor] = {}
 
     def part(self, node: Node) -> torch.Tensor:

@@ -105,7 +105,7 @@ class CheckpointWriter:
             guarded()
 
     def go_on_alone(self) -> None:
-        """From now on, what a lost rank had a part in is left out, and the rest is still written."""
+        """From now on, skip writes that need a lost rank, and still do the others."""
         self._tolerated = (RankLost,)
         with contextlib.suppress(RankLost):
             self.wait()
@@ -165,7 +165,7 @@ class CheckpointWriter:
 
     @property
     def is_busy(self) -> bool:
-        """With a checkpoint."""
+        """Whether a checkpoint is still being written."""
         return self._checkpoint is not None and not self._checkpoint.done()
 
     def check(self) -> None:

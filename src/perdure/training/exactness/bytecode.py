@@ -1,6 +1,6 @@
 """A function's instructions as a graph, in the same terms on every version of Python.
 
-Bytecode is read in place of source, since a notebook's cell or an `exec` has no file, and a file may have been edited.
+Bytecode is read instead of source, since a notebook's cell or an `exec` has no file, and a file may have been edited.
 """
 
 import dis

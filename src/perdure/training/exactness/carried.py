@@ -1,7 +1,7 @@
 """What a loop carries from one step to the next, or to the code after it, beyond the state that is saved.
 
 Reading the code shows which variables can be carried. Comparing them with how they were when the loop began shows
-which are. A resume from a checkpoint is exact if none has changed by then, since set-up makes them all again.
+which are. A resume from a checkpoint is exact if none has changed by then, since setup makes them all again.
 """
 
 import datetime
@@ -44,7 +44,7 @@ class Carried:
     value: Any
     #: The part that has changed, as in "agent.buffer".
     part: str
-    #: Where set-up assigns it, and where the loop assigns or uses it, as in "train.py:12".
+    #: Where setup assigns it, and where the loop assigns or uses it, as in "train.py:12".
     made_at: str | None = None
     used_at: str | None = None
 
@@ -122,7 +122,7 @@ class CarriedState:
     @property
     def wants_next_step(self) -> bool:
         """Whether a look after the very next step would tell whether a step leaves some variable as it is."""
-        # For one that set-up leaves unassigned, only the last step tells.
+        # For one that setup leaves unassigned, only the last step tells.
         return any(each.first is not UNBOUND and each.latest is not UNBOUND for each in self._watched)
 
     def look(self, *, follows_a_look: bool = False, is_last: bool = False) -> list[Carried]:
@@ -144,7 +144,7 @@ class CarriedState:
             self.scope.forget_values()
 
     def _left_as_it_was(self, each: _Watched, value: Any, follows_a_look: bool, is_last: bool) -> Carried | None:
-        """For a variable of which the code does not show whether each step assigns it."""
+        """Detect a variable that a step did not assign, where the bytecode does not show whether every step does."""
         use = each.variable.use
         if use is None or use.assigned_at is None:
             return None

@@ -48,7 +48,7 @@ _INEXACT = {
 
 @dataclass(frozen=True)
 class Earlier:
-    """The attempt that wrote the checkpoint from which this one goes on."""
+    """The attempt that wrote the checkpoint from which this one continues."""
 
     attempt: AttemptFolder
     #: Whether the code has been edited since.
@@ -156,7 +156,7 @@ class ExactnessChecks:
         self._scope = self._carried.scope
 
     def look(self, step: int) -> None:
-        """At the boundaries after 1, 2, 4, 8 ... steps, before each checkpoint, and at the last two."""
+        """Check for unsaved state. Called after 1, 2, 4, 8 ... steps, before each checkpoint, and in the last two."""
         if step == self._looked:
             return
         began, done = time.monotonic(), step - self._first
@@ -188,7 +188,7 @@ class ExactnessChecks:
                 )
 
     def on_capture(self) -> None:
-        """What saving the state has shown."""
+        """Report the problems that the last capture of the state found."""
         state = self._saver.state
         for problem in state.left_out:
             self.findings.add(messages.of_left_out(problem), messages.dotted(problem.path))
@@ -214,7 +214,7 @@ class ExactnessChecks:
                 self.findings.add(f"{text}. Use sorted({name.rpartition('.')[2]}), a list or a dict", name)
 
     def on_early_end(self, step: int) -> None:
-        """The loop has let go of its steps, or the function has returned while it holds them."""
+        """Called when the loop has dropped its iterator early, or the function has returned without exhausting it."""
         if self._comparison is not None:
             self._comparison.limit = step - 1  # An exception may have cut this step's row short.
         if self._statement is None:
@@ -240,7 +240,7 @@ class ExactnessChecks:
             self.findings.add(self._unclean_exit)
 
     def end(self) -> None:
-        """Let go of what the loop's variables held."""
+        """Drop the references to the loop's variables, and write the findings."""
         self._carried, self._scope, self._statement, self.due = None, None, None, math.inf
         if self._comparison is not None:
             self._comparison.close()

@@ -54,7 +54,7 @@ class Findings:
             self.say(f"warning: {text}")
 
     def keep(self, finding: Finding) -> None:
-        """One that is in the log already."""
+        """Store a finding that has already been written to the log."""
         self._checked = dataclasses.replace(self._checked, findings=[*self._checked.findings, finding])
         self.write()
 

@@ -13,7 +13,7 @@ from types import CodeType
 
 from perdure.training.exactness.bytecode import Instruction, Program
 
-#: Methods that replace all that an object holds, so that what it held before is of no account.
+#: Methods that replace an object's whole content, so that its earlier content does not matter.
 _OVERWRITING = frozenset(
     {"clear", "copy_", "fill_", "load_state_dict", "manual_seed", "normal_", "reset", "seed", "uniform_", "zero_"}
 )
@@ -43,7 +43,7 @@ class Use:
     is_carried: bool
     #: Whether it is read and then assigned, as a counter is, whatever the config.
     is_updated: bool
-    #: For one that set-up leaves unassigned: whether a step can only be reading what an earlier one assigned.
+    #: For one that setup leaves unassigned: whether a step can only be reading what an earlier one assigned.
     needs_earlier_step: bool
 
 
@@ -92,7 +92,7 @@ class Flow:
 
     def _targets(self, each: Instruction, may_skip_inner_loops: bool) -> list[Instruction]:
         is_for = each.operation == "FOR_ITER"
-        if each is self._boundary:  # The step is over, and the way goes on only if it was the last.
+        if each is self._boundary:  # The step is over. Only the path out of the loop is followed from here.
             return each.targets[1:] if is_for else [each.handler] if each.handler else []
         if is_for and not may_skip_inner_loops:
             return each.targets[:1]
@@ -171,7 +171,7 @@ class Flow:
         return carried, updated, needed
 
     def _not_yet(self, edges: Edges, events: Masks) -> Masks:
-        """Before each instruction, the variables to which no such thing need have happened in this step."""
+        """For each instruction, the variables that may have had none of the `events` yet in this step."""
         return _forward(edges, self._start, -1, lambda each, known: known & ~events.get(each, 0))
 
     def _first_with(self, masks: Masks) -> dict[int, Instruction]:

@@ -1,4 +1,4 @@
-"""A fork's values that set-up puts into the state, where restoring the parent's checkpoint then replaces them."""
+"""A fork's values that setup puts into the state, where restoring the parent's checkpoint then replaces them."""
 
 import contextlib
 import itertools
@@ -54,7 +54,7 @@ def read_settings(attempt: AttemptFolder) -> Settings:
 
 class ReplacedSettings:
     def __init__(self, fields: Mapping[str, tuple[Any, Any]], ours: Settings, parents: Settings, restored: Settings):
-        """`fields` has each config value that the fork changes, from and to. The rest are the two set-ups' states."""
+        """`fields` has each config value that the fork changes, from and to. The rest are the two setups' states."""
         self._ours = ours
         self._restored = restored
         replaced = [path for path, value in ours.items() if restored.get(path, value) != value]

@@ -13,7 +13,7 @@ from perdure.training.exactness.findings import Findings
 
 
 class RowComparison:
-    """Against the attempt that wrote the checkpoint, since only that one went past it without a resume."""
+    """Compares rows with those of the attempt that wrote the checkpoint, which alone passed it without a resume."""
 
     def __init__(
         self, earlier: AttemptFolder, step: int, findings: Findings, last_step: Callable[[], float], *, edited: bool

@@ -34,7 +34,7 @@ def _set_entry(table: Any, name: str, value: Any) -> None:
 
 
 def entry(table: Mapping[str, Any], name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-    """The functions that get it and bind it."""
+    """Return a getter and a setter for `table[name]`."""
     return functools.partial(table.get, name, UNBOUND), functools.partial(_set_entry, table, name)
 
 
@@ -61,7 +61,7 @@ class Variable:
     put: Callable[[Any], None]
     #: How a frame of the loop uses it. None if only called functions do.
     use: Use | None = None
-    #: Where set-up assigned it, if that is known.
+    #: Where setup assigned it, if that is known.
     made_at: Instruction | None = None
     #: The called functions that name it, with the name that they use.
     named_by: list[tuple[CodeType, str]] = field(default_factory=list)

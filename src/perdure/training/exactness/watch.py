@@ -120,7 +120,7 @@ class Watch(Graph):
         value = origin.value
         if origin.kind is not Kind.FOREIGN or origin.fingerprint is not None:
             return False
-        # A data set that holds an open file seeks before it reads.
+        # A dataset that holds an open file seeks before it reads.
         is_iterator = isinstance(value, Iterator) and not (origin.parent and isinstance(value, io.IOBase))
         return is_iterator or hasattr(type(value), "step")
 

@@ -15,7 +15,7 @@ from perdure.training.export.plain import Files, plain_files
 def files_to_export(
     source: Path, state: str, about: Mapping[str, str], output: Path, *, trainable: bool, shard_size: int
 ) -> tuple[Files, list[str]]:
-    """And a warning for what they do not hold as it was. `output` is a folder, or a file that is never split."""
+    """Return the files, and warnings about converted or omitted values. `output` is a folder, or one unsplit file."""
     saved, is_file = read_saved(source), output.suffix == ".safetensors"
     weights = weights_of(unpack(decoder := WholeDecoder(saved), step_of(source), only=state), state)
     if trainable:

@@ -28,7 +28,7 @@ def json_file(value: Any) -> list[bytes]:
 def plain_files(
     weights: Mapping[str, Any], about: Mapping[str, str], path: Path, shard_size: float
 ) -> tuple[Files, list[str]]:
-    """And a warning for what they do not hold as it was. Tied weights are written under each name.
+    """Return the files, and warnings about converted or omitted values. Tied weights are written under each name.
 
     Weights of more than `shard_size` bytes are split as Hugging Face's libraries split them, with an index.
     """

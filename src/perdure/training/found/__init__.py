@@ -1,1 +1,1 @@
-"""The state of a loop that names none: finding it, saving what changes, and checking the rest."""
+"""The state of a `perdure.loop`, which the user does not list: finding it, saving what changes, checking the rest."""

@@ -23,7 +23,7 @@ SEARCHED_ITEMS = 2000
 
 
 def loop_frames(module: str) -> tuple[list[FrameType], UserModules]:
-    """That of the `for` statement, after those of any generators between it and the steps; and whose code counts."""
+    """The frames from any wrapping generators out to the `for` statement, and which modules are the user's."""
     frames, users = user_frames(sys._getframe(), module)  # noqa: SLF001
     for count, frame in enumerate(frames, 1):
         if not is_generator(frame):

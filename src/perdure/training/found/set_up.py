@@ -1,4 +1,4 @@
-"""Hashes of what set-up made and a checkpoint does not hold. A resume is exact only if set-up makes the same again."""
+"""Hashes of what setup made and a checkpoint does not hold. A resume is exact only if setup makes the same again."""
 
 import functools
 import os
@@ -83,11 +83,11 @@ class SetUp:
         self._last: tuple[object, Hashes] = None, {}
 
     def differences(self, tree: dict[str, Any], ignore: list[str]) -> list[str]:
-        """The names of what differs from the set-up that a checkpoint's `tree` goes on from."""
+        """The names of the values that differ between this setup and the one behind the checkpoint's `tree`."""
         return differing(self.hashes(tree), tree.get("set-up", {}), ignore)
 
     def beginning(self, models: Mapping[str, Any]) -> Hashes:
-        """Of what a resume replaces, and so cannot spoil, but which shows that a script has other settings now."""
+        """Hashes of initial values. A resume overwrites these, but a difference reveals changed settings."""
         variables = self._origins.by_path[VARIABLES].attributes
         found = {name: value for name, value in variables.items() if name in self._read and type(value) in _SETTINGS}
         hashes = {name: [_hash(value), _hash(self._without_time(value))] for name, value in found.items()}
@@ -106,7 +106,7 @@ class SetUp:
         return self._last[1]
 
     def _unsaved(self, saved: "_Saved") -> Iterator[tuple[str, list[Any]]]:
-        """Each part that is still in use, with its values. What the loop has let go of is of no account."""
+        """Each part that is still in use, with its values. Objects that the loop has dropped do not matter."""
         by_path = self._origins.by_path
         waiting = deque([by_path[VARIABLES]])
         waiting += [by_path[path] for path in sorted(saved.pointed_to) if path in by_path]
@@ -204,7 +204,7 @@ def _times_between(began: float, now: float) -> re.Pattern[str]:
 
 
 class _Saved:
-    """What a checkpoint's tree holds in place of what set-up makes, and which of set-up's objects it points to."""
+    """Which of the setup's values a checkpoint's tree replaces, and which of the setup's objects it refers to."""
 
     def __init__(self, tree: dict[str, Any]) -> None:
         self.filled: set[str] = set()

@@ -98,7 +98,7 @@ class FoundState(TrackedState):
     def _search(
         self, frames: list[FrameType], users: UserModules, held: dict[str, Any], ignore: Collection[str]
     ) -> Search:
-        """For the variables of these frames, and those that the `held` objects lead to."""
+        """Search the variables of these frames, and everything that the `held` objects refer to."""
         self.ignore = list(ignore)
         self.scope = scope = Scope(frames, users)
         for name, value in held.items():
@@ -117,7 +117,7 @@ class FoundState(TrackedState):
         self.set_up = SetUp(self.origins, {name for name, each in self._variables.items() if each.is_read_in_a_step()})
         self._beginning = self.set_up.beginning(self._models)
         self._uncompared = Uncompared(self.origins, self.clocks.reach)
-        #: Whether a resume may go on although set-up has made other data.
+        #: Whether a resume may continue although the setup has produced different data.
         self.accepts_other_data = False
 
     def _read_variables(self) -> None:
@@ -184,7 +184,7 @@ class FoundState(TrackedState):
         return super().restore(packed)
 
     def differences(self, saved: Packed) -> list[str]:
-        """The names of what set-up has made differently than it did for this checkpoint."""
+        """The names of what setup has made differently than it did for this checkpoint."""
         return self.set_up.differences(saved.tree, self.ignore)
 
     def renamed(self, saved: Packed) -> list[str]:
@@ -195,13 +195,13 @@ class FoundState(TrackedState):
         return differing(self._beginning, saved.tree.get("beginning", {}), self.ignore)
 
     def summary(self) -> str:
-        """Of the last capture."""
+        """The "tracking ..." line, which describes the last capture."""
         assert self.captured is not None
         sizes: Counter[str] = Counter()
         for path, node in parts(self.captured):
             tensor = self.captured.tensors.get(node.get("name", "")) if type(node) is dict else None
             if tensor is None and (path.endswith(")") or (type(node) is dict and node.get("pairs") == [])):
-                continue  # All that there is to a module without weights, such as a data set's transform.
+                continue  # All that there is to a module without weights, such as a dataset's transform.
             sizes[path.partition("/")[0].rstrip("'")] += sys.getsizeof(node) if tensor is None else tensor.nbytes
         names = [name for name, _ in sizes.most_common() if name and not name.startswith("(")]
         total = sum(tensor.nbytes for tensor in self.captured.tensors.values())

@@ -16,7 +16,7 @@ from perdure.training.state.origins import Origins
 
 
 def explained(problems: list[Unsaveable], origins: Origins, called: str) -> list[Unsaveable]:
-    """The first for each variable."""
+    """The first problem of each variable, reworded with its fix."""
     found: dict[str, Unsaveable] = {}
     for problem in problems:
         found.setdefault(problem.path.partition("/")[0], _explained(problem, origins, called))

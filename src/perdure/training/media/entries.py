@@ -1,4 +1,4 @@
-"""Which kind of medium a value is. It is encoded at once, so the caller may go on to change it."""
+"""Which kind of medium a value is. It is encoded at once, so the caller may change it afterwards."""
 
 import numbers
 from collections.abc import Mapping

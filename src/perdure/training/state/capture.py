@@ -4,7 +4,7 @@ Its "pairs" hold what was given: each object's state dict, and the dicts and lis
 "hidden" list what has changed since the loop began, in plain objects and behind state dicts. These nodes are added to
 the codec's:
 
-    slot        the content of an object that set-up makes, which is filled in place
+    slot        the content of an object that setup makes, which is filled in place
     attributes  the attributes of such an object that have changed, and those that are gone
     origin      such an object itself
     address     its `id`, as a dict's key
@@ -14,7 +14,7 @@ the codec's:
     used-up     an iterator that has no items left
 
 A DTensor is the "tensor" node of this rank's part, with its layout as "shard".
-"views", if it is there, lists the tensors of set-up that the loop has put in the memory of others.
+"views", if it is there, lists the tensors of setup that the loop has put in the memory of others.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ _MAKE_IT_EARLIER = "Create it before the loop, or keep its state_dict() instead.
 
 class Capture(Encoder):
     def __init__(self, origins: Origins, modules: Collection[str], reuse: Mapping[str, torch.Tensor] | None) -> None:
-        """`modules` are those that set-up imports, and so the only ones that the next attempt's classes can be from."""
+        """`modules` are those that setup imports, and so the only ones that the next attempt's classes can be from."""
         super().__init__(StateCopies(reuse))
         self._origins = origins
         self._modules = modules
@@ -155,7 +155,7 @@ class Capture(Encoder):
             self._copying, self._in_state_dict = outer
 
     def _of_new(self, value: Any, kind: Kind, path: str, depth: int) -> Any:
-        """Of something that the loop made."""
+        """The node of an object that the loop created."""
         if kind is Kind.TENSOR:
             node = self.tensor(value, path)
             if not self._copying and isinstance(value, torch.nn.Parameter):
@@ -274,7 +274,7 @@ class Capture(Encoder):
         return name
 
     def _changes_in(self, group: Group) -> tuple[list[Node], bool]:
-        """And whether they are all of its changes."""
+        """Return the group's changes, and whether all of them could be saved."""
         changes: list[Node] = []
         problems: list[Unsaveable] = []
         try:

@@ -14,7 +14,7 @@ from perdure.training.state.objects import FROZEN, TRAINED
 
 #: Keys that format 1 did not have. Leaving them out keeps its digests, which replays must reach.
 _NOT_IN_DIGEST = ("is", "view", "grad", "parameter", "index", "key")
-#: What format 1 has in place of these words.
+#: What format 1 has instead of these words.
 _SPELLED_OUT = {
     word: encode({"(frozen)": frozen, "(gradients)": {}}).tree for word, frozen in ((FROZEN, [""]), (TRAINED, []))
 }

@@ -15,7 +15,7 @@ def sharded_modules() -> list[Any]:
 def reshard(modules: list[Any]) -> None:
     """For each boundary. It does not communicate.
 
-    A forward pass without a backward pass can leave whole parameters in place of the shards, and the next one then uses
+    A forward pass without a backward pass can leave whole parameters instead of the shards, and the next one then uses
     those, however the shards have changed. A save and a resume both end that, so every step has to.
     """
     for module in modules:

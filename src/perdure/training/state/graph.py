@@ -35,7 +35,7 @@ class Role(enum.Enum):
 
 @dataclass(slots=True, eq=False)
 class Origin:
-    """An object that exists when the loop begins. The next attempt's set-up makes the same one at the same path."""
+    """An object that exists when the loop begins. The next attempt's setup makes the same one at the same path."""
 
     value: Any
     path: str

@@ -33,7 +33,7 @@ class Kind(enum.Enum):
     OBJECT = enum.auto()
     #: A random generator or one of Perdure's own objects, which gives its whole state when asked.
     SEALED = enum.auto()
-    #: Code, locks, loggers and their like, which leave nothing for the next step.
+    #: Code, locks, loggers and similar objects, which have no state that a later step needs.
     INERT = enum.auto()
     #: Its state is out of sight: in C, in a file, or in another process.
     FOREIGN = enum.auto()
@@ -81,7 +81,7 @@ _INERT_PACKAGES = """
 #: Their objects are written in Python, around state that is not.
 _FOREIGN_PACKAGES = ("pandas", "PIL")
 OTHER_PROCESSES = ("multiprocessing", "socket", "subprocess", "ray")
-#: Their modules wrap a model, and keep bookkeeping beside it that a new process makes anew.
+#: Their modules wrap a model, and keep bookkeeping beside it that each new process recreates.
 _WRAPPER_PACKAGES = ("torch._dynamo", "torch.distributed", "torch.nn.parallel", "torch.jit")
 #: What FSDP2 adds to a module, some of it at the first forward pass.
 _OF_FSDP = ("__composable_api", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks")
@@ -232,7 +232,7 @@ def gradient_state(value: Any) -> dict[str, Any] | str | None:
         return {"(eval mode)": evaluating} | _gradients(dict(value.named_parameters()))
     if not isinstance(value, torch.Tensor) or not value.is_leaf:
         return None
-    # A word in place of a table, since a state may have thousands of tensors without a gradient.
+    # A word instead of a table, since a state may have thousands of tensors without a gradient.
     return _gradients({"": value}) if value.grad is not None else TRAINED if value.requires_grad else FROZEN
 
 

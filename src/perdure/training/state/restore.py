@@ -1,4 +1,4 @@
-"""Putting a checkpoint's tree back into the objects that set-up has made. See `capture` for its nodes."""
+"""Putting a checkpoint's tree back into the objects that setup has made. See `capture` for its nodes."""
 
 import contextlib
 import enum
@@ -34,7 +34,7 @@ class Misfit(BadInput):
 
 @dataclass(frozen=True)
 class _Change:
-    """The content of an object that set-up makes, or else some of its attributes."""
+    """The content of an object that setup makes, or else some of its attributes."""
 
     is_content: bool
     target: Any
@@ -55,7 +55,7 @@ class Restore(Decoder):
     def __init__(self, packed: Packed, origins: Origins, meshes: shards.Meshes | None = None) -> None:
         super().__init__(packed)
         self._meshes = meshes or shards.Meshes()
-        #: By the id of a tensor's node: the tensor of set-up that is to take its numbers.
+        #: By the id of a tensor's node: the tensor of setup that is to take its numbers.
         self._homes: dict[int, torch.Tensor] = {}
         self._tree: Node = packed.tree
         self._origins = origins
@@ -133,7 +133,7 @@ class Restore(Decoder):
             objects.refill(origin.value, new)
 
     def _takes_over(self, old: Any, loaded: Any, saved: Any) -> bool:
-        """If `old` had kept its place, it gets the loaded content: a fork's set-up may have given it another."""
+        """If `old` had kept its place, it gets the loaded content: a fork's setup may have given it another."""
         if old is loaded or old is not saved or not self._is_restored(old):
             return False
         kind = objects.kind_of(old)
@@ -217,7 +217,7 @@ class Restore(Decoder):
         try:
             return views.make_view(self.build(of), copy, place)
         except (RuntimeError, TypeError, ValueError):
-            return copy  # Set-up has made another base, which the comparison after the restore reports.
+            return copy  # Setup has made another base, which the comparison after the restore reports.
 
     def _slot(self, node: Node, number: int | None) -> Any:
         self.made[number] = target = self._target(node["origin"])

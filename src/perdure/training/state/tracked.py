@@ -30,7 +30,7 @@ _OPTIONAL = ("ignore", PLAIN_WEIGHTS)
 class TrackedState:
     """Whatever exists when the loop begins has an origin: its path at that moment.
 
-    The next attempt's set-up makes the same objects at the same paths. So one that is still in use is restored in
+    The next attempt's setup makes the same objects at the same paths. So one that is still in use is restored in
     place, wherever the loop has moved it, and what the loop made itself is rebuilt.
     """
 

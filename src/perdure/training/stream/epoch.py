@@ -73,7 +73,7 @@ class Reader:
         except StopIteration:
             return END
         except Exception:
-            if self._iterator is not None:  # The loop may go on with the next batch.
+            if self._iterator is not None:  # The loop may continue with the next batch.
                 epoch.failed.append(epoch.taken)
                 epoch.taken += 1
             raise

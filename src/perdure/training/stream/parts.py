@@ -78,7 +78,7 @@ def is_dense(value: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Without the libraries' notes on the iteration under way, which each one makes anew."""
+    """An object's attributes, without the libraries' bookkeeping for the current iteration, which is recreated."""
     attributes = objects.attributes_of(value)
     if isinstance(value, DataLoader):
         return {name: each for name, each in attributes.items() if name not in _LOADERS_OWN}
@@ -98,7 +98,7 @@ def is_opaque_iterator(value: object) -> bool:
 
 
 def find_parts(source: Any) -> tuple[dict[str, Part], list[Any]]:
-    """By path, and the functions and classes among them. A sampler comes last, since it points to the data set."""
+    """Return the parts by path, and the functions and classes. Samplers come last, as they refer to the dataset."""
     parts: dict[str, Part] = {}
     code: list[Any] = []
     seen, room = set(map(id, _GLOBAL_GENERATORS)), DATA_BYTES

@@ -13,7 +13,7 @@ from perdure.training.stream.source import Source
 
 
 def replay(source: Source, epochs: list[Epoch], *, may_skip: bool) -> tuple[Reader, bool]:
-    """A reader that goes on with the last epoch, and whether the source has given what it gave the first time."""
+    """Return a reader that continues the last epoch, and whether the source gave the same batches as before."""
     with contextlib.ExitStack() as afterwards:
         afterwards.enter_context(draws.generators_kept())
         afterwards.callback(source.state.put, source.state.take())

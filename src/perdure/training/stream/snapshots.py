@@ -1,6 +1,6 @@
-"""What has changed in a source since the stream was made: its generators, counters, shuffled lists and their like.
+"""What has changed in a source since the stream was made: its generators, counters, shuffled lists and so on.
 
-It goes by attributes alone. The state dict of a loader or a sampler is meant for going on in mid-epoch, and loading one
+Only attributes are used. The state dict of a loader or a sampler is meant for resuming in mid-epoch, and loading one
 at an epoch's beginning would skip that epoch.
 """
 
@@ -35,7 +35,7 @@ _TOO_LARGE = f"larger than {MAX_BYTES >> 20} MB"
 
 class SourceState:
     def __init__(self, source: Any, *, seeks: bool) -> None:
-        """It `seeks` if it is read by index, so that the position in a file is of no account."""
+        """`seeks` means that the source is read by index, so the position in an open file does not matter."""
         self._seeks = seeks
         self.parts, self.code = find_parts(source)
         self.by_id = {id(part.value): part for part in self.parts.values()}

@@ -60,7 +60,7 @@ class Source:
         self.is_indexed = is_here and not self._is_iterable
         #: Whether the place in an epoch can depend on what is drawn from the global generators after its first batch.
         self.may_draw = is_here if is_known and self._is_iterable else not self._has_known_order
-        #: What can say where it is in an epoch, and go on from there.
+        #: The object, if any, that can save its position in an epoch and resume from it.
         self.stateful: Any = None
         if (dataset is iterable or (is_here and self._is_iterable)) and has_state_dict(dataset):
             self.stateful = None if any(map(_has_loose_state, self.state.values())) else dataset
@@ -86,7 +86,7 @@ class Source:
                 yield value
 
     def length(self) -> int | None:
-        """Of the epoch that has begun. That of an iterable data set is only a hint, and often wrong with workers."""
+        """The current epoch's length. None for an iterable dataset, whose length is often wrong with workers."""
         if self._is_iterable or not isinstance(self.iterable, Sized):
             return None
         with contextlib.ExitStack() as afterwards, contextlib.suppress(TypeError, NotImplementedError):
@@ -97,7 +97,7 @@ class Source:
         return None
 
     def memory(self) -> str | None:
-        """At an epoch's end: a note on what it leaves for the next that only reading it again can bring back."""
+        """At an epoch's end: a note if the source keeps state that only rereading earlier epochs can restore."""
         if any(loader.persistent_workers for loader in self._with_workers):
             return (
                 "the state of persistent loader workers cannot be saved, so a resume reads all earlier epochs again. "
@@ -161,7 +161,7 @@ def _has_known_sampler(loader: DataLoader[Any]) -> bool:
 
 
 def _has_loose_state(value: object) -> bool:
-    """A streaming data set's state leaves out its shuffle buffer, and depends on timing where threads read ahead."""
+    """A streaming dataset's state leaves out its shuffle buffer, and depends on timing where threads read ahead."""
     cls = type(value)
     return cls.__module__ == "datasets.iterable_dataset" and any(
         word in cls.__name__ for word in ("Shuffle", "Cycling")

@@ -66,7 +66,7 @@ class Imported:
         return next((_version(each) for each in installed if _name(each) == package), NOT_INSTALLED)
 
 
-#: A fork server looks once, and its workers go on from what it saw.
+#: A fork server looks once, and its workers start from what it saw.
 IMPORTED = Imported()
 
 
