@@ -11,8 +11,8 @@ import pytest
 import perdure
 from harness import PROGRAMS, until
 from perdure.store.inbox import Inbox
-from perdure.training import errands
-from perdure.training.errands import Errands
+from perdure.training import background_io
+from perdure.training.background_io import BackgroundIO
 
 SOURCE = """
     import stalls, time
@@ -78,8 +78,8 @@ def test_an_inbox_that_cannot_be_read_for_a_while_ends_no_attempt(project, monke
 
 
 def test_a_slow_disk_gets_only_a_share_of_the_loops_time_and_all_is_done_in_order(monkeypatch):
-    monkeypatch.setattr(errands, "MAX_WAIT_SECONDS", 0.05)
-    slow, done, waited_for = Errands("test"), [], 0
+    monkeypatch.setattr(background_io, "MAX_WAIT_SECONDS", 0.05)
+    slow, done, waited_for = BackgroundIO("test"), [], 0
     for number in range(10):
         slow.run(lambda number=number: (time.sleep(0.03), done.append(number)))
         waited_for += number in done
@@ -87,11 +87,11 @@ def test_a_slow_disk_gets_only_a_share_of_the_loops_time_and_all_is_done_in_orde
     assert (done, waited_for < 5) == ([*range(10)], True)
 
 
-def test_after_an_errand_has_failed_no_later_one_is_done(monkeypatch):
-    monkeypatch.setattr(errands, "MAX_WAIT_SECONDS", 0)
-    rows, answers, done = Errands("test"), threading.Event(), []
-    for errand in (answers.wait, lambda: 1 / 0, lambda: done.append("a row after the gap")):
-        rows.run(errand)
+def test_after_a_call_has_failed_no_later_one_is_done(monkeypatch):
+    monkeypatch.setattr(background_io, "MAX_WAIT_SECONDS", 0)
+    rows, answers, done = BackgroundIO("test"), threading.Event(), []
+    for call in (answers.wait, lambda: 1 / 0, lambda: done.append("a row after the gap")):
+        rows.run(call)
     answers.set()
     until(lambda: not rows.busy)
     with pytest.raises(ZeroDivisionError):

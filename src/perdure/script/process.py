@@ -16,10 +16,10 @@ import torch
 from perdure import opened
 from perdure.errors import BadInput, Diverged, Interrupted
 from perdure.formatting import printable
-from perdure.script.alone import AloneRun
 from perdure.script.exits import ExitWatch, end_with
 from perdure.script.finished import FinishedRun
 from perdure.script.identity import Script, shown
+from perdure.script.standalone import StandaloneRun
 from perdure.script.work import CommandAttempt, ScriptWork
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
@@ -51,7 +51,7 @@ class ScriptProcess:
         self._script = None if self._job else Script.of_this_process()
         self._pid = os.getpid()
         self._exit = ExitWatch()
-        self._alone: AloneRun | None = None
+        self._standalone: StandaloneRun | None = None
         self._final: Checkpoint | None = None
         self._at_work: tuple[Attempt, ScriptWork, ShutdownSignals] | None = None
         self._run: Run[Any] | None = None
@@ -86,11 +86,11 @@ class ScriptProcess:
             _refuse_ranks()
             return run
         _refuse_ranks()
-        self._alone = alone = self._alone or AloneRun(self._script)
-        self._final = alone.final()
+        self._standalone = standalone = self._standalone or StandaloneRun(self._script)
+        self._final = standalone.final()
         if self._final is None:
-            return self._begin(alone.job(), Attempt)
-        return FinishedRun(alone.spec, alone.folder, self._final, alone.record.warnings)
+            return self._begin(standalone.job(), Attempt)
+        return FinishedRun(standalone.spec, standalone.folder, self._final, standalone.record.warnings)
 
     def _begin(self, job: TrainJob, kind: type[Attempt]) -> Run[Any]:
         shutdown = ShutdownSignals(in_terminal=True)
@@ -110,16 +110,16 @@ class ScriptProcess:
 
     def run_for(self, state: FoundState) -> Run[Any]:
         """Once setup's data is known, which may show that the stored run is not this one after all."""
-        run, alone = self.run, self._alone
+        run, standalone = self.run, self._standalone
         saved = self._final or (self._at_work[1].resume if self._at_work else None)
-        if alone is None or saved is None:
+        if standalone is None or saved is None:
             return run
         with self._remembered():
-            change = alone.change_in_set_up(state, saved)
+            change = standalone.change_in_set_up(state, saved)
         if change is None:
             return run
         first_row, first_media = self._abandon()
-        alone.start_anew(change)
+        standalone.start_from_scratch(change)
         self.run.log(first_row)
         self.run.log_media(first_media)
         return self.run
@@ -181,15 +181,16 @@ class ScriptProcess:
                 note(f"perdure: {self._worded(str(error) or 'interrupted')}")
                 end_with(2 if isinstance(error, BadInput) else 1)
         elif outcome.state is State.INTERRUPTED:
-            if self._alone is not None and outcome.cause is not Cause.PAUSE:
-                note(f"perdure: run the same command to continue from step {History(self._alone.folder).resume_step()}")
+            if self._standalone is not None and outcome.cause is not Cause.PAUSE:
+                step = History(self._standalone.folder).resume_step()
+                note(f"perdure: run the same command to continue from step {step}")
             end_with(128 + shutdown.number if shutdown and shutdown.number else 1)
         elif outcome.state is State.FAILED and (outcome.cause is Cause.CONFIG or self._exit.error is None):
             end_with(2 if outcome.cause is Cause.CONFIG else 1)
-        elif outcome.state.finished and self._alone is not None and not isinstance(error, Diverged):
-            note(f"perdure: done at step {outcome.step}{self._alone.doubts()}")
-        if self._alone is not None and self._alone.mirror is not None:
-            self._alone.mirror.finish()
+        elif outcome.state.finished and self._standalone is not None and not isinstance(error, Diverged):
+            note(f"perdure: done at step {outcome.step}{self._standalone.exactness_remark()}")
+        if self._standalone is not None and self._standalone.mirror is not None:
+            self._standalone.mirror.finish()
 
 
 def _refuse_ranks() -> None:

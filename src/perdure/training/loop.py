@@ -213,10 +213,10 @@ class Loop:
 
     def _iterate(self) -> Generator[int, None, None]:
         try:
-            goes_on = self.begin()
-            while goes_on:
+            has_next = self.begin()
+            while has_next:
                 yield self.step
-                goes_on = self.end_step()
+                has_next = self.end_step()
         except GeneratorExit:
             self._end_early()
         except BaseException as error:
@@ -242,7 +242,7 @@ class Loop:
         assert self.total is not None
         self.exactness.begin(self.step, self.total, lost)
         self._began = self._latest = self.step, time.monotonic()
-        return self._go_on(self.step != self.total)
+        return self._advance(self.step != self.total)
 
     @property
     def step_seconds(self) -> float | None:
@@ -257,7 +257,7 @@ class Loop:
         if self.step >= self.exactness.due:
             self._announce()
             self.exactness.look(self.step)
-        return self._go_on(not self._ends_at_boundary())
+        return self._advance(not self._ends_at_boundary())
 
     def _announce(self) -> None:
         """After the first step, which shows what changes, and long before a resume needs what cannot be saved."""
@@ -275,8 +275,8 @@ class Loop:
         if self.checks.replaced:
             self.checks.after_first_step_of_fork()
 
-    def _go_on(self, goes_on: bool) -> bool:
-        if goes_on:
+    def _advance(self, has_next: bool) -> bool:
+        if has_next:
             self.step += 1
             device_generators.begin_step()
             self.followers.tell("next")
@@ -284,7 +284,7 @@ class Loop:
             self.saver.writer.wait_for_checkpoint()  # The others are about to overwrite their copies.
             self.followers.tell("end")
             self._end()
-        return goes_on
+        return has_next
 
     def _ends_at_boundary(self) -> bool:
         step, total, saver, steering = self.step, self.total, self.saver, self.steering
@@ -378,7 +378,7 @@ class Loop:
         self._end_early()  # It may still hold the iterator.
         if alone:
             self.followers.links, self.followers.are_doubtful = [], True
-            self.saver.writer.go_on_alone()
+            self.saver.writer.continue_alone()
             if isinstance(self.failure, RankLost):
                 self.failure = None
                 self._end()

@@ -13,7 +13,7 @@ from perdure.store import layout
 from perdure.store.history import History
 from perdure.store.layout import AttemptFolder
 from perdure.store.metrics import Row, RowWriter, reported_rows
-from perdure.training.errands import Errands
+from perdure.training.background_io import BackgroundIO
 from perdure.training.media.log import MediaLog
 from perdure.training.numbering import Numbering
 from perdure.training.state import shards
@@ -113,13 +113,13 @@ class Log:
 
     def __init__(self, before: History, attempt: AttemptFolder) -> None:
         """`before` is the run's history without this attempt."""
-        self._errands = Errands("rows")
-        self.exact = Rows(RowWriter(attempt / layout.METRICS, self._errands.run))
-        self.system = Rows(RowWriter(attempt / layout.SYSTEM_METRICS, self._errands.run))
+        self._io = BackgroundIO("rows")
+        self.exact = Rows(RowWriter(attempt / layout.METRICS, self._io.run))
+        self.system = Rows(RowWriter(attempt / layout.SYSTEM_METRICS, self._io.run))
         # Written at once, since a function with checkpoints of its own may write one as soon as it has logged.
         self._loose = Rows(RowWriter(attempt / layout.LOOSE_METRICS))
         self.numbering = Numbering(lambda: reported_rows(before))
-        self.media = MediaLog(before, attempt, self._errands)
+        self.media = MediaLog(before, attempt, self._io)
         #: Counts calls to `run.log` and the other log methods, which are signs of life within a long step.
         self.calls = 0
         #: Like `last_rows`, of the rows outside a loop that have been written. The heartbeat's thread reads it.
@@ -159,13 +159,13 @@ class Log:
 
     def sync(self) -> None:
         """Make all rows that have been flushed durable, and the media of their steps."""
-        self._errands.wait()
+        self._io.wait()
         for rows in (self.exact, self.system, self._loose):
             rows.writer.sync()
         self.media.sync()
 
     def close(self) -> None:
-        self._errands.close()
+        self._io.close()
         for rows in (self.exact, self.system, self._loose):
             rows.writer.close()
         self.media.close()

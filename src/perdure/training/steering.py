@@ -27,7 +27,7 @@ from perdure.store.inbox import (
     steered_values,
 )
 from perdure.store.layout import AttemptFolder, RunFolder
-from perdure.training.errands import Errands
+from perdure.training.background_io import BackgroundIO
 
 
 class Steering:
@@ -43,8 +43,8 @@ class Steering:
     ) -> None:
         self._run = run
         self._inbox = Inbox(run)
-        self._errands = Errands("inbox")
-        #: The inbox as it was last read. The errands' thread replaces it.
+        self._io = BackgroundIO("inbox")
+        #: The inbox as it was last read. The I/O thread replaces it.
         self._commands: list[Command] | None = None
         self._file = attempt / layout.JOURNAL
         self._journal = list(journal)
@@ -107,8 +107,8 @@ class Steering:
         if self._commands is None:
             # A command that was sent while the run was not running has been promised its step.
             self._commands = self._inbox.commands()
-        elif not self._errands.busy:
-            self._errands.run(self._read_inbox)
+        elif not self._io.busy:
+            self._io.run(self._read_inbox)
         inbox = self._commands
         self._hold = hold_step(inbox)
         new = [command for command in inbox if command.id not in self._journalled]

@@ -104,7 +104,7 @@ class CheckpointWriter:
         else:  # A script's run ends as Python exits, when the thread has done its work and takes no more.
             guarded()
 
-    def go_on_alone(self) -> None:
+    def continue_alone(self) -> None:
         """From now on, skip writes that need a lost rank, and still do the others."""
         self._tolerated = (RankLost,)
         with contextlib.suppress(RankLost):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from perdure.store import files, layout
 from perdure.store.exactness import Checked, Comparison, Finding, is_ignored
 from perdure.store.layout import AttemptFolder
-from perdure.training.errands import Errands
+from perdure.training.background_io import BackgroundIO
 
 #: How many risks one attempt reports. A known difference is always reported.
 MAX_RISKS = 30
@@ -18,7 +18,7 @@ class Findings:
         """`say` writes a line to the attempt's log."""
         self._file = attempt / layout.EXACTNESS
         self._say = say
-        self._errands = Errands("findings")
+        self._io = BackgroundIO("findings")
         #: It is replaced and never changed, since the heartbeat's thread reads it.
         self._checked = Checked()
         self._written = self._checked
@@ -62,11 +62,11 @@ class Findings:
         self._checked = dataclasses.replace(self._checked, comparison=comparison)
 
     def say(self, text: str) -> None:
-        self._errands.run(lambda: self._say(text))
+        self._io.run(lambda: self._say(text))
 
     def write(self) -> None:
         if self._checked != self._written:
-            self._errands.run(self._write)
+            self._io.run(self._write)
 
     def _write(self) -> None:
         if (checked := self._checked) != self._written:
@@ -76,4 +76,4 @@ class Findings:
 
     def finish_writing(self) -> None:
         self.write()
-        self._errands.wait()
+        self._io.wait()

@@ -180,7 +180,7 @@ class FoundState(TrackedState):
         return packed
 
     def restore(self, packed: Packed) -> list[str]:
-        self._uncompared.go_on_from(packed)
+        self._uncompared.resume_from(packed)
         return super().restore(packed)
 
     def differences(self, saved: Packed) -> list[str]:

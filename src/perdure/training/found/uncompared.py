@@ -19,7 +19,7 @@ class Uncompared:
         #: The hash of each part of a generator before the run's first step.
         self._first: dict[str, str] | None = None
 
-    def go_on_from(self, saved: Packed) -> None:
+    def resume_from(self, saved: Packed) -> None:
         self._first = saved.tree.get("first-draws", {})
 
     def mark(self, packed: Packed, given: set[str]) -> None:

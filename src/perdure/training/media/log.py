@@ -9,7 +9,7 @@ from perdure.store.history import History
 from perdure.store.layout import AttemptFolder
 from perdure.store.media import Entry, MediaTail, MediaWriter, read_image
 from perdure.store.metrics import Row
-from perdure.training.errands import Errands
+from perdure.training.background_io import BackgroundIO
 from perdure.training.media.entries import entries_of
 from perdure.training.numbering import Numbering
 
@@ -18,9 +18,9 @@ MAX_UNWRITTEN_BYTES = 1 << 28
 
 
 class MediaLog:
-    def __init__(self, before: History, attempt: AttemptFolder, errands: Errands) -> None:
+    def __init__(self, before: History, attempt: AttemptFolder, io: BackgroundIO) -> None:
         self._run = before.run
-        self._errands = errands
+        self._io = io
         self._writer = MediaWriter(before.run, attempt / layout.MEDIA_INDEX)
         self._loose_writer = MediaWriter(before.run, attempt / layout.LOOSE_MEDIA_INDEX)
         #: Those of the step under way.
@@ -73,12 +73,12 @@ class MediaLog:
             self.repeated = next((name for name in entries if name in self._closed[1]), self.repeated)
         self._closed = step, set(entries)
         if self._unwritten > MAX_UNWRITTEN_BYTES:
-            self._errands.wait()
-        self._unwritten = (self._unwritten if self._errands.busy else 0) + sum(each.size for each in entries.values())
-        self._errands.run(functools.partial(self._writer.write, step, entries))
+            self._io.wait()
+        self._unwritten = (self._unwritten if self._io.busy else 0) + sum(each.size for each in entries.values())
+        self._io.run(functools.partial(self._writer.write, step, entries))
 
     def sync(self) -> None:
-        """Once the errands are done."""
+        """Call it once the queued writes are done."""
         self._writer.sync()
         self._loose_writer.sync()
 

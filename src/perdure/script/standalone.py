@@ -38,7 +38,7 @@ CHOICES = (
 )
 
 
-class AloneRun:
+class StandaloneRun:
     def __init__(self, script: Script) -> None:
         """All bad input is refused before anything is written."""
         self.script = script
@@ -54,13 +54,13 @@ class AloneRun:
         if self.mirror is not None:
             self.mirror.refuse_to_repeat(self.record)
         if is_forced:
-            self.start_anew("PERDURE_FORCE is set")
+            self.start_from_scratch("PERDURE_FORCE is set")
         elif self.record.stale:
             change = f"{listing(stored(self.record).unaccepted, 4)} has changed since the script was last run"
             if self.accepts(change):
                 accept(self.folder, stored(self.record).changes)
             else:
-                self.start_anew(change)
+                self.start_from_scratch(change)
         self._check_variables()
         if stored(self.record).is_held:
             raise BadInput(
@@ -68,7 +68,7 @@ class AloneRun:
                 "script again."
             )
         if is_finished(self.record) and self.record.steps is None:
-            self.start_anew("the script finished last time without using perdure.loop")
+            self.start_from_scratch("the script finished last time without using perdure.loop")
         if self.mirror is not None:
             self.mirror.begin()
 
@@ -82,7 +82,7 @@ class AloneRun:
             if self.record.checkpoints:
                 note(f"perdure: note: {change}. If that affects training, set PERDURE_FORCE=1 to train from scratch")
         elif not self.accepts(change):
-            self.start_anew(change)
+            self.start_from_scratch(change)
 
     def _read(self) -> None:
         try:
@@ -158,7 +158,7 @@ class AloneRun:
             note(f"perdure: note: {listing(renamed, 4)} {text}")
         return None
 
-    def start_anew(self, why: str) -> None:
+    def start_from_scratch(self, why: str) -> None:
         if self.folder.attempts():
             moved = self.script.folder.set_aside(self.folder)
             note(f"perdure: {why}, so the run trains from scratch. The old run is now in {shown(moved)}")
@@ -181,7 +181,7 @@ class AloneRun:
                 f"This run has finished, but {error}. Restore the file, or set PERDURE_FORCE=1 to train from scratch."
             ) from None
 
-    def doubts(self) -> str:
+    def exactness_remark(self) -> str:
         """A remark for the last line if the run may not be exact, since the warning may be from an earlier attempt."""
         self._read()
         if self.record.resumes and self.record.exactness in (Exactness.AT_RISK, Exactness.DIFFERS):

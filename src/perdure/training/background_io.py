@@ -6,15 +6,15 @@ import threading
 import time
 from collections.abc import Callable
 
-#: The loop waits for errands this long at a time, and for this share of its time in all.
+#: The loop waits for the calls this long at a time, and for this share of its time in all.
 MAX_WAIT_SECONDS = 1.0
 SHARE = 0.01
 
 
-class Errands:
-    """A thread does them in order. The loop waits for each, so where the disk answers, it is as if called directly.
+class BackgroundIO:
+    """Runs calls in order on a thread. The loop waits briefly for each, so on a healthy disk they act as direct calls.
 
-    Once one has failed, no later one is done, and its error is raised by every call.
+    Once one has failed, no later one is run, and `run` and `wait` raise its error.
     """
 
     def __init__(self, name: str) -> None:
@@ -27,29 +27,29 @@ class Errands:
     def busy(self) -> bool:
         return self._last is not None and not self._last.done()
 
-    def run(self, errand: Callable[[], None]) -> None:
-        """It may return before the errand is done."""
+    def run(self, call: Callable[[], None]) -> None:
+        """It may return before the call is done."""
         if threading.main_thread().is_alive():
             is_behind = self.busy
-            self._last = self._thread.submit(self._guarded, errand)
+            self._last = self._thread.submit(self._guarded, call)
             if not is_behind:
                 self._wait_a_little(self._last)
         else:  # A script's run ends as Python exits, when the thread has done its work and takes no more.
-            self._guarded(errand)
+            self._guarded(call)
         self._check()
 
-    def _guarded(self, errand: Callable[[], None]) -> None:
+    def _guarded(self, call: Callable[[], None]) -> None:
         if self._failure is None:
             try:
-                errand()
+                call()
             except BaseException as error:
                 self._failure = error
 
-    def _wait_a_little(self, errand: concurrent.futures.Future[None]) -> None:
+    def _wait_a_little(self, call: concurrent.futures.Future[None]) -> None:
         began = time.monotonic()
         seconds = min(MAX_WAIT_SECONDS, self._may_wait + SHARE * (began - self._counted_at))
         with contextlib.suppress(TimeoutError):
-            errand.result(seconds)
+            call.result(seconds)
         self._counted_at = time.monotonic()
         self._may_wait = max(0.0, seconds - (self._counted_at - began))
 
