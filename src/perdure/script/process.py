@@ -16,10 +16,10 @@ import torch
 from perdure import opened
 from perdure.errors import BadInput, Diverged, Interrupted
 from perdure.formatting import printable
-from perdure.script.alone import AloneRun
 from perdure.script.exits import ExitWatch, end_with
 from perdure.script.finished import FinishedRun
 from perdure.script.identity import Script, shown
+from perdure.script.standalone import StandaloneRun
 from perdure.script.work import CommandAttempt, ScriptWork
 from perdure.store.history import History
 from perdure.store.layout import RunFolder
@@ -51,11 +51,11 @@ class ScriptProcess:
         self._script = None if self._job else Script.of_this_process()
         self._pid = os.getpid()
         self._exit = ExitWatch()
-        self._alone: AloneRun | None = None
+        self._standalone: StandaloneRun | None = None
         self._final: Checkpoint | None = None
         self._at_work: tuple[Attempt, ScriptWork, ShutdownSignals] | None = None
         self._run: Run[Any] | None = None
-        #: What has kept the run from going on, which the script may have caught.
+        #: The error that stopped the run, which the script may have caught.
         self._error: BaseException | None = None
         atexit.register(self._at_exit)
 
@@ -86,11 +86,11 @@ class ScriptProcess:
             _refuse_ranks()
             return run
         _refuse_ranks()
-        self._alone = alone = self._alone or AloneRun(self._script)
-        self._final = alone.final()
+        self._standalone = standalone = self._standalone or StandaloneRun(self._script)
+        self._final = standalone.final()
         if self._final is None:
-            return self._begin(alone.job(), Attempt)
-        return FinishedRun(alone.spec, alone.folder, self._final, alone.record.warnings)
+            return self._begin(standalone.job(), Attempt)
+        return FinishedRun(standalone.spec, standalone.folder, self._final, standalone.record.warnings)
 
     def _begin(self, job: TrainJob, kind: type[Attempt]) -> Run[Any]:
         shutdown = ShutdownSignals(in_terminal=True)
@@ -99,7 +99,7 @@ class ScriptProcess:
         shutdown.__enter__()
         if not attempt.claim():
             shutdown.__exit__()
-            raise Interrupted if shutdown.asked else BadInput("Another process has just begun to train this run.")
+            raise Interrupted if shutdown.asked else BadInput("Another process has just started training this run.")
         self._at_work, shutdown.on_signal = (attempt, work, shutdown), self._on_signal
         attempt.begin()
         run = attempt.do(work.start)
@@ -109,17 +109,17 @@ class ScriptProcess:
         return run
 
     def run_for(self, state: FoundState) -> Run[Any]:
-        """Once set-up's data is known, which may show that the stored run is not this one after all."""
-        run, alone = self.run, self._alone
+        """Once setup's data is known, which may show that the stored run is not this one after all."""
+        run, standalone = self.run, self._standalone
         saved = self._final or (self._at_work[1].resume if self._at_work else None)
-        if alone is None or saved is None:
+        if standalone is None or saved is None:
             return run
         with self._remembered():
-            change = alone.change_in_set_up(state, saved)
+            change = standalone.change_in_set_up(state, saved)
         if change is None:
             return run
         first_row, first_media = self._abandon()
-        alone.start_anew(change)
+        standalone.start_from_scratch(change)
         self.run.log(first_row)
         self.run.log_media(first_media)
         return self.run
@@ -140,7 +140,7 @@ class ScriptProcess:
         phase = self._at_work[1].phase if self._at_work else Phase.SETUP
         if phase is Phase.LOOP and count == 1 and number == signal.SIGINT:
             with contextlib.suppress(OSError):
-                os.write(2, b"\nperdure: saving at the end of this step. Press Ctrl-C again to leave at once.\n")
+                os.write(2, b"\nperdure: saving at the end of this step. Press Ctrl-C again to exit at once.\n")
         elif phase is Phase.ENDED and number == signal.SIGINT:
             raise KeyboardInterrupt  # The training is complete, so the script may do about it what it always did.
         elif phase is not Phase.LOOP or number == signal.SIGINT:
@@ -173,7 +173,7 @@ class ScriptProcess:
         try:
             outcome = self._end(error)
         except OSError as problem:
-            outcome, error = None, Failure(f"its outcome could not be written: {problem}")
+            outcome, error = None, Failure(f"the run's outcome could not be written: {problem}")
         if outcome is None:
             if isinstance(error, BadInput | Interrupted) or (
                 isinstance(error, Failure) and error is not self._exit.error
@@ -181,15 +181,16 @@ class ScriptProcess:
                 note(f"perdure: {self._worded(str(error) or 'interrupted')}")
                 end_with(2 if isinstance(error, BadInput) else 1)
         elif outcome.state is State.INTERRUPTED:
-            if self._alone is not None and outcome.cause is not Cause.PAUSE:
-                note(f"perdure: run the same command to go on from step {History(self._alone.folder).resume_step()}")
+            if self._standalone is not None and outcome.cause is not Cause.PAUSE:
+                step = History(self._standalone.folder).resume_step()
+                note(f"perdure: run the same command to continue from step {step}")
             end_with(128 + shutdown.number if shutdown and shutdown.number else 1)
         elif outcome.state is State.FAILED and (outcome.cause is Cause.CONFIG or self._exit.error is None):
             end_with(2 if outcome.cause is Cause.CONFIG else 1)
-        elif outcome.state.finished and self._alone is not None and not isinstance(error, Diverged):
-            note(f"perdure: done at step {outcome.step}{self._alone.doubts()}")
-        if self._alone is not None and self._alone.mirror is not None:
-            self._alone.mirror.finish()
+        elif outcome.state.finished and self._standalone is not None and not isinstance(error, Diverged):
+            note(f"perdure: done at step {outcome.step}{self._standalone.exactness_remark()}")
+        if self._standalone is not None and self._standalone.mirror is not None:
+            self._standalone.mirror.finish()
 
 
 def _refuse_ranks() -> None:
@@ -197,8 +198,9 @@ def _refuse_ranks() -> None:
     ranks = torch.distributed.get_world_size() if distributed else os.environ.get("WORLD_SIZE", "1")
     if str(ranks) not in ("", "1"):
         raise BadInput(
-            f"This script is one of {ranks} ranks, as under torchrun, and cannot be saved on its own. Put the loop in "
-            'a campaign\'s function, and set "processes" under [resources]: Perdure then starts the ranks.'
+            f"This script is one of {ranks} ranks, as under torchrun, but Perdure can save a script only if it trains "
+            'in one process. Put the loop in a campaign\'s function, and set "processes" under [resources]: Perdure '
+            "then starts the ranks."
         )
     if multiprocessing.parent_process() is not None:
-        raise BadInput("A script's loop must be in its main process, and this one was started by multiprocessing.")
+        raise BadInput("A script's loop must run in the main process, but this process was started by multiprocessing.")

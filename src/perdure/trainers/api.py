@@ -1,4 +1,4 @@
-"""What a script calls in place of its trainer's own method."""
+"""What a script calls instead of its trainer's own method."""
 
 import importlib
 import re
@@ -21,9 +21,17 @@ LIBRARIES = {
 
 
 def fit(trainer: Any, /, *arguments: Any, ignore: str | Iterable[str] = (), **keywords: Any) -> Any:
-    """Lightning's `trainer.fit(...)` or the Hugging Face `trainer.train(...)`, resumed exactly after any interruption.
+    """Train with a Lightning or Hugging Face `Trainer`, and resume exactly after any interruption.
 
-    It takes and returns what that call does. `ignore` has the names of what to leave alone, as a message gives them.
+    Call it instead of Lightning's `trainer.fit(...)` or the Hugging Face `trainer.train(...)`, and only once in a run.
+
+    - `trainer`: the `Trainer`.
+    - `arguments`, `keywords`: passed on to `trainer.fit` or `trainer.train`.
+    - `ignore`: a name, or several names, that Perdure should not save, check or warn about, as in
+      `ignore="model.cache"`. Write each name as it appears in the warning.
+
+    Returns what `trainer.fit` or `trainer.train` returns. Raises `BadInput` for a version of the library that has not
+    been tested, and for a trainer setting that cannot be resumed exactly.
     """
     script = None if training_run() else ScriptProcess.get()
     package = _package_of(trainer)
@@ -35,15 +43,15 @@ def _package_of(trainer: object) -> str:
     package = next((each for each in LIBRARIES if comes_from(type(trainer), [f"{each}.trainer"])), None)
     if package is None:
         raise BadInput(
-            f"perdure.fit takes a Lightning or Hugging Face Trainer first, not a {type(trainer).__name__}. "
-            "For a loop of your own, use perdure.loop."
+            "perdure.fit takes a Lightning or Hugging Face Trainer as its first argument, not a "
+            f"{type(trainer).__name__}. For your own training loop, use perdure.loop."
         )
     _, oldest, newest = LIBRARIES[package]
     version, name = sys.modules[package].__version__, package.partition(".")[0]
     if not oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
         wanted = f"{name}>={oldest[0]}.{oldest[1]},<{newest[0]}.{newest[1] + 1}"
         raise BadInput(
-            f"perdure.fit has not been tested with {name} {version}, and might resume it wrongly. "
-            f"Use pip install '{wanted}'."
+            f"perdure.fit has not been tested with {name} {version}, and might not resume it correctly. Install a "
+            f"tested version: pip install '{wanted}'."
         )
     return package

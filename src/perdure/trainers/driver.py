@@ -59,7 +59,7 @@ class Driver(abc.ABC):
         #: Whether the trainer has returned, in this process or an earlier one, and what it returned.
         self.has_returned = False
         self.result: Any = None
-        #: The batch at the boundary. After a resume, it is the one that the trainer goes on with.
+        #: The batch at the boundary. After a resume, the trainer continues with it.
         self.batch: Any = None
         self._ignore = ignore
         self._script = script
@@ -80,7 +80,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def make_iterator(self, *, is_first: bool) -> None:
-        """Of the training loader, for a replay. `is_first` if it replaces the one that set-up made."""
+        """Create the training loader's iterator for a replay. `is_first` if it replaces the one from the setup."""
 
     @abc.abstractmethod
     def fetch_again(self, is_last: bool) -> Any:
@@ -90,7 +90,7 @@ class Driver(abc.ABC):
         """While the trainer trains. `replacement` is given the original, and then the call's arguments."""
         original, own = getattr(target, name), vars(target).get(name, _ABSENT)
 
-        def patched(*arguments: Any, **keywords: Any) -> Any:  # A lambda's code would count as part of the set-up.
+        def patched(*arguments: Any, **keywords: Any) -> Any:  # A lambda's code would count as part of the setup.
             return replacement(original, *arguments, **keywords)
 
         vars(target)[name] = patched
@@ -104,7 +104,7 @@ class Driver(abc.ABC):
             self._run = current_run()
             try:
                 if self._run.world_size > 1:
-                    refuse("several processes", 'Leave "processes" out of [resources], or use run.steps')
+                    refuse("several processes", 'Remove "processes" from [resources], or write the loop with run.steps')
                 with contextlib.suppress(Stop):
                     self.result = train()
                 self._end()
@@ -125,7 +125,7 @@ class Driver(abc.ABC):
         return vars(self._run).get("_loop")
 
     def begin(self, parts: Parts, total: float) -> None:
-        """Before the first fetch. After a resume, `batch` is what the trainer is to go on with."""
+        """Before the first fetch. After a resume, `batch` is the trainer's next batch."""
         run, self._set_up_places = current_run(), draws.places()
         self.state = state = TrainerState(parts, self._ignore, self, cuda=run.device.type == "cuda")
         self._run = run = self._script.run_for(state) if self._script else run
@@ -217,13 +217,15 @@ class Driver(abc.ABC):
         if self._loop is None:
             return
         if self.has_returned:
-            raise BadInput("The trainer had ended at this step, so it cannot go on. Fork the run at an earlier step.")
+            raise BadInput(
+                "The trainer had already finished at this step, so it cannot continue. Fork the run at an earlier step."
+            )
         made, epoch = self.epoch, Epoch(**notes["epoch"])
         assert epoch.data is not None
         self.state.put_data(epoch.data)
 
         def make_iterator() -> None:
-            # The one that set-up has made will do for the first epoch, unless the script seeds no generator.
+            # The one that setup has made will do for the first epoch, unless the script seeds no generator.
             if not (epoch.is_from_set_up and made.began_like(epoch, self._set_up_places)):
                 self.make_iterator(is_first=epoch.is_from_set_up)
 
@@ -233,13 +235,13 @@ class Driver(abc.ABC):
 
     def _on_other_batch(self, loop: Loop) -> None:
         assert self.state is not None
-        found = f"the loader does not give the batch that it gave for step {loop.step + 1}"
+        found = f"the loader returned a different batch for step {loop.step + 1} than the first time"
         is_wanted = self.state.accepts_other_data or BATCHES in self._ignore or loop.step in loop.steering.eras_ends
         if self.batch is None or not is_wanted:
             raise BadInput(
-                f"To resume, this epoch's batches are read again, but {found}. The data has changed, or it draws from "
-                "a generator that has no seed. Undo the change, or seed it and start anew with --force. To go on with "
-                f'other batches, pass ignore="{BATCHES}" to perdure.fit.'
+                f"To resume, Perdure read this epoch's batches again, but {found}. Either the data has changed, or "
+                "the loader uses an unseeded random generator. Undo the change, or seed the generator and train from "
+                f'scratch with --force. To continue with different batches, pass ignore="{BATCHES}" to perdure.fit.'
             )
         loop.exactness.findings.add(f"at the resume from step {loop.step}, {found}")
 

@@ -62,15 +62,24 @@ class _Order:
 
 
 class Batches:
-    """An endless iterator over shuffled batches, which resumes in mid-epoch.
+    """An endless iterator over shuffled batches that resumes in the middle of an epoch without loading anything twice.
 
-    `data` is a tensor, or a tuple or dict of tensors (or arrays) with one row for each sample; or any map-style data
-    set. Each epoch's order depends on `seed` and the epoch alone. A batch never spans two epochs, so an epoch's last
-    one may be short, unless `drop_last`. Randomness inside a data set's `__getitem__` is keyed by the sample's
-    position, so `workers` changes no batch. `size` may be changed at any time.
+    Take each batch with `next(batches)`, and pass the iterator to `run.steps`. The order of each epoch depends only on
+    `seed` and the epoch's number. A batch never spans two epochs, so the last batch of an epoch may be smaller.
 
-    In a run of several processes each rank gets an equal share of every batch, or all of it with `shard=False`. A
-    short batch that cannot be shared equally repeats its first samples.
+    - `data`: a tensor, or a tuple or dict of tensors or arrays with one row for each sample (the fastest choice), or
+      any map-style dataset.
+    - `size`: the batch size, counted over all the run's processes.
+    - `seed`: the seed for the order and for random augmentation, usually `run.seed`.
+    - `shuffle`: whether to shuffle each epoch.
+    - `drop_last`: whether to drop an epoch's last batch if it is smaller than `size`.
+    - `workers`: the number of loader workers for a dataset. The global random generators are seeded from each sample's
+      position, so the batches are the same for any number of workers.
+    - `collate`: a function that makes a batch from a list of a dataset's samples. The default is torch's.
+    - `shard`: whether each rank of a run with several processes gets an equal part of every batch, instead of the whole
+      batch. A smaller last batch that cannot be split equally repeats its first samples.
+
+    Raises `BadInput` for a `DataLoader` or an iterable dataset. Use `Stream` for those.
     """
 
     def __init__(
@@ -92,7 +101,10 @@ class Batches:
             count = _length(data)
             self._loader = KeyedLoader(data, seed, _at_least(0, "workers", workers), collate)
         elif collate is not None:
-            raise BadInput("Batches slices tensors whole and has no samples to collate. Leave collate out.")
+            raise BadInput(
+                "Batches slices tensors directly, so it does not use a collate function for them. Remove the collate "
+                "argument."
+            )
         else:
             count = _rows(self._columns)
         if count == 0:
@@ -103,40 +115,45 @@ class Batches:
 
     @property
     def size(self) -> int:
+        """The batch size. You can change it at any time."""
         return self._order.size
 
     @size.setter
     def size(self, size: int) -> None:
         size, count = _at_least(1, "size", size), self._order.count
         if self._order.drop_last and size > count:
-            raise BadInput(f"With drop_last, batches of {size} from {count} samples leave nothing. Lower the size.")
+            raise BadInput(
+                f"With drop_last, {count} samples are too few for one batch of {size}. Lower the batch size."
+            )
         if size % (ranks := self._order.ranks):
             raise BadInput(
-                f"Batches of {size} cannot be shared equally by {ranks} processes. Use a multiple of {ranks}."
+                f"Batches of {size} cannot be split equally among {ranks} processes. Use a multiple of {ranks}."
             )
         self._order.size = size
 
     @property
     def epoch(self) -> int:
-        """How many epochs are complete."""
+        """How many epochs have been completed."""
         return self._order.start(self._offset) // self._order.count
 
     @property
     def per_epoch(self) -> int:
-        """How many batches of the present size a whole epoch has."""
+        """How many batches a whole epoch has at the current batch size."""
         whole, rest = divmod(self._order.count, self.size)
         return whole + (rest > 0 and not self._order.drop_last)
 
     def rest_of_epoch(self) -> Iterator[Any]:
-        """The batches up to the end of the epoch, for a loop whose step is an epoch."""
+        """Yield the remaining batches of the current epoch. Use it in a loop whose step is a whole epoch."""
         epoch = self.epoch
         while self.epoch == epoch:
             yield next(self)
 
     def __iter__(self) -> Self:
+        """Return the iterator itself. It is endless, so `for batch in batches` never ends."""
         return self
 
     def __next__(self) -> Any:
+        """Return the next batch, starting a new epoch when needed."""
         start, indices, following = self._order.batch(self._offset)
         if self._loader is not None:
             # Workers load ahead from a copy of the order, which may be an epoch further on.
@@ -151,11 +168,13 @@ class Batches:
         return batch
 
     def state_dict(self) -> dict[str, int]:
+        """Return the position in the data. Perdure calls this when it saves a checkpoint."""
         state = {"offset": self._offset, "samples": self._order.count}
-        # A size that the loop has set is state. The one that set-up gives is not.
+        # A size that the loop has set is state. The one that setup gives is not.
         return state if self.size == self._first_size else state | {"size": self.size}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Move to the position in `state`. Raises `BadInput` if the number of samples has changed."""
         if state["samples"] != self._order.count:
             raise BadInput(f"the data had {state['samples']:,} samples, and now has {self._order.count:,}")
         self._offset, self.size = state["offset"], state.get("size", self._first_size)
@@ -173,20 +192,23 @@ def _take(column: Any, indices: torch.Tensor) -> torch.Tensor:
 
 
 def _columns(data: Any) -> Any:
-    """The data if it is tensors, and None if it is a data set. A list is a data set: each item is a sample."""
+    """The data if it is tensors, and None if it is a dataset. A list is a dataset: each item is a sample."""
     if type(data) is TensorDataset:
         data = data.tensors
     if type(data) is list and 1 < len(data) <= 4 and all(isinstance(part, torch.Tensor | np.ndarray) for part in data):
         rows = {part.shape[:1] for part in data}
         if len(rows) == 1 and rows.pop() > (len(data),):
-            raise BadInput(f"Batches would take this list for {len(data)} samples. Give columns as a tuple: (x, y).")
+            raise BadInput(
+                f"Batches would treat this list as {len(data)} samples. Pass inputs and labels as a tuple instead: "
+                "(x, y)."
+            )
     parts = list(data.values()) if type(data) is dict else data if isinstance(data, tuple) else [data]
     tensors = [isinstance(part, torch.Tensor | np.ndarray) for part in parts]
     if parts and all(tensors):
         return data
     if any(tensors):
         raise BadInput(
-            "Batches was given tensors mixed with other things. Make each column a tensor, or use a data set."
+            "Batches was given tensors mixed with other things. Convert each part to a tensor, or use a dataset."
         )
     return None
 
@@ -206,7 +228,7 @@ def _length(dataset: Any) -> int:
         )
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise BadInput(
-            f"Batches needs tensors, or a data set with __len__ and __getitem__; not a {type(dataset).__name__}. "
+            f"Batches needs tensors, or a dataset with __len__ and __getitem__, not a {type(dataset).__name__}. "
             "Use perdure.Stream for iterable data."
         )
     return len(dataset)
@@ -214,7 +236,7 @@ def _length(dataset: Any) -> int:
 
 def _at_least(least: int, name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise BadInput(f"Batches needs {name} to be a whole number from {least}, not {value!r:.80}.")
+        raise BadInput(f"Batches needs {name} to be an integer of at least {least}, not {value!r:.80}.")
     return operator.index(value)
 
 

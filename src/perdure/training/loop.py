@@ -28,8 +28,9 @@ from perdure.training.steering import Steering
 POLL_SECONDS = 0.25
 
 CALLED_TWICE = (
-    "A run has one loop: perdure.loop, perdure.fit or run.steps can be called once in a run. Put all the phases of "
-    "training in one loop, or leave the other loop as it was. Make each fold a run, as with a --fold argument."
+    "A run has one loop: perdure.loop, perdure.fit or run.steps can be called only once in a run. Put all the phases "
+    "of training in one loop, or make the other loop an ordinary Python loop. For cross-validation, make each fold a "
+    "separate run, for example with a --fold argument."
 )
 
 
@@ -80,7 +81,7 @@ class Steps:
         self._taken_at: tuple[int, int] | None = None
 
     def __len__(self) -> int:
-        # Only `list` and its like ask for the iterator and then the length within one instruction.
+        # Only `list` and similar calls ask for the iterator and then the length within one instruction.
         if self._taken_at == _callers_place():
             self._on_list()
         return self._count
@@ -95,7 +96,9 @@ class Steps:
 
     def _held(self) -> Generator[int, None, None]:
         if self._steps is None:
-            raise BadInput("The steps of a run can be looped over once. Put all the phases of training in one loop.")
+            raise BadInput(
+                "The steps of a run can be looped over only once. Put all the phases of training in one loop."
+            )
         return self._steps
 
 
@@ -121,7 +124,7 @@ class Loop:
         self.exactness = exactness
         self.followers = saver.followers
         self.followers.shared = lambda: {"values": steering.values, "pins": dict(saver.snapshots.pins)}
-        #: Whether the others have still to say what their restore did not bring back, or set-up made otherwise.
+        #: Whether the other ranks have yet to report what they failed to restore, or what their setup changed.
         self._awaits_losses = resume is not None
         self.phase = Phase.SETUP
         #: The step under way, and the last one completed.
@@ -131,7 +134,7 @@ class Loop:
         self.gate: Gate | None = None
         #: What this step has logged, if it is one of the gate's.
         self._gated_row: Mapping[str, Any] | None = None
-        #: The checkpoint to go on from, until the loop has begun.
+        #: The checkpoint to resume from, until the loop has begun.
         self.resume = resume
         self._shutdown = shutdown
         self._poll_at = 0.0
@@ -155,7 +158,8 @@ class Loop:
         for name in snapshot:
             if name not in objects:
                 raise BadInput(
-                    f'snapshot= has "{name}", which is not state given to run.steps. {suggest(name, objects)}'
+                    f'snapshot= lists "{name}", but no state of that name was passed to run.steps. '
+                    f"{suggest(name, objects)}"
                 )
         total = self.steering.length(total)
         self._check_total(total, "run.steps")
@@ -170,8 +174,8 @@ class Loop:
         try:
             if (needed := self.steering.length(total)) > total:
                 raise BadInput(
-                    f"This fork ends after step {needed}, but {state.called} was given only {total} steps. Take their "
-                    'number from "steps" in the config, which a fork sets to its last step.'
+                    f"This fork ends after step {needed}, but {state.called} was given only {total} steps. Read the "
+                    'number of steps from "steps" in the config, which a fork sets to its last step.'
                 )
             self._check_total(total := needed, state.called)
             self.exactness.findings.ignore(state.ignore)
@@ -189,7 +193,7 @@ class Loop:
         if self.total is not None:
             raise BadInput(CALLED_TWICE)
         if self.resume is not None and total <= self.resume.step:
-            hint = "Undo the change, or start anew with --force."
+            hint = "Undo the change, or train from scratch with --force."
             if self.step == self.steering.forked_at:
                 hint = "Fork it again with more steps, or at an earlier step."
             raise BadInput(f"{called} was given {total} steps, but the run has already done {self.step}. {hint}")
@@ -197,7 +201,7 @@ class Loop:
             self.gate.check(total)
 
     def _check_set_up(self, state: FoundState) -> None:
-        """A fork's set-up has another config, and so has that of each ancestor that it replays."""
+        """Check that the setup produced the same data. Skipped where a fork begins, since its config is different."""
         if self.resume is None or self.step in self.steering.eras_ends:
             return
         if names := state.differences(self.resume.state):
@@ -209,10 +213,10 @@ class Loop:
 
     def _iterate(self) -> Generator[int, None, None]:
         try:
-            goes_on = self.begin()
-            while goes_on:
+            has_next = self.begin()
+            while has_next:
                 yield self.step
-                goes_on = self.end_step()
+                has_next = self.end_step()
         except GeneratorExit:
             self._end_early()
         except BaseException as error:
@@ -238,7 +242,7 @@ class Loop:
         assert self.total is not None
         self.exactness.begin(self.step, self.total, lost)
         self._began = self._latest = self.step, time.monotonic()
-        return self._go_on(self.step != self.total)
+        return self._advance(self.step != self.total)
 
     @property
     def step_seconds(self) -> float | None:
@@ -253,7 +257,7 @@ class Loop:
         if self.step >= self.exactness.due:
             self._announce()
             self.exactness.look(self.step)
-        return self._go_on(not self._ends_at_boundary())
+        return self._advance(not self._ends_at_boundary())
 
     def _announce(self) -> None:
         """After the first step, which shows what changes, and long before a resume needs what cannot be saved."""
@@ -271,8 +275,8 @@ class Loop:
         if self.checks.replaced:
             self.checks.after_first_step_of_fork()
 
-    def _go_on(self, goes_on: bool) -> bool:
-        if goes_on:
+    def _advance(self, has_next: bool) -> bool:
+        if has_next:
             self.step += 1
             device_generators.begin_step()
             self.followers.tell("next")
@@ -280,7 +284,7 @@ class Loop:
             self.saver.writer.wait_for_checkpoint()  # The others are about to overwrite their copies.
             self.followers.tell("end")
             self._end()
-        return goes_on
+        return has_next
 
     def _ends_at_boundary(self) -> bool:
         step, total, saver, steering = self.step, self.total, self.saver, self.steering
@@ -374,7 +378,7 @@ class Loop:
         self._end_early()  # It may still hold the iterator.
         if alone:
             self.followers.links, self.followers.are_doubtful = [], True
-            self.saver.writer.go_on_alone()
+            self.saver.writer.continue_alone()
             if isinstance(self.failure, RankLost):
                 self.failure = None
                 self._end()
@@ -396,8 +400,8 @@ class Loop:
             raise Handover(Cause.FORK)
         if replay_until != math.inf:
             raise BadInput(
-                f"The replay of the fork's parent ended at step {self.step}, before step {replay_until}. "
-                "The code has changed since, or is not exact: see perdure verify."
+                f"The replay of the fork's parent ended at step {self.step}, before step {replay_until}. Either the "
+                "code has changed since the parent was trained, or it is not exact. Use perdure verify to check."
             )
         if self.observer is not None:
             assert saver.captured is not None
@@ -410,7 +414,9 @@ class Loop:
 
     def _finish_without_steps(self) -> None:
         if self.total is not None or self.resume is not None:
-            raise BadInput("The function returned without looping over its steps, which it had begun to use.")
+            raise BadInput(
+                "The function returned without looping over its steps. Loop over run.steps(...) in every attempt."
+            )
         self.followers.tell("finish", step=None)
         for link in self.followers.links:
             link.receive()

@@ -27,7 +27,7 @@ from perdure.store.inbox import (
     steered_values,
 )
 from perdure.store.layout import AttemptFolder, RunFolder
-from perdure.training.errands import Errands
+from perdure.training.background_io import BackgroundIO
 
 
 class Steering:
@@ -43,8 +43,8 @@ class Steering:
     ) -> None:
         self._run = run
         self._inbox = Inbox(run)
-        self._errands = Errands("inbox")
-        #: The inbox as it was last read. The errands' thread replaces it.
+        self._io = BackgroundIO("inbox")
+        #: The inbox as it was last read. The I/O thread replaces it.
         self._commands: list[Command] | None = None
         self._file = attempt / layout.JOURNAL
         self._journal = list(journal)
@@ -77,7 +77,7 @@ class Steering:
         if (era := next((era for era in identity.lineage or [] if era["until"] > resumed), None)) is not None:
             self.replay_until, self.values, changes = era["until"], era["config"], era["changes"]
         self._coming = deque((step, values) for step, values in changes)
-        #: What the function sees. Set-up code sees the first config, whatever has been steered since.
+        #: What the function sees. Setup code sees the first config, whatever has been steered since.
         self.config: Any = self._build()
         #: No boundary before this step has anything to do here.
         self.due: float = 0
@@ -97,17 +97,18 @@ class Steering:
         if given != self._last_step:
             self.warnings.append(
                 f"this fork ends after step {self._last_step}, but its loop was given {given} steps, so a schedule "
-                'that counts on those is wrong. Take them from "steps" in the config, which a fork sets to its end'
+                'based on that number is wrong. Read the number of steps from "steps" in the config, which a fork '
+                "sets to its last step"
             )
         return self._last_step
 
     def poll(self, completed: int) -> None:
-        """Journal the commands that are new. While the file system stalls, none is seen, and training goes on."""
+        """Journal the commands that are new. While the file system stalls, none is seen, and training continues."""
         if self._commands is None:
             # A command that was sent while the run was not running has been promised its step.
             self._commands = self._inbox.commands()
-        elif not self._errands.busy:
-            self._errands.run(self._read_inbox)
+        elif not self._io.busy:
+            self._io.run(self._read_inbox)
         inbox = self._commands
         self._hold = hold_step(inbox)
         new = [command for command in inbox if command.id not in self._journalled]
@@ -126,7 +127,10 @@ class Steering:
         try:
             self._commands = self._inbox.commands()
         except OSError as error:
-            warning = f"its inbox could not always be read ({error.strerror}), so a command may have had to wait"
+            warning = (
+                f"the run's inbox of commands could not always be read ({error.strerror}), so a command may have been "
+                "applied late"
+            )
             self.warnings += [] if warning in self.warnings else [warning]
 
     def _steer(self, command: Command) -> None:
@@ -136,7 +140,7 @@ class Steering:
             check_changes(command.values, self._kind.steerable())
             earlier = [values for _, values in steered_values(self._journal)]
             resolved = self._kind.resolve(steered(self._own, [*earlier, command.values]))
-        except Exception as error:  # The user's own validators may raise anything, and the run must go on.
+        except Exception as error:  # The user's own validators may raise anything, and the run must continue.
             self._record(dataclasses.replace(command, refused=str(error)))
             self.warnings.append(f"a change to {listing(command.values)} was refused: {error}")
             return

@@ -30,37 +30,49 @@ ConfigT = TypeVar("ConfigT")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A copy of the state that snapshots hold, on the CPU."""
+    """A copy of a run's weights at one step, on the CPU. `Run.best` and `Run.pinned` return one."""
 
+    #: The step at which the snapshot was taken.
     step: int
-    #: By the names given to `run.steps`: the state dict of `model`, and of whatever `snapshot=` listed.
+    #: The state dicts of `model` and of the objects listed in `run.steps(snapshot=...)`, by name.
     state: dict[str, Any]
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
-        """The model's flat state dict."""
+        """The flat state dict of the state named `model`, ready for `load_state_dict`."""
         return weights_of(self, MODEL)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WindowSnapshot(Snapshot, Generic[ConfigT]):
-    """One snapshot of a run's final window, and how to evaluate it."""
+    """The object that Perdure passes to your evaluator: one snapshot of a run's final window, and how to score it.
 
-    #: As it was at this step, after any steering.
+    Other state that the run listed in `run.steps(snapshot=...)` is also available as attributes, as in `snapshot.ema`.
+    """
+
+    #: The run's config at this step, including any steered values.
     config: ConfigT = field(repr=False)
+    #: The number of the run's fold, from 0. `None` in a campaign without folds.
     fold: int | None
+    #: How many folds there are. `None` in a campaign without folds.
     folds: int | None
-    #: None for another trainer's checkpoint.
+    #: The seed that the run was trained with. `None` for a checkpoint that another trainer wrote.
     run_seed: int | None
-    #: The evaluation's own, which are the same for every snapshot of every run.
+    #: How many episodes, or repeated measurements, to evaluate. It is the same for every snapshot of every run.
     episodes: int
+    #: The seed of the evaluation. It is the same for every snapshot of every run.
     seed: int
+    #: The device to evaluate on.
     device: torch.device
+    #: The snapshot's file.
     path: Path
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
-        """The model's flat state dict."""
+        """The flat state dict of the state named `model`, ready for `load_state_dict`.
+
+        Raises `BadInput` for a checkpoint that another trainer wrote. Load such a file yourself, from `path`.
+        """
         if self.run_seed is None:
             raise BadInput("Perdure does not open another trainer's checkpoint. Load it yourself, from snapshot.path.")
         return super().weights
@@ -77,8 +89,8 @@ def weights_of(snapshot: Snapshot, name: str) -> dict[str, torch.Tensor]:
     if name not in snapshot.state:
         held = listing(name for name in snapshot.state if name.isidentifier())
         raise BadInput(
-            f'There is no state named "{name}" in these weights, which have: {held}. '
-            f'The best and the pins hold "{MODEL}", and what snapshot=(...) lists in run.steps.'
+            f'There is no state named "{name}" in these weights, which have: {held}. The best and the pinned '
+            f'snapshots contain only "{MODEL}" and the names listed in run.steps(snapshot=...).'
         )
     if snapshot.state[name] is None:
         raise BadInput(f'"{name}" has no state dict. To read its numbers, list it in snapshot=(...) in run.steps.')
@@ -112,7 +124,7 @@ def stored_file(history: History, name: str, *, best: bool, pin: str | None) -> 
         raise BadInput(f"{name} has no checkpoint, so it has no weights to read.")
     outcome = history.attempts[-1].outcome()
     if outcome is not None and outcome.state.finished and not checkpoints[-1].final:
-        raise Damaged(f"The final checkpoint of {name} is gone. Its newest one is that at step {checkpoints[-1].step}.")
+        raise Damaged(f"The final checkpoint of {name} is missing. Its newest one is at step {checkpoints[-1].step}.")
     if not best and pin is None:
         return checkpoints[-1].path
     about = read_about(checkpoints[-1].path)
@@ -120,7 +132,10 @@ def stored_file(history: History, name: str, *, best: bool, pin: str | None) -> 
         raise BadInput(f'{name} has no snapshot pinned as "{pin}". {suggest(pin, about["pins"])}')
     key = about["pins"][pin] if pin is not None else (about["best"] or {}).get("snapshot")
     if key is None:
-        raise BadInput(f'{name} has no best weights. They need a goal that the loop logs, and a state named "{MODEL}".')
+        raise BadInput(
+            f"{name} has no best weights. To keep them, set a goal, log its metric in the loop, and name the network "
+            f'"{MODEL}".'
+        )
     return history.snapshot(key)
 
 
@@ -147,11 +162,12 @@ def unpack(decoder: WholeDecoder, step: int, only: str | None = None) -> Snapsho
 def take_snapshot(
     objects: Mapping[str, Any], followers: Followers, path: Path, *, described: bool = False, pin: bool = False
 ) -> Taken:
-    """Rank 0's weights stand for all, unless they are sharded."""
+    """Copy the weights. Only rank 0's are copied, unless they are sharded."""
     if followers.links and any(map(is_fsdp1, objects.values())):
         raise BadInput(
-            "The best weights, pins and windows cannot be taken of a FullyShardedDataParallel, whose state dict "
-            "needs all ranks. Use torch.distributed.fsdp.fully_shard instead."
+            "Perdure cannot take snapshots (the best weights, pins and the final window) of a "
+            "FullyShardedDataParallel, because its state dict needs all ranks. Use torch.distributed.fsdp.fully_shard "
+            "instead."
         )
     own = pack(objects)
     return Taken(own, followers.take("weights", path, described=described, pin=pin) if SHARDED in own.tree else None)
@@ -189,7 +205,10 @@ class Snapshots:
 
     def pin(self, name: str, step: int) -> None:
         if not self._objects:
-            raise BadInput(f'There is nothing to pin: give run.steps a state named "{MODEL}", or snapshot=(...).')
+            raise BadInput(
+                f'There is nothing to pin. Pass the network to run.steps as "{MODEL}", or list other state in '
+                "snapshot=(...)."
+            )
         self.pins.pop(name, None)
         # A pin may be taken in mid-step, so it never shares a key with the state at the step's end.
         self._taken += 1

@@ -1,4 +1,4 @@
-"""Putting a checkpoint's tree back into the objects that set-up has made. See `capture` for its nodes."""
+"""Putting a checkpoint's tree back into the objects that setup has made. See `capture` for its nodes."""
 
 import contextlib
 import enum
@@ -28,13 +28,13 @@ _MISFITS = (AttributeError, KeyError, RuntimeError, TypeError, ValueError)
 class Misfit(BadInput):
     def __init__(self, detail: str) -> None:
         super().__init__(
-            f"The checkpoint does not fit the code: {detail}. Undo the change, or start anew with --force."
+            f"The checkpoint does not fit the code: {detail}. Undo the change, or train from scratch with --force."
         )
 
 
 @dataclass(frozen=True)
 class _Change:
-    """The content of an object that set-up makes, or else some of its attributes."""
+    """The content of an object that setup makes, or else some of its attributes."""
 
     is_content: bool
     target: Any
@@ -55,7 +55,7 @@ class Restore(Decoder):
     def __init__(self, packed: Packed, origins: Origins, meshes: shards.Meshes | None = None) -> None:
         super().__init__(packed)
         self._meshes = meshes or shards.Meshes()
-        #: By the id of a tensor's node: the tensor of set-up that is to take its numbers.
+        #: By the id of a tensor's node: the tensor of setup that is to take its numbers.
         self._homes: dict[int, torch.Tensor] = {}
         self._tree: Node = packed.tree
         self._origins = origins
@@ -133,7 +133,7 @@ class Restore(Decoder):
             objects.refill(origin.value, new)
 
     def _takes_over(self, old: Any, loaded: Any, saved: Any) -> bool:
-        """If `old` had kept its place, it gets the loaded content: a fork's set-up may have given it another."""
+        """If `old` had kept its place, it gets the loaded content: a fork's setup may have given it another."""
         if old is loaded or old is not saved or not self._is_restored(old):
             return False
         kind = objects.kind_of(old)
@@ -154,7 +154,7 @@ class Restore(Decoder):
 
     def _target(self, path: str) -> Any:
         if path not in self._origins.by_path:
-            raise Misfit(f'it holds "{path}", which the loop\'s state does not')
+            raise Misfit(f'it contains "{path}", which is not in the loop\'s state')
         return self._origins.by_path[path].value
 
     def compound(self, node: Node, number: int | None) -> Any:
@@ -199,7 +199,9 @@ class Restore(Decoder):
             return self._meshes.wrap(super().part(node), node["shard"]) if "shard" in node else super().part(node)
         except KeyError:
             name, ranks = node["key"].rpartition("#")[0], node["shard"]["mesh"]["ranks"]
-            raise Misfit(f'"{name}" was sharded over a mesh of the ranks {ranks}, which set-up has not used') from None
+            raise Misfit(
+                f'"{name}" was sharded over a mesh of the ranks {ranks}, which the setup no longer uses'
+            ) from None
 
     def _find_homes(self, target: Any, saved: Any) -> None:
         """Whoever has written a `load_state_dict` may do anything with what it is given, so that gets copies."""
@@ -215,7 +217,7 @@ class Restore(Decoder):
         try:
             return views.make_view(self.build(of), copy, place)
         except (RuntimeError, TypeError, ValueError):
-            return copy  # Set-up has made another base, which the comparison after the restore reports.
+            return copy  # Setup has made another base, which the comparison after the restore reports.
 
     def _slot(self, node: Node, number: int | None) -> Any:
         self.made[number] = target = self._target(node["origin"])
@@ -235,7 +237,7 @@ class Restore(Decoder):
             rng.set_state(generator := rng.make_generator(cls, description), state)
             return generator
         if hasattr(cls, "__del__"):
-            raise Misfit(f"it holds a {cls.__name__}, which cannot be rebuilt")
+            raise Misfit(f"it contains a {cls.__name__}, which cannot be rebuilt")
         base = objects.native_base(cls)
         if base is tuple:
             made = tuple.__new__(cls, self.build(node["content"]))

@@ -32,10 +32,10 @@ _KNOWN_SAMPLERS = (
 class Source:
     def __init__(self, iterable: Any, set_epoch: Callable[[int], object] | None) -> None:
         if not (set_epoch is None or callable(set_epoch)):
-            raise BadInput(f"Stream takes a function as set_epoch, such as sampler.set_epoch; not {set_epoch!r:.80}.")
+            raise BadInput(f"Stream takes a function as set_epoch, such as sampler.set_epoch, not {set_epoch!r:.80}.")
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise BadInput(
-                f"Stream needs a DataLoader, or anything else that can be looped over; not a {type(iterable).__name__}."
+                f"Stream needs a DataLoader, or anything else that can be looped over, not a {type(iterable).__name__}."
             )
         self.iterable = iterable
         dataset = iterable.dataset if isinstance(iterable, DataLoader) else iterable
@@ -49,7 +49,7 @@ class Source:
         if any(loader.num_workers > 1 and not getattr(loader, "in_order", True) for loader in loaders):
             raise BadInput(
                 "With in_order=False the order of the batches depends on timing, so no resume can be exact. "
-                "Leave in_order out of the DataLoader."
+                "Remove in_order=False from the DataLoader."
             )
         #: Those that have no persistent workers yet, so that any will be this stream's.
         self._unstarted = [loader for loader in self._with_workers if getattr(loader, "_iterator", None) is None]
@@ -60,7 +60,7 @@ class Source:
         self.is_indexed = is_here and not self._is_iterable
         #: Whether the place in an epoch can depend on what is drawn from the global generators after its first batch.
         self.may_draw = is_here if is_known and self._is_iterable else not self._has_known_order
-        #: What can say where it is in an epoch, and go on from there.
+        #: The object, if any, that can save its position in an epoch and resume from it.
         self.stateful: Any = None
         if (dataset is iterable or (is_here and self._is_iterable)) and has_state_dict(dataset):
             self.stateful = None if any(map(_has_loose_state, self.state.values())) else dataset
@@ -86,7 +86,7 @@ class Source:
                 yield value
 
     def length(self) -> int | None:
-        """Of the epoch that has begun. That of an iterable data set is only a hint, and often wrong with workers."""
+        """The current epoch's length. None for an iterable dataset, whose length is often wrong with workers."""
         if self._is_iterable or not isinstance(self.iterable, Sized):
             return None
         with contextlib.ExitStack() as afterwards, contextlib.suppress(TypeError, NotImplementedError):
@@ -97,15 +97,15 @@ class Source:
         return None
 
     def memory(self) -> str | None:
-        """At an epoch's end: a note on what it leaves for the next that only reading it again can bring back."""
+        """At an epoch's end: a note if the source keeps state that only rereading earlier epochs can restore."""
         if any(loader.persistent_workers for loader in self._with_workers):
             return (
-                "the state of persistent workers cannot be saved, so a resume reads all earlier epochs again. "
-                "With persistent_workers=False it reads one at most."
+                "the state of persistent loader workers cannot be saved, so a resume reads all earlier epochs again. "
+                "With persistent_workers=False, a resume reads at most one epoch."
             )
         if iterators := self.state.find_iterators():
             name = iterators[0].replace("/", ".") or "the source"
-            return f"{name} is an iterator that outlasts an epoch, so a resume reads all earlier epochs again."
+            return f"{name} is an iterator that lives across epochs, so a resume reads all earlier epochs again."
         return None
 
     def own_states(self) -> dict[str, int]:
@@ -123,8 +123,9 @@ class Source:
         name = type(self.iterable).__name__
         if epoch:
             return (
-                f"The {name} given to Stream has no batch for epoch {epoch + 1}. If it is or holds a generator, that "
-                "is used up after one epoch: give Stream an object whose __iter__ begins anew each time."
+                f"The {name} given to Stream has no batch for epoch {epoch + 1}. If it is or contains a generator, "
+                "the generator is used up after one epoch. Pass an object whose __iter__ starts from the beginning "
+                "each time."
             )
         hint = " Its drop_last drops a batch that is not full." if getattr(self.iterable, "drop_last", False) else ""
         return f"The {name} given to Stream has no batches.{hint}"
@@ -160,7 +161,7 @@ def _has_known_sampler(loader: DataLoader[Any]) -> bool:
 
 
 def _has_loose_state(value: object) -> bool:
-    """A streaming data set's state leaves out its shuffle buffer, and depends on timing where threads read ahead."""
+    """A streaming dataset's state leaves out its shuffle buffer, and depends on timing where threads read ahead."""
     cls = type(value)
     return cls.__module__ == "datasets.iterable_dataset" and any(
         word in cls.__name__ for word in ("Shuffle", "Cycling")
