@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from perdure.config.file import CampaignFile
-from perdure.config.settings import parse_minutes
+from perdure.config.slurm import parse_minutes
 from perdure.formatting import counted, listing
 from perdure.processes import Process
 from perdure.scheduler.progress import Progress
