@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from perdure.errors import Damaged
 from perdure.results.record import RunRecord, is_finished, stored
@@ -51,6 +51,14 @@ def parent_obstacle(parent: RunRecord, forked_at: int) -> str | None:
     return None if has_passed else parent.name + _STUCK.get(State(parent.state), "")
 
 
+def is_pruned(stops: Iterable[int | None], kept_step: int) -> bool:
+    """Whether every group that uses a run has stopped it, and the run has reached each of those rungs.
+
+    `stops` has the rung at which each group stopped the run, or None for a group that has not.
+    """
+    return all(stop is not None and kept_step >= stop for stop in stops)
+
+
 def as_trial(run: RunRecord, uses: Sequence[Trial | None]) -> RunRecord:
     """With what the plan says of it. `uses` has an entry for each group that has the run."""
     trials = [trial for trial in uses if trial is not None]
@@ -60,12 +68,12 @@ def as_trial(run: RunRecord, uses: Sequence[Trial | None]) -> RunRecord:
         return run
     if not uses:
         return _pruned(run, run.step) if run.cause == Cause.RUNG else run
-    rungs = [trial.pruned_at or trial.next_rung for trial in trials]
     step = kept_step_of(run) if trials else 0
+    if is_pruned((trial.pruned_at if trial else None for trial in uses), step):
+        return _pruned(run, step)
+    rungs = [trial.pruned_at or trial.next_rung for trial in trials]
     if len(trials) < len(uses) or not all(rung is not None and step >= rung for rung in rungs):
         return dataclasses.replace(run, state=State.PENDING.value) if run.cause == Cause.RUNG else run
-    if all(trial.pruned_at for trial in trials):
-        return _pruned(run, step)
     return dataclasses.replace(run, state=State.PENDING.value, waits_for=f"other results at step {step}")
 
 

@@ -207,6 +207,10 @@ class RunningSearch:
         rungs, passed = self.settings.rungs, trial.standing.passed
         return rungs[passed] if passed < len(rungs) else math.inf
 
+    def pruned_at(self, trial: Proposed) -> int | None:
+        """The rung at which the trial was stopped. None if it has not been."""
+        return self.settings.rungs[trial.standing.passed] if trial.standing.is_stopped else None
+
     def rungs_for(self, trial: Proposed, id: str) -> list[Rung]:
         """Those that it has yet to pass, with what one of its runs needs to go on in place."""
         found = []
@@ -262,6 +266,6 @@ class RunningSearch:
             number=trial.number,
             values=trial.values,
             scores=[self._goal.value(loss) for loss in standing.losses] if self._goal else [],
-            pruned_at=rung if standing.is_stopped else None,
+            pruned_at=self.pruned_at(trial),
             next_rung=None if standing.is_stopped else rung,
         )

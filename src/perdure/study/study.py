@@ -11,7 +11,7 @@ from perdure.config.grid import EVERYTHING, Selection, Variant
 from perdure.config.inputs import Input
 from perdure.config.space import Space
 from perdure.formatting import missing_extra
-from perdure.results.waiting import LENGTH
+from perdure.results.waiting import LENGTH, is_pruned
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan, PlannedVariant
 from perdure.store.records import Rung
@@ -168,8 +168,7 @@ class Study:
     def is_pruned(self, id: str) -> bool:
         if (uses := self.uses.get(id)) is None or uses.is_whole:
             return False
-        kept_step = self.readings[id].kept_step
-        return all(trial.standing.is_stopped and kept_step >= each.next_rung(trial) for each, trial in uses.trials)
+        return is_pruned((search.pruned_at(trial) for search, trial in uses.trials), self.readings[id].kept_step)
 
     def rungs_for(self, id: str) -> list[Rung]:
         uses = self.uses.get(id, Uses())
