@@ -98,8 +98,8 @@ def _settings(spec: Spec, specs: dict[str, Spec]) -> str:
     """All but its seed and fold, and the same of the run that it comes after. Confirming runs stay apart."""
     after = spec.identity.after
     origin = _settings(specs[after], specs) if after in specs else after
-    confirms = "confirm" in spec.name.split(",")
-    return text_digest(canonical([vars(spec.identity) | {"seed": 0, "fold": 0, "after": origin}, confirms]).encode())
+    shared = vars(spec.identity) | {"seed": 0, "fold": 0, "after": origin}
+    return text_digest(canonical([shared, spec.is_confirmation]).encode())
 
 
 def rank_key(members: Members, mean: float | None, goal: Goal | None, *, whole: bool) -> tuple[float, ...]:

@@ -14,6 +14,8 @@ from perdure.processes import Process
 from perdure.store.files import read_json
 
 FORMAT = 2
+#: The part of a run's name that marks a confirmation run, as in "trial=7,confirm,seed=101".
+CONFIRMATION = "confirm"
 
 
 def check_format(found: object, path: Path | str) -> None:
@@ -105,6 +107,11 @@ class Spec(Record):
     def is_own_fork(self) -> bool:
         """Whether `perdure fork` has made it, and no experiment."""
         return self.parent is not None and self.identity.last_step is None
+
+    @property
+    def is_confirmation(self) -> bool:
+        """Only the name shows this, once a run has left the plan."""
+        return CONFIRMATION in self.name.split(",")
 
     @property
     def seeds_late_imports(self) -> bool:

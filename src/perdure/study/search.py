@@ -12,7 +12,7 @@ from perdure.config.space import Space
 from perdure.config.values import Values, canonical
 from perdure.store.decisions import Decisions
 from perdure.store.plan import PlannedSearch, PlannedVariant, Trial
-from perdure.store.records import Rung
+from perdure.store.records import CONFIRMATION, Rung
 from perdure.study import halving
 from perdure.study.configs import Refusal, as_stored
 from perdure.study.planner import Group, Planner
@@ -196,7 +196,7 @@ class RunningSearch:
         ranked = sorted(ended, key=lambda each: halving.best_first(each.standing.losses))
         self._top = ranked[: confirm.top]
         for trial in (trial for trial in self._top if trial.number not in self._confirming):
-            variant = self._variant(trial.number, list(trial.values.values()), "confirm")
+            variant = self._variant(trial.number, list(trial.values.values()), CONFIRMATION)
             self._confirming[trial.number] = self._planner.filled(variant, trial.config, self._parent, confirm.seeds)
 
     def confirming(self) -> list[Group]:
