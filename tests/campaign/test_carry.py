@@ -231,8 +231,8 @@ def test_the_callers_torch_settings_arrive(script, tmp_path):
     [
         (
             "import threading\nlog = {'a': threading.Lock()}\ndef f(): return log\ndef train(run): f()",
-            '"log" cannot be carried to a worker: it is, or holds, an object of type lock. It is needed by f, which '
-            "is needed by train. Make it inside the function instead.",
+            '"log" cannot be sent to a worker: it is, or contains, an object of type lock. It is needed by f, which '
+            "is needed by train. Create it inside the function instead.",
         ),
         ("rows = (n for n in [1])\ndef train(run): next(rows)", '"rows" .* type generator'),
         ("def train(run): globals().get('N')", '"globals" .* Use a dict of the choices'),
@@ -266,7 +266,7 @@ def test_a_change_that_a_call_made_in_the_users_module_is_reported(script, tmp_p
     (tmp_path / "own.py").write_text(OWN + "DEPTH = 1\nWIDTH = 1\ndef deepen():\n global DEPTH; DEPTH = 2")
     train = script("import own\nown.deepen()\nown.WIDTH = 2\ndef train(run): return own.DEPTH")["train"]
     (warning,) = carry({"train": train}).warnings
-    assert warning.startswith("own.DEPTH is 2 here, but the workers import own anew and get 1.")
+    assert warning.startswith("own.DEPTH is 2 here, but the workers import own again and get 1.")
 
 
 def test_two_functions_of_one_name_stay_apart_and_hide_no_global(script, tmp_path):

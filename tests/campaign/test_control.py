@@ -79,7 +79,7 @@ def test_a_rate_survives_a_kill_before_the_next_checkpoint_and_the_schedule_scal
     [
         (
             ["lr=0.5", "steps=9"],
-            '"steps" cannot be steered. These can: lr (a number from 0); decay (a number from 0 up to 1)',
+            '"steps" cannot be steered. These can be steered: lr (a number from 0); decay (a number from 0 up to 1)',
         ),
         (["lr=0.5", "dekay=0.1"], 'Did you mean "decay"?'),
         (["lr=nan"], '"lr" cannot be NaN: it takes a number from 0.'),
@@ -87,7 +87,7 @@ def test_a_rate_survives_a_kill_before_the_next_checkpoint_and_the_schedule_scal
         (["decay=0.1", "lr=-1"], '"lr" cannot be -1'),
         (["lr=true"], '"lr" cannot be true'),
         (["kind=c"], "it takes one of a, b"),
-        ([], "Give at least one KEY=VALUE"),
+        ([], "Pass at least one KEY=VALUE"),
     ],
 )
 def test_a_bad_command_is_refused_whole(project, values, said):
@@ -101,7 +101,7 @@ def test_a_bad_command_is_refused_whole(project, values, said):
 def test_the_worker_refuses_what_only_the_users_code_can_judge(project):
     driver = project.function(SCHEDULED, "config.steps = 2000").start(faults={"pace": 0.02})
     until(lambda: any(run.step for run in project.runs()))
-    with pytest.raises(perdure.BadInput, match="refused it: kind b takes no decay"):
+    with pytest.raises(perdure.BadInput, match="refused the change: kind b takes no decay"):
         load(project).steer("default", {"lr": 9, "kind": "b", "decay": 0.5})
     assert not project.only().steered
     saved = load(project).save("default")
@@ -166,7 +166,7 @@ def test_a_paused_run_gives_up_its_slot_and_is_picked_up_when_resumed(project, s
     in_step(project, 17, lambda wait: load(project).pause("seed=0", wait=wait))
     project.at(30)
     assert [(run.state, run.pid is None) for run in project.runs()] == [("paused", True), ("running", False)]
-    assert project.cli("resume", "c.toml").stdout == "seed=0: goes on from step 17 when it gets a slot\n"
+    assert project.cli("resume", "c.toml").stdout == "seed=0: continues from step 17 when it gets a slot\n"
     project.release(30)
     driver.wait()
     assert not project.runs()[0].steered
@@ -301,7 +301,7 @@ def test_a_failed_run_that_is_paused_stays_failed_and_is_not_tried_again(project
     project.cli("pause", "c.toml")
     project.trained()
     (run,) = project.inline()
-    assert (run.state, "boom" in run.error, "paused too" in run.warnings[0], project.trained()) == (
+    assert (run.state, "boom" in run.error, "also paused" in run.warnings[0], project.trained()) == (
         "failed",
         True,
         True,

@@ -233,7 +233,7 @@ def test_eval_trains_nothing_and_names_the_runs_that_are_not_finished(project):
     project.judged(top="seeds = [0, 1]").inline(seeds=[0])
     project.trained(), project.evaluated()
     done = project.cli("eval", "runs/c", "--inline", "--eval-seed", "5", "--fraction", "0.04", status=1)
-    assert "Not finished, and so not evaluated: seed=1 (pending)" in done.stderr
+    assert "Not evaluated, because they have not finished: seed=1 (pending)" in done.stderr
     assert (project.trained(), steps_of(project.evaluated())) == ([], [63, 64, 65])
     assert project.runs()[0].window["evaluated"] == list(range(59, 66))  # The flags were for that command alone.
 
@@ -267,7 +267,7 @@ def test_a_loop_with_nothing_to_snapshot_fails_before_its_first_step(project):
         ("window = nan", "above 0 and at most 1"),
         ("every = 0", '"every" = 0'),
         ("episode = 3", 'Did you mean "episodes"'),
-        ("[thermal]\nresume_at = 95", "resume below where it pauses"),
+        ("[thermal]\nresume_at = 95", "for resuming must be below the one for pausing"),
         ('[thermal]\nsensor = ["./nowhere"]', "not a program"),
     ],
 )

@@ -212,7 +212,10 @@ def test_a_command_runs_in_the_callers_folder(here):
         ({"seed": [0]}, 'the campaign: the top level has "seed", which .* Did you mean "seeds"?'),
         ({"seeds": 3}, '"seeds" = 3, but it should be a list'),
         ({"grid": {"lr": 0.1}}, r'\[grid\] has "lr", but it should be a list'),
-        ({"grid": {"act": [np.tanh]}}, '"grid.act" has tanh, which is not plain data. Name the choice with text'),
+        (
+            {"grid": {"act": [np.tanh]}},
+            '"grid.act" has tanh, which is not plain data. Use a string that names the choice',
+        ),
         ({"grid": {"lr": {1, 2}}}, '"grid.lr" has a set, which is not plain data. Use a list'),
         ({"trian": print}, '"trian" has print, .* Only "train" and "evaluate" take a function'),
         ({"train": 3}, '"train" = 3, but it should be'),

@@ -262,9 +262,9 @@ SELECTABLE = """
         (["--folds", "99"], "there is no fold 99. Its folds: 0, 1, 2."),
         (["--seeds", "0", "3"], "there is no seed 3. Its seeds: 0, 1, 7."),
         (["--exp", "wdie"], 'Its experiments: deep, tiny, wide. Did you mean "wide"?'),
-        (["--groups", "mian"], 'Its groups: extra, main. Did you mean "main"?'),
+        (["--groups", "mian"], 'Its tags: extra, main. Did you mean "main"?'),
         (["--groups", "lr=1"], "For one point of the grid, pass --set lr=1."),
-        (["--exp", "deep", "--folds", "1"], "no run matches all of the selection"),
+        (["--exp", "deep", "--folds", "1"], "no run matches all of these flags"),
     ],
 )
 def test_a_selection_that_matches_nothing_exits_2_and_lists_what_exists(project, flags, said):

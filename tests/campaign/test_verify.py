@@ -74,7 +74,7 @@ def test_parts_that_are_not_meant_to_be_exact_can_be_left_out(project):
     more = "clock['now'] = time.time(); run.log({'time/now': time.time()}); (run.folder / f'{time.time()}.txt').touch()"
     project.function(FILES.format(given="average=average, clock=clock", more=more))
     said = verdict(project, "--ignore", "clock.now", "--ignore", "time", "--ignore", "*.txt", status=0)
-    assert "This leaves out clock.now, time, *.txt." in said
+    assert "Not compared: clock.now, time, *.txt." in said
 
 
 def test_an_unseeded_generator_is_found_as_nondeterminism(project):

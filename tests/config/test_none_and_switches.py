@@ -114,7 +114,7 @@ def test_an_argparse_flag_is_swept(project):
         ("clip = [None, 1]", "For None, write { none = true }."),
         ("clip = null", "For null, write { none = true }."),
         ("amp = [True, False]", "For True, write true."),
-        ("# Old Mac\ramp = true\r", "Save it with Unix or Windows line ends.\n    # Old Mac"),
+        ("# Old Mac\ramp = true\r", "Save the file with Unix or Windows line endings.\n    # Old Mac"),
     ],
 )
 def test_what_toml_spells_otherwise_gets_its_spelling(project, text, hint):

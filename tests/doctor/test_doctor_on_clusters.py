@@ -37,5 +37,7 @@ def test_ctrl_c_takes_its_jobs_out_of_the_queue(project, slurm):
     until(lambda: "submitted" in doctor.output)
     assert slurm.live()
     doctor.signal_group(signal.SIGINT)
-    assert "go on" not in doctor.wait(128 + signal.SIGINT)
+    output = doctor.wait(128 + signal.SIGINT)
+    assert "jobs keep running" not in output
+    assert "same command" not in output
     assert (slurm.live(), [path.name for path in project.root.iterdir()]) == ([], ["c.toml"])

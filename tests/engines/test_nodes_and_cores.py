@@ -24,9 +24,9 @@ TWO = "processes = 2\nnodes = 2"
         ("nodes = 2", {"engine": "ray"}, '"processes" is 1, which cannot be spread evenly'),
         ("nodes = 0", {}, '"nodes"'),
         ("processes = 2\nthreads = 2\ncores = 3", {}, '"cores" is for the whole run, so it must be at least 4'),
-        (TWO, {}, '"nodes" = 2, and this would train on this machine alone.*--engine slurm or --engine ray'),
-        (TWO, {"inline": True}, "would train on this machine alone"),
-        (TWO, {"engine": "ray"}, 'needs a cluster. Give .ray. its "address"'),
+        (TWO, {}, '"nodes" = 2, but this command would train on this machine only.*--engine slurm or --engine ray'),
+        (TWO, {"inline": True}, "would train on this machine only"),
+        (TWO, {"engine": "ray"}, 'needs a cluster. Set "address" under .ray.'),
         (f"{TWO}\n[thermal]", {"engine": "slurm"}, "can watch the GPUs of one node only"),
     ],
 )
@@ -45,7 +45,7 @@ def test_a_campaign_that_spans_nodes_is_evaluated_here_but_not_trained(project):
     assert project.evaluated()
     assert "Use perdure run --fill-missing" in project.cli("eval", "c.toml", "--fill-missing", status=2).stderr
     assert "Pass --no-train" in project.cli("fork", "c.toml", "default", "lr=0.5", status=2).stderr
-    assert "this machine alone" in project.cli("verify", "c.toml", status=2).stderr
+    assert "this machine only" in project.cli("verify", "c.toml", status=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import perdure
         ("", {"engine": "slurm"}, "needs sbatch, which is not on the PATH"),
         ("", {"engine": "slrum"}, 'Did you mean "slurm"'),
         ("", {"detach": True}, "--detach needs --engine slurm"),
-        ("", {"engine": "ray", "inline": True}, "cannot go with --engine ray"),
+        ("", {"engine": "ray", "inline": True}, "cannot be combined with --engine ray"),
         ('ray.address = "ray://head"', {"engine": "ray"}, '"host:port"'),
         ("[thermal]", {"engine": "ray"}, "cannot watch the GPUs"),
     ],

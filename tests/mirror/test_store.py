@@ -119,9 +119,9 @@ def test_a_shared_file_is_kept_for_a_run_that_claims_it_while_it_is_being_delete
 @pytest.mark.parametrize(
     ("address", "complaint"),
     [
-        ("s3://id:very/Secret@bucket/runs", "must not hold keys"),
-        ("az://container/runs?sig=Secret", "must not hold keys"),
-        ("abfs://id:Secret@account/runs", "must not hold keys"),
+        ("s3://id:very/Secret@bucket/runs", "must not contain credentials"),
+        ("az://container/runs?sig=Secret", "must not contain credentials"),
+        ("abfs://id:Secret@account/runs", "must not contain credentials"),
         ("https://storage.example/bucket", "goes in AWS_ENDPOINT_URL"),
         *((bad, "it should be like") for bad in ("bucket/runs", "s3://", "s3://b/../c", "memory:///", "file://runs")),
     ],

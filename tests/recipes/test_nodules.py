@@ -234,7 +234,7 @@ def test_the_luna16_plan_is_shown_without_its_data_and_not_run(project):
     header, *rows, total = (line.split() for line in preview.stdout.splitlines())
     assert (header[3:], total[0]) == (["mode", "r_sample", "w_min_px", "negatives", "model"], "150")
     assert ["mip", "1.0", "8.0", "4", "yolo11n.pt"] in [row[3:] for row in rows]
-    assert preview.stderr.count('a real run would be refused: "data" is luna16, which does not exist') == 1
+    assert preview.stderr.count('this would be an error: "data" is luna16, which does not exist') == 1
     project.edit("luna16.toml", "gpus = 1", "gpus = 0")
     assert "which does not exist" in project.cli("run", "luna16.toml", status=2).stderr
     assert not (project.root / "runs").exists()

@@ -229,7 +229,7 @@ def test_export_takes_any_state_of_the_best_or_of_a_pin(project, capsys):
     ("figure", "message"),
     [
         ({}, 'either "lines" or "cells"'),
-        ({"lines": {"a": {"x": [1], "y": [1, 2]}}}, "one length"),
+        ({"lines": {"a": {"x": [1], "y": [1, 2]}}}, "the same length"),
         ({"lines": {"a": {"x": [1], "why": [1]}}}, '"lines.a.why"'),
         ({"cells": {"rows": ["a"], "columns": ["b"], "values": [[1, 2]]}}, "a number for each"),
         ({"lines": {"a": {"x": [0.123456] * 10**5, "y": [0.123456] * 10**5}}}, "over 1 MB"),

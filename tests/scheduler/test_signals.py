@@ -26,7 +26,7 @@ def test_ctrl_c_saves_and_exits_130(project, straight):
     driver = project.f("seeds = [0, 1]", every=1000).start("--slots", "1", faults={17: "gate", "pace": 0.05})
     ask_to_leave(project, driver, 17, signal.SIGINT)
     project.release(17)
-    assert "1 interrupted, 1 pending. Run the same command to go on." in driver.wait(130)
+    assert "1 interrupted, 1 pending. Run the same command to continue." in driver.wait(130)
     run = project.runs()[0]
     assert (run.state, len(run.checkpoints), project.trained()[-1]) == ("interrupted", 1, (run.id, run.step))
     assert bits(project.inline().runs[0]) == straight()

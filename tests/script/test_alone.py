@@ -33,7 +33,7 @@ def test_each_set_of_arguments_is_a_run_and_seeds_are_grouped(project):
     assert "2/2" in project.cli("report", "train.py").stdout
     project.cli("export", "train.py", "lr=0.1,seed=2", "-o", "weights.safetensors")
     assert (project.root / "weights.safetensors").exists()
-    assert "Name one of its runs" in project.cli("logs", "train.py", status=2).stderr
+    assert "has several runs. Pass one of them" in project.cli("logs", "train.py", status=2).stderr
 
 
 def test_its_folder_is_beside_it_from_wherever_it_is_started(project):

@@ -161,7 +161,7 @@ def test_deleted_attempts_are_no_reason_to_start_anew(stages, project, gone):
 def test_a_run_whose_folder_has_gone_says_that_it_starts_anew(project):
     project.write("c.toml", 'command = ["true"]')
     shutil.move(project.done_inline().folder.parent, project.root / "elsewhere")
-    assert "its folder has been moved or deleted, so it starts anew" in project.run().stderr
+    assert "its folder has been moved or deleted, so it starts from scratch" in project.run().stderr
     assert "warning" not in project.run("--force").stderr
 
 

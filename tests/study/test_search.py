@@ -283,7 +283,7 @@ def test_rungs_that_do_not_fit_stop_the_search_at_its_first_trial(project, capsy
 def test_a_goal_that_no_run_has_stops_the_search_at_its_first_trial(project, capsys):
     bowl(project, SEARCH.replace("rungs", "# rungs")).edit("c.toml", "min loss", "min los")
     assert not project.inline().complete
-    assert 'trial=0 has ended without the goal, "los". It has: loss.' in capsys.readouterr().err
+    assert 'trial=0 has ended without the goal, "los". Its metrics are: loss.' in capsys.readouterr().err
     assert len(project.trained()) == 9
 
 

@@ -55,7 +55,7 @@ def test_slots_and_drivers_change_no_round(project):
 
 def test_a_group_that_failed_comes_back_when_it_is_fixed(project, capsys):
     assert not noisy(project, {"a": 0, "b": 9, "c": 3}).inline().complete
-    assert "Dropped for a run that failed or diverged: b." in capsys.readouterr().out
+    assert "Dropped because a run failed or diverged: b." in capsys.readouterr().out
     project.write("fixed", "")
     assert history(project.inline()) == history(project.inline(dir=project.root / "alone"))
     assert report(project)["seeds"]["best"] == "b"

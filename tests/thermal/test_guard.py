@@ -144,7 +144,7 @@ def test_the_commands_own_arguments_reach_it_untouched(project):
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (["--resume-at", "93", "--", "true"], "resume below"),
+        (["--resume-at", "93", "--", "true"], "for resuming must be below"),
         (["--poll-seconds", "0", "--", "true"], "--poll-seconds = 0"),
         (["--pause-at", "nan", "--", "true"], "--pause-at"),
         (["--gpu", "0,1", "--", "true"], "--gpu takes one"),

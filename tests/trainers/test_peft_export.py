@@ -97,7 +97,7 @@ def test_a_large_export_is_split_with_an_index_and_replaces_the_last_one_whole(p
     run, base = trained(project, "pass")
     out, model = project.root / "out", base()
     export(run, out, trainable=False)
-    assert "already there" in project.cli("export", "c.toml", "-o", out, "--shard-size", "20kB", status=2).stderr
+    assert "already exists" in project.cli("export", "c.toml", "-o", out, "--shard-size", "20kB", status=2).stderr
     index = json.loads(export(run, out, trainable=False, shard_size="20 kB").read_text())
     shards = sorted(set(index["weight_map"].values()))
     assert sorted(path.name for path in out.glob("*.safetensors")) == shards

@@ -106,7 +106,7 @@ def test_a_value_on_a_device_is_copied_when_logged_and_read_only_at_the_flush(tm
         (["run.pin('a')"], "only be called inside the loop"),
         (["return {'model': model}"], 'The result "model" is a Linear'),
         (["raise SystemExit(0)"], "done only when its function returns"),
-        (["run.config.lr"], 'The campaign gives no "lr"'),
+        (["run.config.lr"], 'The campaign has no config value "lr"'),
         (["box = {}", "for step in run.steps(2, box=box):", "    box['new'] = iter([1])"], '"box/new" is a list_iter'),
     ],
 )

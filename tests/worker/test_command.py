@@ -128,10 +128,10 @@ def test_an_edit_to_the_script_marks_its_runs_stale(project):
         ('command = ["true", "{lrr}"]\nconfig.lr = 1', 'uses {lrr}, which has no value. Did you mean "lr"?'),
         ('command = ["true", "{lr:.3f}"]\nconfig.lr = 1', "a value cannot be formatted. Write {lr}."),
         ('command = ["true", "{fold}"]', "Add a count, such as folds = 5"),
-        ('command = ["true"]\nconfig.seed = 1', "Use another name"),
+        ('command = ["true"]\nconfig.seed = 1', "Rename the key"),
         ('command = ["no-such-program"]', "not a program that can be run"),
-        ('command = ["python fit.py"]', "Give each argument apart"),
-        ('command = ["sh", "fit.sh"]', "names fit.sh, which is not there"),
+        ('command = ["python fit.py"]', "Write each argument as a separate string"),
+        ('command = ["sh", "fit.sh"]', "names fit.sh, which does not exist"),
         ('command = "python fit.py"', "it should be a list"),
     ],
 )
@@ -144,4 +144,6 @@ def test_a_bad_command_is_refused_before_anything_runs(project, toml, said):
 
 def test_rows_without_a_step_are_reported(project):
     campaign(project, "import sys; open(sys.argv[1], 'w').write('{\"epoch\": 1}\\n')", "", ["{folder}/metrics.jsonl"])
-    assert 'metrics.jsonl: skipped 1 line; a row is a JSON object with a whole "step"' in project.run().stderr
+    assert (
+        'metrics.jsonl: skipped 1 line; each line must be a JSON object with an integer "step"' in project.run().stderr
+    )

@@ -53,8 +53,8 @@ class Workload:
 def require_one_node(file: CampaignFile, remedy: str) -> None:
     if (nodes := file.settings.resources.nodes) > 1:
         raise file.error(
-            f'[resources] has "nodes" = {nodes}, and this would train on this machine alone. {remedy}, or remove '
-            '"nodes" to have all the processes here.'
+            f'[resources] has "nodes" = {nodes}, but this command would train on this machine only. {remedy}, or '
+            'remove "nodes" to run all the processes here.'
         )
 
 
@@ -76,7 +76,9 @@ class LocalBackend:
 class SlurmBackend:
     def __init__(self, file: CampaignFile, folder: CampaignFolder, asked: int | None, *, detach: bool) -> None:
         if file.settings.thermal is not None and file.settings.resources.nodes > 1:
-            raise file.error('[thermal] can watch the GPUs of one node only. Remove it, or "nodes" from [resources].')
+            raise file.error(
+                '[thermal] can watch the GPUs of one node only. Remove [thermal], or remove "nodes" from [resources].'
+            )
         client.require_commands()
         try_out(file, folder)
         self.at_once = asked or file.settings.slurm.max_jobs
@@ -89,7 +91,7 @@ class SlurmBackend:
         )
         monitor.watch(work.tasks, detach=self._detach)
         if work.signals.number is not None:
-            work.progress.say("The jobs go on. perdure pause saves the runs and frees their jobs.")
+            work.progress.say("The Slurm jobs keep running. To save the runs and end their jobs, use perdure pause.")
 
 
 class RayBackend:
@@ -102,7 +104,7 @@ class RayBackend:
                 raise BadInput("[thermal] cannot watch the GPUs of Ray's nodes. Remove it, or use another engine.")
             cluster.check_address(self._address)
             if self._address is None and (nodes := file.settings.resources.nodes) > 1:
-                raise BadInput(f'[resources] has "nodes" = {nodes}, which needs a cluster. Give [ray] its "address".')
+                raise BadInput(f'[resources] has "nodes" = {nodes}, which needs a cluster. Set "address" under [ray].')
         except BadInput as error:
             raise file.error(str(error)) from None
 
@@ -115,7 +117,7 @@ class RayBackend:
         if not work.tasks:
             return
         if unset := [name for name in names if name not in variables]:
-            work.progress.say(f'note: [ray] "env" has {listing(unset)}, which this process does not')
+            work.progress.say(f'note: [ray] "env" has {listing(unset)}, which is not set in this environment')
         with cluster.connected(self._address):
             from perdure.engines.ray.engine import RayEngine, runs_that_fit
 
@@ -128,7 +130,8 @@ class RayBackend:
                     if nodes > 1:
                         lack = f"the Ray cluster has {len(fits)} of the {nodes} nodes that one run asks for"
                     raise file.error(
-                        f"{lack} in [resources] and [ray]. Lower that, or pass --slots if the cluster grows on demand."
+                        f"{lack} in [resources] and [ray]. Ask for less, or pass --slots if the cluster grows on "
+                        "demand."
                     )
                 engine.check_nodes(work.options.folder.path, file.path, work.signals.check)
                 work.run_on(engine, [[] for _ in range(count)])
@@ -152,9 +155,12 @@ class EngineFlags:
         if self.engine not in ENGINES:
             raise BadInput(f'--engine cannot be "{self.engine}". {suggest(self.engine, ENGINES)}')
         if self.inline and self.engine != "local":
-            raise BadInput(f"--inline trains in this process, so it cannot go with --engine {self.engine}.")
+            raise BadInput(f"--inline trains in this process, so it cannot be combined with --engine {self.engine}.")
         if self.detach and self.engine != "slurm":
-            raise BadInput("--detach needs --engine slurm. Elsewhere runs end with their driver: use nohup or tmux.")
+            raise BadInput(
+                "--detach needs --engine slurm. With other engines, the runs stop when perdure run exits, so use "
+                "nohup or tmux."
+            )
 
     def backend(self, file: CampaignFile, folder: CampaignFolder) -> Backend:
         if self.engine == "slurm":

@@ -108,10 +108,12 @@ class Control:
             if entry is not None:
                 files.sync(history.attempts[-1] / layout.JOURNAL)  # The worker may be just about to.
                 if entry.refused is not None:
-                    raise BadInput(f"{self._spec.name} refused it: {entry.refused}")
+                    raise BadInput(f"{self._spec.name} refused the change: {entry.refused}")
                 return entry.step
             if status.state.finished and command.kind is Kind.STEER:
-                raise BadInput(f"{self._spec.name} finished before the change reached it. To go on, fork it.")
+                raise BadInput(
+                    f"{self._spec.name} finished before the change reached it. To train it further, fork it."
+                )
             if status.state.finished:
                 return status.step
             return None if status.state is State.RUNNING else foresee(history)

@@ -18,7 +18,7 @@ def dry_run_table(campaign: RunIndex, redo: list[RunRecord]) -> str:
 
     def verb(run: RunRecord) -> str:
         if run.id in again:
-            return "set aside and start anew"
+            return "set aside and start from scratch"
         if run.waits_for:
             return f"wait for {run.waits_for}, then {'resume' if run.checkpoints else 'start'}"
         if stored(run).is_held or run.state in (State.RUNNING, State.QUEUED):

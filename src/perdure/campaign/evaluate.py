@@ -68,6 +68,6 @@ def evaluate_campaign(
 
 def _name_others(runs: list[RunRecord], progress: Progress) -> None:
     if diverged := [run.name for run in runs if run.state == State.DIVERGED]:
-        progress.say(f"\nDiverged, and so without a window: {listing(diverged, 10)}")
+        progress.say(f"\nNot evaluated, because they diverged: {listing(diverged, 10)}")
     if unfinished := [f"{run.name} ({run.state})" for run in runs if not is_finished(run)]:
-        progress.say(f"\nNot finished, and so not evaluated: {listing(unfinished, 10)}")
+        progress.say(f"\nNot evaluated, because they have not finished: {listing(unfinished, 10)}")

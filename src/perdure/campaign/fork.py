@@ -32,11 +32,14 @@ def fork(
     """The same arguments give the same fork, so after an interruption the same command goes on with it."""
     if index.file is None:
         raise BadInput(
-            f"A fork needs the campaign file and its code, and {index.folder.path} has been moved from them."
+            f"A fork needs the campaign file and its code, but they cannot be found from {index.folder.path}. Move "
+            "the runs directory back beside the campaign file."
         )
     file, folder = read_campaign(index.file), index.folder
     if stored(parent).folder is None:
-        raise BadInput(f"{parent.name} has not begun, so there is nothing to fork. Try other values with run --set.")
+        raise BadInput(
+            f"{parent.name} has not begun, so there is nothing to fork. To try other values, use perdure run --set."
+        )
     history = stored(parent).history()
     function = history.run.spec().identity.function
     if function is None or function not in {stage.function for stage in stages_of(file, {})}:
@@ -98,7 +101,7 @@ def _fork_spec(session: Session, parent: RunRecord, history: History, step: int,
                 f"{changed}, so its steps cannot be replayed up to {step}. "
                 f"Put the old data back, or fork at a checkpoint: {listing(saved)}."
             )
-        session.progress.say(f"note: {changed}. The fork goes on with the new data.")
+        session.progress.say(f"note: {changed}. The fork continues with the new data.")
         lineage[-1]["inputs"] = inputs
 
     # It begins with what the parent had at that step, steering included.

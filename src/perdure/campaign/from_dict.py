@@ -31,7 +31,7 @@ def campaign_of(
 ) -> Iterator[CampaignFile]:
     """A dry run has its files in scratch space."""
     if dir is None:
-        raise BadInput('A campaign that is a dict needs a folder for its runs. Pass one, as in dir="runs/study".')
+        raise BadInput('A campaign given as a dict needs a runs directory. Pass one, as in dir="runs/study".')
     keys, functions = dict(keys), {}
     if callable(keys.get("train")):
         functions["train"] = keys["train"]
@@ -107,7 +107,7 @@ def _other(value: Any, path: KeyPath) -> Any:
     if hasattr(value, "tolist") and not isinstance(value, type):
         return value.tolist()
     what = getattr(value, "__qualname__", None) or f"a {type(value).__name__}"
-    fix = "Name the choice with text, and look it up inside the function"
+    fix = "Use a string that names the choice, and look it up inside the function"
     if len(path) == 1 and callable(value):
         fix = 'Only "train" and "evaluate" take a function'
     elif isinstance(value, Iterator | set | frozenset):

@@ -67,7 +67,7 @@ def mirrored(session: "Session", shown: str) -> Iterator[None]:
         try:
             mirrors = stack.enter_context(Mirrors(session.file, session.folder, session.progress.say))
         except BadInput as error:
-            session.progress.say(f"warning: the mirrors will not get this. {error}")
+            session.progress.say(f"warning: the mirrors will not be updated. {error}")
         else:
             stack.enter_context(mirrors.serving(session.signals, shown))
         yield
@@ -128,10 +128,12 @@ class Mirrors:
                 break
             if waited > 3 and not told:
                 told = True
-                self._say("Waiting for the mirrors. Press Ctrl-C to leave the rest to perdure push.")
+                self._say(
+                    "Waiting for the mirrors. Press Ctrl-C to exit now, and upload the rest later with perdure push."
+                )
             time.sleep(0.05)
         for text in filter(None, map(Ledger.shortfall, self._ledgers)):
             self.behind = True
-            self._say(f"{text} perdure push {shown} tries again.")
+            self._say(f"{text} To try again, run perdure push {shown}")
         if len(signals.seen) > before == 0:
             signals.check()

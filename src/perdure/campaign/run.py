@@ -49,17 +49,35 @@ def run_campaign(
     pull: bool = True,
     dir: str | os.PathLike[str] | None = None,
 ) -> Campaign:
-    """Train whatever is still missing, as `perdure run` does, and return the selected runs.
+    """Train and evaluate a campaign's unfinished runs, as `perdure run` does. Call it again to resume.
 
-    `file` is a campaign file, or a dict of its keys, in which `train` and `evaluate` may be the functions themselves.
-    A dict needs `dir`, the folder for its runs.
+    - `file`: the path of a campaign file or a runs directory, or a dict with the keys of a campaign file. In a dict,
+      `train` and `evaluate` may be the functions themselves.
+    - `groups`: train only the experiments that have one of these tags.
+    - `exp`, `folds`, `seeds`: train only these experiments, folds and seeds.
+    - `set`: config values to override, such as `{"lr": 0.01}`, as with `--set`.
+    - `slots`: how many runs train at a time. The default is as many as fit.
+    - `force`: set the selected runs aside, and train them from scratch.
+    - `stale`: what to do with runs whose code has changed: `"keep"`, `"rerun"` or `"accept"`.
+    - `take_over`: also take over runs without exact resume from a silent worker on another host.
+    - `pause_after`: pause each run after this step.
+    - `fill_missing`: replay runs to get the snapshots that their final windows lack.
+    - `dry_run`: print what would be trained, and change nothing.
+    - `inline`: train in this process, one run at a time, so that a debugger works.
+    - `engine`: where to train: `"local"`, `"slurm"` or `"ray"`.
+    - `detach`: with Slurm, return as soon as the jobs are submitted.
+    - `pull`: pass `False` to skip downloading runs from the Hub or the object store first.
+    - `dir`: the runs directory. It is required with a dict. For a file, the default is `runs/<name>` beside it.
 
-    A run that fails does not raise: see the result's `complete`. Bad input raises `BadInput` before anything trains.
-    After saving, Ctrl-C raises `KeyboardInterrupt`, and the other shutdown signals raise `SystemExit`.
+    Returns a `Campaign` of the selected runs. A failed run raises no exception, so check the result's `complete`.
+
+    Raises `BadInput` for bad input, before anything trains. On Ctrl-C it saves the runs and raises `KeyboardInterrupt`.
+    On another shutdown signal, such as SIGTERM, it saves them and raises `SystemExit`.
     """
     if UserCode.importing:
         raise BadInput(
-            'run_campaign was called while its own function was imported. Put it under if __name__ == "__main__".'
+            "run_campaign was called while Perdure was importing the training function. Put the call under if "
+            '__name__ == "__main__".'
         )
     if not isinstance(file, str | os.PathLike | Mapping):
         raise BadInput('run_campaign takes a campaign file, or a dict of its keys such as {"train": train}.')
@@ -67,7 +85,7 @@ def run_campaign(
         raise BadInput(f'--stale cannot be "{stale}". {suggest(stale, options)}')
     flags = EngineFlags(engine, slots, inline, detach)
     if pause_after is not None and pause_after < 1:
-        raise BadInput("--pause-after takes a step from 1.")
+        raise BadInput("--pause-after must be at least 1.")
     selection = Selection(_as_list(groups), _as_list(exp), _as_list(folds), _as_list(seeds))
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Progress(bars=not inline))
@@ -100,7 +118,10 @@ def run_campaign(
         if backend is None:
             print("\n".join([dry_run_table(before, redo), *before.to_come]))
             if campaign_file.settings.mirror.holds_runs and pull:
-                progress.say("note: a real run would first fetch what the mirror has, which this has not looked at")
+                progress.say(
+                    "note: without --dry-run, Perdure would first download runs from the mirror. This list does not "
+                    "take them into account"
+                )
             if engine == "slurm":
                 again = {run.id for run in redo}
                 count = sum(
@@ -114,7 +135,7 @@ def run_campaign(
         _announce(campaign_file, now, backend, progress)
         if (width := session.study.width()) is not None and (backend.at_once or 0) > width:
             progress.say(
-                f'note: TPE keeps about {width} runs busy. For more, raise "width", which starts a new search.'
+                f'note: TPE can keep only about {width} runs busy. For more, raise "width", which starts a new search.'
             )
         only = _safe_to_begin(now, progress) if mirrors.unreadable else None
         with mirrors.serving(session.signals, shown):
@@ -142,7 +163,10 @@ def _safe_to_begin(campaign: RunIndex, progress: Progress) -> list[RunRecord]:
     """While a mirror cannot be read, it may hold the work of any run that has none here."""
     safe = [run for run in campaign if has_work_here(run)]
     if held := len(campaign) - len(safe):
-        progress.say(f"{counted(held, 'run')} would start from step 0, and will not. Try again, or pass --no-pull.")
+        progress.say(
+            f"Not starting {counted(held, 'run')} from step 0, because the mirror cannot be read and may have "
+            "checkpoints. Try again, or pass --no-pull."
+        )
     return safe
 
 
@@ -154,7 +178,10 @@ def _announce(file: CampaignFile, campaign: RunIndex, backend: Backend, progress
     for sentence in campaign.to_come:
         progress.say(sentence)
     if (queued := sum(run.state == State.QUEUED for run in todo)) and not isinstance(backend, SlurmBackend):
-        progress.say(f"note: {queued:,} of them wait for Slurm. To leave them there, stop this and add --engine slurm.")
+        progress.say(
+            f"note: {queued:,} of these runs are in Slurm's queue. To leave them there, press Ctrl-C and run again "
+            "with --engine slurm."
+        )
     if todo and isinstance(backend, LocalBackend) and "gpus" not in settings.resources.model_fields_set:
         with contextlib.suppress(BadInput):
             if nvidia_gpus():

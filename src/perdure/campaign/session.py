@@ -109,7 +109,7 @@ class Session:
                     progress.say(f"note: {note}")
                 study = Study(file, folder, inputs, configs, overridden, selection) if overrides else whole
                 for message in sorted(configs.missing):
-                    progress.say(f"note: a real run would be refused: {message}")
+                    progress.say(f"note: without --dry-run, this would be an error: {message}")
                 signals.check()
                 yield cls(file, folder, progress, signals, engine, whole, study, evaluation, inputs)
 
@@ -198,7 +198,7 @@ class Session:
             anew = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
             if anew and on_disk.window and set(on_disk.window.means) - set(on_disk.window.saved):
                 raise BadInput(
-                    f"{run.name} cannot be evaluated anew, since its snapshots are gone. Add --fill-missing."
+                    f"{run.name} cannot be evaluated again, because its snapshots are gone. Add --fill-missing."
                 )
         self.save_plan()
         if moved := [self.folder.set_aside(folder) for run in redo if (folder := stored(run).folder)]:
@@ -243,10 +243,14 @@ class Session:
                     source.task(run.id, folder) if source and is_planned else TrainTask(options, specs[run.id], folder)
                 )
                 if folder is None and (place := tasks[-1].folder).begun_file.exists() and not place.path.exists():
-                    progress.event("warning", run.name, "its folder has been moved or deleted, so it starts anew")
+                    progress.event(
+                        "warning", run.name, "its folder has been moved or deleted, so it starts from scratch"
+                    )
                 if run.stale and run.checkpoints:
                     progress.event(
-                        "warning", run.name, "its code or data has changed since it began; it goes on with the new"
+                        "warning",
+                        run.name,
+                        "its code or data has changed since it began; it continues with the new version",
                     )
             elif folder and is_finished(run) and not is_complete(run):
                 tasks += filter(None, [window_task(options, run.id, run.name, folder)])
@@ -263,7 +267,7 @@ class Session:
         if source is not None:
             source.survey()
         if self.signals.number is not None and not (after := self.runs()).complete:
-            progress.say(f"{after.state_counts}. Run the same command to go on.")
+            progress.say(f"{after.state_counts}. Run the same command to continue.")
             self.signals.check()
 
     def _source(self, options: RunOptions, index: RunIndex, *, adds: bool) -> StudySource | None:
@@ -295,7 +299,10 @@ def locate_file(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFol
     """From a campaign file, or from its folder of runs."""
     if path.is_dir():
         if (found := read_folder(locate(path)).file) is None:
-            raise BadInput(f"{path} has no campaign file beside it, and this needs one. Name the file, with --dir.")
+            raise BadInput(
+                f"The campaign file of {path} cannot be found, and this command needs it. Pass the campaign file, and "
+                "give the runs directory with --dir."
+            )
         path, dir = found, path
     file = read_campaign(path)
     return file, folder_for(file, dir)

@@ -54,8 +54,8 @@ def print_summary(campaign: RunIndex, shown: str, progress: Progress) -> None:
     if stale := sum(run.stale and run.state != State.FAILED for run in campaign):
         changed = dict.fromkeys(describe_source(name) for run in campaign for name in stored(run).unaccepted)
         progress.say(
-            f"\n{counted(stale, 'run')} used code or data that has since changed: {listing(changed, 5, '; ')}. "
-            "Pass --stale rerun to train anew, or --stale accept if the change does not matter."
+            f"\n{counted(stale, 'run')} used code or data that has since changed: {listing(changed, 5, '; ')}. Pass "
+            "--stale rerun to train from scratch, or --stale accept if the change does not matter."
         )
     if campaign.windows:
         progress.say(f"\n{episodes_line(campaign.windows.values())}")
@@ -79,16 +79,18 @@ def window_advice(campaign: RunIndex, shown: str, progress: Progress) -> None:
         logs = f"perdure logs {shlex.quote(shown)} {run.id[:8]}"
         progress.say(f"\nThe window of {run.name} is incomplete: {evaluation['error']}\n  {logs}")
     if sparse := {name: None for _, evaluation in evaluated for name in evaluation["sparse"]}:
-        progress.say(f"\nOnly some episodes have {listing(sparse)}. Each mean is over those that do.")
+        progress.say(
+            f"\nOnly some episodes have {listing(sparse)}. Each mean is over the episodes that have the metric."
+        )
     if stale := sum(evaluation["stale"] for _, evaluation in evaluated):
         progress.say(
-            f"\n{counted(stale, 'window')} had an evaluator whose code has since changed. "
-            "Use perdure eval with --stale rerun to evaluate anew, or with --stale accept."
+            f"\n{counted(stale, 'window')} had an evaluator whose code has since changed. Use perdure eval with "
+            "--stale rerun to evaluate again, or with --stale accept to keep the scores."
         )
     if unsaved := sum(len(window.unsaved) for run, _ in evaluated if (window := stored(run).window)):
         progress.say(
-            f"\nThe windows lack {counted(unsaved, 'snapshot')}. "
-            "--fill-missing makes them by exact replay, and --allow-missing does without."
+            f"\nThe windows lack {counted(unsaved, 'snapshot')}. Pass --fill-missing to recreate them by exact "
+            "replay, or --allow-missing to do without them."
         )
 
 
@@ -121,11 +123,12 @@ def _ranked_table(everyone: list[Members], goal: Goal | None) -> str:
         lines.append("Means over the runs that are done, ± their standard deviation.")
     done = [run for run in campaign if run.state == State.DONE and is_complete(run) and not run.steered]
     if goal is not None and any(_has_fallen_back(run, goal) for run in done):
-        lines.append(f"A run counts by the last {goal.metric} that it logged, not by its best.")
+        lines.append(f"Each run is scored by the last {goal.metric} that it logged, not by its best.")
     if goal is not None and done and all(run.value(goal.metric) is None for run in done):
         logged = [name for run in done for name in last_logged(run)]
         lines.append(
-            f'No run logged or returned the goal, "{goal.metric}". They have: {listing(sorted({*results, *logged}))}.'
+            f'No run logged or returned the goal, "{goal.metric}". Their metrics are: '
+            f"{listing(sorted({*results, *logged}))}."
         )
     searches = by_search(everyone)
     lines += [
@@ -141,7 +144,7 @@ def _about(group: Members) -> list[str]:
     if (trial := group.trial) is None:
         return []
     seen = trial.scores[-1] if trial.confirms and group.search and len(trial.scores) > len(group.search.rungs) else None
-    return [settings_of(trial), "" if seen is None else f"the search saw {number(seen)}"]
+    return [settings_of(trial), "" if seen is None else f"scored {number(seen)} in the search"]
 
 
 def _has_fallen_back(run: RunRecord, goal: Goal) -> bool:

@@ -37,16 +37,16 @@ from perdure.store.records import Outcome, Spec, State
 NEVER = 2**62
 
 _UNTRACKED = (
-    "This looks like untracked state: trained straight, the run repeats itself, and it differs only after a resume. "
-    "Something that one step leaves for the next is not saved: look for an optimizer, a scheduler, an "
-    "iterator over the data, a random generator, a counter or a running total."
+    "This looks like untracked state: uninterrupted runs agree with each other, and only a resumed run differs. "
+    "Something that changes during training is not saved: look for an optimizer, a scheduler, an iterator over the "
+    "data, a random generator, a counter or a running total."
 )
-_FOUND = "Trained straight, the run repeats itself. It differs after a resume, because of untracked state:"
+_FOUND = "Uninterrupted runs agree with each other. A resumed run differs, because of untracked state:"
 _IN_FILES = (
-    "Trained straight, the run repeats itself. After a resume, the steps since the checkpoint write their files again, "
-    "so a file that they append to gets those lines twice. Use run.log, or leave the file out with --ignore."
+    "Uninterrupted runs agree with each other. A resumed run repeats the steps since its checkpoint, so a file that "
+    "those steps append to gets the same lines twice. Use run.log, or skip the file with --ignore."
 )
-_ONLY_AFTER_A_RESUME = "\nIt failed only after a resume, so it may depend on state that run.steps is not given."
+_ONLY_AFTER_A_RESUME = "\nIt failed only after a resume, so it may depend on state that is not passed to run.steps."
 _NONDETERMINISM = (
     "This looks like nondeterminism: the run differs from itself even without a kill. Look for a generator that is "
     "not seeded from run.seed, the clock (log times with run.log_system), threads, or a nondeterministic kernel. "
@@ -74,7 +74,7 @@ def verify(
 ) -> Verification:
     file, run = (_as_campaign(path, run), None) if path.suffix == ".py" else (read_campaign(path), run)
     if steps is not None and steps < 2:
-        raise BadInput(f"--steps must be at least 2, to leave room for a kill; not {steps}.")
+        raise BadInput(f"--steps must be at least 2, so that the run can be killed between two steps. It is {steps}.")
     require_one_node(file, "Verify a smaller copy of the campaign")
     gpus = slots_for(file, 1)[0]
     folder = CampaignFolder.of_file(file.path)
@@ -94,7 +94,9 @@ def verify(
         if chosen not in specs:
             raise file.error(f'"{run}" is not in the plan, or --set has changed which runs there are.')
         if (origin := specs[chosen].parent) is not None:
-            raise file.error(f"{specs[chosen].name} is a fork. Verify {specs[origin['id']].name}, which has its code.")
+            raise file.error(
+                f"{specs[chosen].name} is a fork. Verify {specs[origin['id']].name} instead, which runs the same code."
+            )
         trainings = _Trainings(
             file, specs[chosen], CampaignFolder(Path(scratch)), gpus, steps, session.inputs, session.signals, progress
         )
@@ -128,15 +130,16 @@ def script_arguments(config: Values, seed: int) -> list[str]:
 
 def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine, ignore: Sequence[str]) -> Verification:
     name = trainings.spec.name
-    straight, outcome = trainings.train("straight", usual, [])
+    straight, outcome = trainings.train("without interruption", usual, [])
     if outcome.digest is None:
         raise trainings.file.error(
-            "it does not loop over run.steps or perdure.loop, so it is completed once, and there is nothing to verify."
+            "it does not loop over run.steps or perdure.loop, so it has no exact resume, and there is nothing to "
+            "verify."
         )
     points = kill_points(outcome.step)
     if not points:
         raise trainings.file.error(
-            f"{name} ends after {counted(outcome.step, 'step')}, which leaves no room for a kill."
+            f"{name} ends after {counted(outcome.step, 'step')}, which is too few to kill it between two steps."
         )
     killed, _ = trainings.train("with kills", fresh, points)
     timed = read_checked(straight.attempts[0]).timed
@@ -147,12 +150,12 @@ def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine, ignore: Sequ
             f"{name} is exact: killed and resumed from steps {listing(points)}, it has the same state at each of "
             f"{outcome.step:,} steps, and the same metrics, results and files."
         )
-        verdict += f" This leaves out {listing(ignore)}." if ignore else ""
+        verdict += f" Not compared: {listing(ignore)}." if ignore else ""
         risks = [finding for finding in findings if not finding.differs]
         return Verification(True, verdict + _listed("These did no harm here, but may in another resume:", risks))
     if difference.step <= points[0]:
         return Verification(False, f"{_describe(name, difference, [])}\n{_NONDETERMINISM}")
-    again, _ = trainings.train("straight again, to find the cause", fresh, [])
+    again, _ = trainings.train("without interruption again, to find the cause", fresh, [])
     if (unrepeatable := comparer.first_difference(again)) is not None:
         return Verification(False, f"{_describe(name, unrepeatable, [])}\n{_NONDETERMINISM}")
     cause = _listed(_FOUND, findings) or "\n" + (_IN_FILES if difference.kind == "files" else _UNTRACKED)
@@ -204,6 +207,8 @@ class _Trainings:
                 break
         if outcome is None or not outcome.state.finished:
             tail = files.tail(run.attempt(number) / layout.LOG, 3000).decode(errors="replace").rstrip()
-            hint = _ONLY_AFTER_A_RESUME + _listed("It has found:", _findings(History(run))) if number > 1 else ""
+            hint = (
+                _ONLY_AFTER_A_RESUME + _listed("Perdure's checks found:", _findings(History(run))) if number > 1 else ""
+            )
             raise _Unfinished(f"{self.spec.name} failed when trained {how}, in attempt {number}:\n\n{tail}{hint}")
         return History(RunFolder(self.scratch.set_aside(run))), outcome

@@ -17,10 +17,21 @@ from perdure.formatting import printable, strict_json
 from perdure.results.record import RunRecord, as_json, is_complete, is_finished, stored
 from perdure.store.records import State
 
-Assignments = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="A value is TOML, or else text.")]
-AnyRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that are unfinished.")]
-BegunRun = Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all that have begun.")]
-By = Annotated[str | None, typer.Option(help="Who to record as having asked. By default, user@host.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="KEY=VALUE",
+        help="The config values to change, such as lr=0.001. A value is read as TOML or as null, or else as a string.",
+    ),
+]
+AnyRun = Annotated[
+    str | None, typer.Argument(metavar="RUN", help="The run's name or id. The default is all unfinished runs.")
+]
+BegunRun = Annotated[
+    str | None,
+    typer.Argument(metavar="RUN", help="The run's name or id. The default is all unfinished runs that have begun."),
+]
+By = Annotated[str | None, typer.Option(help="Who to record as having sent the command. The default is user@host.")]
 
 
 def steer(
@@ -31,7 +42,11 @@ def steer(
     by: By = None,
     dir: options.Dir = None,
 ) -> None:
-    """Change a run's steerable values. Returns once the change is durable, with the first step that uses it."""
+    """Change config values of a run while it trains.
+
+    The fields must be declared with perdure.steerable. The command exits once the change is safely on disk, and prints
+    the first step that uses it.
+    """
     found, changes = load(campaign, dir=dir), parse_assignments(values or [])
     try:
         record = found[run]
@@ -70,12 +85,16 @@ def _apply_to_each(runs: list[RunRecord], act: Callable[[str], int | None], word
 def _note_idle(runs: list[RunRecord], what: str) -> None:
     if any(run.state != State.RUNNING for run in runs):
         print(
-            f"note: a driver that is still at work {what} by itself; otherwise run the campaign again", file=sys.stderr
+            f"note: if perdure run is still running, it {what} by itself; otherwise run the campaign again",
+            file=sys.stderr,
         )
 
 
 def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
-    """Hold a run until resume. It saves at its next boundary, and frees its slot."""
+    """Save a run and pause it until perdure resume.
+
+    The run saves after its current step and frees its slot. The command prints that step.
+    """
     found, runs = _runs_meant(campaign, dir, run)
     # All are held before any is waited for, and those that wait in the queue first, or they would take the freed slots.
     for record in sorted(runs, key=lambda record: record.state == State.RUNNING) if run is None else ():
@@ -85,23 +104,30 @@ def pause(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir
 
 
 def resume(campaign: options.CampaignPath, run: AnyRun = None, by: By = None, dir: options.Dir = None) -> None:
-    """Lift a pause."""
+    """Allow a paused run to train again.
+
+    This starts no training. If perdure run is still running, it picks the run up. Otherwise, start perdure run again.
+    """
     found, runs = _runs_meant(campaign, dir, run)
     runs = [record for record in runs if run is not None or stored(record).is_held]
     if not runs:
-        print("note: no run is paused. After a kill or a failure, perdure run goes on by itself", file=sys.stderr)
-    _apply_to_each(runs, lambda id: found.resume(id, by=by), "goes on from step {step} when it gets a slot")
-    _note_idle(runs, "picks it up")
+        print("note: no run is paused. To resume after a kill or a failure, use perdure run", file=sys.stderr)
+    _apply_to_each(runs, lambda id: found.resume(id, by=by), "continues from step {step} when it gets a slot")
+    _note_idle(runs, "picks the run up")
 
 
 def save(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
-    """Write a checkpoint at a run's next boundary."""
+    """Make a run save a checkpoint after its current step."""
     found, runs = _runs_meant(campaign, dir, run, begun=True)
     _apply_to_each(runs, lambda id: found.save(id, by=by), "saved at step {step}")
 
 
 def stop(campaign: options.CampaignPath, run: BegunRun = None, by: By = None, dir: options.Dir = None) -> None:
-    """End a run's loop at its next boundary, as break would. It is then done, and steered."""
+    """End a run's loop early, as break would.
+
+    The run finishes its current step and runs the code after the loop. It then counts as done, and is marked as
+    steered. To continue a run later, use perdure pause instead.
+    """
     found, runs = _runs_meant(campaign, dir, run, begun=True)
     _apply_to_each(runs, lambda id: found.stop(id, by=by), "ends after step {step}")
     _note_idle(runs, "runs the code after the loop")
@@ -112,14 +138,27 @@ def fork(
     run: options.RunName,
     values: Assignments = None,
     at: Annotated[
-        int | None, typer.Option(metavar="STEP", help="By default its end, or its newest checkpoint.")
+        int | None,
+        typer.Option(
+            metavar="STEP",
+            help="The parent's step to continue from. The default is its last step, or its newest checkpoint if it has "
+            "not finished.",
+        ),
     ] = None,
-    no_train: Annotated[bool, typer.Option("--no-train", help="Leave its training to perdure run.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Set the same fork aside, and make it anew.")] = False,
+    no_train: Annotated[
+        bool, typer.Option("--no-train", help="Only create the fork. The next perdure run trains it.")
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="If the same fork exists already, set it aside and create it again.")
+    ] = False,
     json: options.Json = False,
     dir: options.Dir = None,
 ) -> None:
-    """Make a new run from any step of another, with other values. This also trains a finished run further."""
+    """Start a new run from any step of another run.
+
+    The new run continues from the whole state of RUN, with any config values changed. You can also use this to train a
+    finished run further.
+    """
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         made = load(campaign, dir=dir).fork(
             run, parse_assignments(values or []), at=at, train=not no_train, force=force

@@ -29,7 +29,10 @@ def read_runs(path: Path, dir: Path | None, *, all: bool = False) -> RunIndex:
     if campaign.plan is None and not campaign.run_folders:
         print(f"note: nothing has been run in {campaign.folder.path} yet", file=sys.stderr)
     elif campaign.changed:
-        print("note: the campaign file has changed since it was last run; this is the plan from then", file=sys.stderr)
+        print(
+            "note: the campaign file has changed since it was last run; showing the runs that were planned then",
+            file=sys.stderr,
+        )
     return campaign
 
 
@@ -37,13 +40,17 @@ def status(
     campaign: options.CampaignPath,
     json: options.Json = False,
     all: options.All = False,
-    changes: Annotated[bool, typer.Option("--changes", help="List what each run was told, when and by whom.")] = False,
-    diff: Annotated[
-        bool, typer.Option("--diff", help="Show the changes to the code that have made runs stale.")
+    changes: Annotated[
+        bool,
+        typer.Option(
+            "--changes",
+            help="List the steer, pause, resume and stop commands that each run was sent, when, and by whom.",
+        ),
     ] = False,
+    diff: Annotated[bool, typer.Option("--diff", help="Show the code edits that have made runs stale.")] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Show every run's state."""
+    """Show the state and progress of every run."""
     found = read_runs(campaign, dir, all=all)
     left = seconds_left_of(found.runs) if found.can_foresee else None
     if json:
@@ -63,7 +70,7 @@ def status(
         print(table(["run", "id", "state", "step", "time", *metrics, ""], rows, right=[3, 4]))
         print(found.state_counts + ("" if left is None else f", about {duration(left)} left"))
         if any(run.stale for run in found):
-            print("--diff shows what has made runs stale.")
+            print("Pass --diff to see what has made runs stale.")
         for sentence in found.to_come:
             print(printable(sentence))
         for ledger in filter(None, (Ledger.in_use(found.folder, kind) for kind in KINDS)):
@@ -99,12 +106,15 @@ def _status_row(run: RunRecord, metrics: list[str], settings: str | None) -> lis
 def logs(
     campaign: options.CampaignPath,
     run: options.OnlyRun = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing new output until the run ends.")
+    ] = False,
     dir: options.Dir = None,
 ) -> None:
     """Print a run's output.
 
-    It covers every attempt, replay and evaluation.
+    This includes the output of every attempt, replay and evaluation. In a pipe or a file, only the last state of a
+    progress bar is printed.
     """
     record = read_runs(campaign, dir).named_or_only(run)
     printers: dict[Path, LogPrinter] = {}
@@ -128,14 +138,24 @@ def logs(
 
 def metrics(
     campaign: options.CampaignPath,
-    run: Annotated[str | None, typer.Argument(metavar="RUN", help="One run. By default, all.")] = None,
-    format: Annotated[Literal["jsonl", "csv"], typer.Option(help="How to print the rows.")] = "jsonl",
-    system: Annotated[bool, typer.Option("--system", help="The rows of run.log_system instead.")] = False,
-    window: Annotated[bool, typer.Option("--window", help="The episodes of the final window instead.")] = False,
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="The run's name or id. The default is all runs.")
+    ] = None,
+    format: Annotated[Literal["jsonl", "csv"], typer.Option(help="Print the rows as JSON Lines or as CSV.")] = "jsonl",
+    system: Annotated[
+        bool, typer.Option("--system", help="Print the values logged with run.log_system instead.")
+    ] = False,
+    window: Annotated[
+        bool, typer.Option("--window", help="Print the evaluator's scores for the final window instead.")
+    ] = False,
     all: options.All = False,
     dir: options.Dir = None,
 ) -> None:
-    """Print the logged values: one row for each run and step."""
+    """Print the logged metrics, with one row for each run and step.
+
+    Each row has "run" (the run's id), "step" and the logged values. A step appears once, even if it was trained again
+    after a resume.
+    """
     found = read_runs(campaign, dir, all=all)
     records = found.runs if run is None else [found[run]]
 

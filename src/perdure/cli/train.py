@@ -14,8 +14,8 @@ from perdure.errors import BadInput
 from perdure.formatting import listing, printable, suggest
 
 EXAMPLES = (
-    "script, lightning, transformers, digits, search, stages, fashion, own, marl, chess, chess-gpu, ataxx, ataxx-gpu, "
-    "phantoms, luna16 or tuning."
+    "The example to write: script, lightning, transformers, digits, search, stages, fashion, own, marl, chess, "
+    "chess-gpu, ataxx, ataxx-gpu, phantoms, luna16 or tuning."
 )
 #: What to do next with an example that is not a campaign.
 NEXT_COMMANDS = {
@@ -25,7 +25,10 @@ NEXT_COMMANDS = {
 
 
 def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES)]) -> None:
-    """Write a working example into the current folder."""
+    """Write a working example into the current folder.
+
+    It never overwrites a file that you have edited.
+    """
     shipped = resources.files("perdure") / "examples"
     examples = {
         folder.name: folder
@@ -37,7 +40,7 @@ def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES
     contents = {Path(file.name): file.read_bytes() for file in examples[example].iterdir() if file.is_file()}
     if edited := [path for path, content in contents.items() if disk.exists(path) and path.read_bytes() != content]:
         raise BadInput(
-            f"This folder already has {listing(edited)}, with other content. Move it, or use another folder."
+            f"This folder already has {listing(edited)}, with different content. Move it, or use another folder."
         )
     for path, content in contents.items():
         path.write_bytes(content)
@@ -46,31 +49,76 @@ def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES
 
 
 def run(
-    file: options.File,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The campaign file, or its runs directory.")],
     groups: options.Groups = None,
     exp: options.Experiments = None,
     folds: options.Folds = None,
     seeds: options.Seeds = None,
     assignments: options.Set = None,
-    slots: Annotated[int | None, typer.Option(help="Runs at a time. By default, as many as the machine fits.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Set the old results aside, and train anew.")] = False,
+    slots: Annotated[
+        int | None,
+        typer.Option(
+            help="How many runs train at a time, up to 400. The default is as many as fit on the usable CPU "
+            "cores, or on the GPUs."
+        ),
+    ] = None,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force",
+            help="Move the selected runs to set-aside/ in the runs directory, and train them from scratch. Do not pass "
+            "this when you resume.",
+        ),
+    ] = False,
     stale: Annotated[
-        Literal["keep", "rerun", "accept"], typer.Option(help="What to do with runs whose code has changed since.")
+        Literal["keep", "rerun", "accept"],
+        typer.Option(
+            help="What to do with stale runs, whose code has changed since they trained: keep leaves them marked "
+            "as stale, rerun sets them aside and trains them from scratch, and accept removes the mark until "
+            "the next edit."
+        ),
     ] = "keep",
     take_over: Annotated[
-        bool, typer.Option("--take-over", help="Take runs without checkpoints from a silent owner on another host.")
+        bool,
+        typer.Option(
+            "--take-over",
+            help="Take over a run from a silent worker on another host, even if the run has no exact resume or has not "
+            "reached its loop. Make sure that the other worker is dead first.",
+        ),
     ] = False,
-    pause_after: Annotated[int | None, typer.Option(metavar="STEPS", help="Hold each run at this step.")] = None,
+    pause_after: Annotated[
+        int | None, typer.Option(metavar="STEPS", help="Pause each run after this step, until perdure resume.")
+    ] = None,
     fill_missing: options.FillMissing = False,
     allow_missing: options.AllowMissing = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be trained, and change nothing.")] = False,
-    inline: Annotated[bool, typer.Option("--inline", help="Train in this process, for a debugger.")] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            help="List the runs that would be trained, with the config values that vary between runs. Nothing is "
+            "written.",
+        ),
+    ] = False,
+    inline: Annotated[
+        bool,
+        typer.Option(
+            "--inline", help="Train in this process, one run at a time and with no timeout, so that breakpoint() works."
+        ),
+    ] = False,
     engine: Annotated[str, typer.Option(help="Where to train: local, slurm or ray.")] = "local",
-    detach: Annotated[bool, typer.Option("--detach", help="With slurm: submit the jobs, and return.")] = False,
-    no_pull: Annotated[bool, typer.Option("--no-pull", help="Fetch no runs from the Hub or the store first.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="With --engine slurm, exit as soon as the jobs are submitted.")
+    ] = False,
+    no_pull: Annotated[
+        bool, typer.Option("--no-pull", help="Do not download runs from the Hub or the object store first.")
+    ] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Train and evaluate whatever is still missing. After any interruption, run the same command again."""
+    """Train and evaluate a campaign's unfinished runs.
+
+    After any interruption, run the same command again to resume. At the end, Perdure prints a table that ranks the
+    groups of runs by the goal.
+    """
     from perdure.campaign.api import index_of
     from perdure.campaign.run import run_campaign
     from perdure.results.record import is_complete
@@ -104,18 +152,28 @@ def run(
 
 
 def verify(
-    file: options.File,
-    run: Annotated[str | None, typer.Argument(metavar="RUN", help="Which run. By default, the first.")] = None,
-    steps: Annotated[int | None, typer.Option(help="End the loop after this many steps.")] = None,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The campaign file, or a script.")],
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="The run's name or id. The default is the first run.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="End the loop after this many steps, without changing the config.")
+    ] = None,
     assignments: options.Set = None,
     ignore: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="Leave out a part of the state, a metric, a result or a file. It may have *."
+            metavar="NAME",
+            help="Do not compare this part of the state, metric, result or file. NAME may contain *, and you can "
+            "repeat the flag.",
         ),
     ] = None,
 ) -> None:
-    """Check that a run resumes exactly. It trains in scratch space, and names what a kill changes and why."""
+    """Check that your training code resumes exactly after a kill.
+
+    Perdure trains one run twice in a temporary folder, once uninterrupted and once with kills. If the two differ, it
+    reports the first difference and its likely cause, and exits with status 1.
+    """
     from perdure.campaign import verify
 
     verdict = verify.verify(file, run, steps, from_dotted(parse_assignments(assignments or [])), ignore or [])

@@ -27,7 +27,9 @@ _MAX_VARIABLE = 30_000
 def placeholders(config: Values, seed: int, fold: int | None, folds: int | None, folder: str, file: str) -> Values:
     for name in RESERVED:
         if name in config:
-            raise BadInput(f'the config has "{name}", which Perdure itself gives to a command. Use another name.')
+            raise BadInput(
+                f'the config has a key "{name}", but Perdure uses that name for a placeholder. Rename the key.'
+            )
     values = config | {".".join(path): value for path, value in flatten(config)}
     values |= {"seed": seed, "folder": folder, "config_file": file}
     return values if fold is None else values | {"fold": fold, "folds": folds}
@@ -53,7 +55,10 @@ def substitute(command: list[str], values: Mapping[str, Any]) -> list[str]:
         name, text = match["name"], match["text"]
         if text is None:
             if "\0" in (text := _text(value_of(name))):
-                raise BadInput(f'"{name}" holds a NUL character, which no argument can. Read it from {{config_file}}.')
+                raise BadInput(
+                    f'"{name}" contains a NUL character, which cannot be passed in an argument. Read the value from '
+                    f"{{config_file}} instead."
+                )
             return text
         if name not in values and match[0] != match.string and not text.startswith("-"):
             return f"{{{name}?{_PLACEHOLDER.sub(fill, text)}}}"  # Another language's, such as awk's {n?a:b}.

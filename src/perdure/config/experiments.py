@@ -58,8 +58,8 @@ def stages_of(
                 stages[each] = _stage(file, each, tables[each], None if parent is None else stages[parent], own)
     if file.settings.search is not None and not overrides and not any(stage.search for stage in stages.values()):
         raise file.error(
-            "[search] has nothing to search. Add a setting that no experiment fixes to [search.space], such as "
-            "lr = { low = 1e-5, high = 0.1, log = true }."
+            "[search] has nothing to search. In [search.space], add a config key that the experiments do not set "
+            "themselves, such as lr = { low = 1e-5, high = 0.1, log = true }."
         )
     return list(stages.values())
 
@@ -72,11 +72,12 @@ def _line_of(file: CampaignFile, tables: dict[str, Experiment], name: str) -> li
         if parent not in tables:
             others = [other for other in tables if other != line[0]]
             hint = suggest(parent, others) if others else f"Add [experiments.{parent}]."
-            raise file.error(f"{where}, which is no experiment. {hint}")
+            raise file.error(f"{where}, but there is no such experiment. {hint}")
         if parent in line:
             cycle = " -> ".join([parent, *line[: line.index(parent) + 1]])
             raise file.error(
-                f'{where}, which makes a cycle: {cycle}. Remove "after" or "fork" from the first to train.'
+                f'{where}, which makes a cycle: {cycle}. Remove "after" or "fork" from the experiment that should '
+                "train first."
             )
         if len(line) == MAX_STAGES:
             raise file.error(f"{where}, which makes a chain of over {MAX_STAGES} experiments. That is the limit.")
@@ -107,8 +108,8 @@ def _stage(file: CampaignFile, name: str, table: Experiment, parent: Stage | Non
         for other, (grid, _) in axes.items():
             if path[: len(other)] == other[: len(path)]:
                 raise file.error(
-                    f'"{".".join(path)}" is in both {grid} and the search\'s space. Keep it in one: the grid runs '
-                    "every value, and the search proposes some."
+                    f'"{".".join(path)}" is in both {grid} and the search space. Remove it from one of them: a grid '
+                    "trains every value, while a search proposes some."
                 )
     axes = {path: axis for path, axis in axes.items() if not fixes(overrides, path)}
     space = {path: space[path] for path in sorted(space) if not fixes(overrides, path)}
@@ -119,7 +120,9 @@ def _stage(file: CampaignFile, name: str, table: Experiment, parent: Stage | Non
     _check_search(file, stage)
     _check_parent(file, stage)
     if seed_range and goal is None and not any(each.parent == name for each in settings.experiments.values()):
-        raise file.error('a range of "seeds" needs a goal to decide by, such as goal = "max val/accuracy".')
+        raise file.error(
+            'a range of "seeds" needs a goal to compare the groups by. Add one, such as goal = "max val/accuracy".'
+        )
     return stage
 
 
@@ -137,7 +140,7 @@ def _search_of(file: CampaignFile, name: str, table: Experiment) -> tuple[Search
         return shared, space
     space |= read_space(own.space, f"[experiments.{name}.search.space]")
     if not space:
-        raise file.error(f"[experiments.{name}.search] has nothing to search. Add a setting to its space.")
+        raise file.error(f"[experiments.{name}.search] has nothing to search. Add a config key to its space.")
     return (shared or own).model_copy(update={key: getattr(own, key) for key in own.model_fields_set}), space
 
 
@@ -146,23 +149,27 @@ def _check_search(file: CampaignFile, stage: Stage) -> None:
         return
     where = f"[experiments.{stage.name}.search]" if stage.table.search else "[search]"
     if search.trials is None:
-        raise file.error(f'{where} lacks "trials". Add how many settings to try, such as trials = 60.')
+        raise file.error(f'{where} lacks "trials". Add the number of configs to try, such as trials = 60.')
     if stage.goal is None and (search.rungs or search.confirm or search.sampler == "tpe"):
         what = '"rungs" need' if search.rungs else '"confirm" needs' if search.confirm else "TPE needs"
         raise file.error(
-            f'{where}: {what} a goal to judge by. Add one above the first [table], such as goal = "max val/accuracy".'
+            f'{where}: {what} a goal to compare the trials by. Add one above the first [table], such as goal = "max '
+            'val/accuracy".'
         )
     if stage.seed_range is not None:
-        raise file.error(f'{where} cannot go with a range of "seeds". List them, and use "confirm" for further ones.')
+        raise file.error(
+            f'{where} cannot be combined with a range of "seeds". List the seeds, and use "confirm" to train the best '
+            "trials on more seeds."
+        )
     if search.confirm and (seen := [seed for seed in search.confirm.seeds if seed in stage.seeds]):
         raise file.error(
-            f'{where} has "confirm" with seeds that the search itself uses: {listing(seen)}. A trial is chosen for its '
-            "luck on those, so give others, such as [101, 102, 103]."
+            f'{where} has "confirm" with seeds that the search itself uses: {listing(seen)}. The best trials were '
+            "partly lucky on those seeds, so use new ones, such as [101, 102, 103]."
         )
     if stage.table.fork and search.rungs and search.rungs[0] <= (last := max(stage.table.fork.at)):
         raise file.error(
-            f"{where} has a rung at step {search.rungs[0]}, but a branch begins after step {last}. Its steps are "
-            "counted from its parent's first, so give later rungs."
+            f"{where} has a rung at step {search.rungs[0]}, but a fork begins after step {last}. A fork continues its "
+            "parent's step count, so use later rungs."
         )
 
 
@@ -172,15 +179,16 @@ def _check_parent(file: CampaignFile, stage: Stage) -> None:
     where, is_fork = f"[experiments.{stage.name}]", stage.table.fork is not None
     if parent.search is not None:
         raise file.error(
-            f'{where} starts from "{parent.name}", which is searched, and so has no one run to start from. Move the '
-            f"search to [experiments.{stage.name}.search], or fix the searched values in "
+            f'{where} starts from "{parent.name}", which has a search, so there is no single run to start from. Move '
+            f"the search to [experiments.{stage.name}.search], or set the searched values in "
             f"[experiments.{parent.name}.config]."
         )
     lacking = [seed for seed in stage.seeds if seed not in parent.seeds]
     if lacking and parent.seed_range is None and (is_fork or not is_shared(parent)):
-        single = "" if is_fork else ", or a single one for all its children"
+        single = "" if is_fork else ", or a single seed for all its children"
         raise file.error(
-            f'{where} has the seed {lacking[0]}, which "{parent.name}" does not. Give that the same seeds{single}.'
+            f'{where} has the seed {lacking[0]}, which "{parent.name}" does not. Give the parent the same '
+            f"seeds{single}."
         )
     has_its_folds = stage.fold_count == parent.fold_count and all(fold in parent.folds for fold in stage.folds)
     if not has_its_folds and (is_fork or parent.fold_count is not None):

@@ -91,9 +91,9 @@ def from_flags(table: type[TableT], values: dict[str, Any], names: Mapping[str, 
 
 def _read_bytes(path: Path) -> bytes:
     if path.is_dir():
-        raise BadInput(f"{path} is a folder. Name a campaign file, such as digits.toml.")
+        raise BadInput(f"{path} is a folder. Pass a campaign file, such as digits.toml.")
     if path.suffix == ".py":
-        raise BadInput(f'{path} is a script. Run it with python, or name it in a campaign file\'s "command".')
+        raise BadInput(f'{path} is a script. Run it with python, or put it in the "command" of a campaign file.')
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -142,9 +142,9 @@ def _hint(text: str, error: str) -> str:
     if "Invalid value" in error and (word := re.match(r"(none|null|nil)\b|(true|false)\b", rest, re.I)):
         return f" For {word[0]}, write {'{ none = true }' if word[1] else word[0].lower()}."
     if (found := rest[:1]) == "\r" and rest != found:
-        return " Save it with Unix or Windows line ends."
+        return " Save the file with Unix or Windows line endings."
     if found.isascii():
         return ""
     # What is pasted from a web page or a word processor has spaces, quotes and dashes that only look plain.
     name = unicodedata.name(found, "character").lower()
-    return f" There it has a {name} (U+{ord(found):04X}). Type it again as plain text."
+    return f" The character there is a {name} (U+{ord(found):04X}). Type it again as plain text."

@@ -86,11 +86,11 @@ class Selection:
         stages = {variant.stage.name: variant.stage for variant in variants}.values()
         if (self.folds or self.seeds) and any(stage.search and self.admits_stage(stage) for stage in stages):
             raise file.error(
-                "a search judges each trial by all its seeds and folds, so --seeds and --folds cannot choose among "
-                "them. To try it out, lower its trials: raising them later goes on from the same history."
+                "a search scores each trial on all its seeds and folds, so --seeds and --folds cannot be used with "
+                "it. For a quick test, lower its trials. If you raise them later, the same search continues."
             )
         existing: dict[str, tuple[Sequence[Any], set[Any]]] = {
-            "group": (self.groups, {group for stage in stages for group in stage.table.groups}),
+            "tag": (self.groups, {group for stage in stages for group in stage.table.groups}),
             "experiment": (self.experiments, {stage.name for stage in stages}),
             "fold": (self.folds, {fold for stage in stages for fold in stage.folds if fold is not None}),
             "seed": (self.seeds, {seed for stage in stages for seed in stage.seeds}),
@@ -107,7 +107,7 @@ class Selection:
                     )
         if not any(self.admits(variant.stage, *place) for variant in variants for place in variant.places()):
             have = "; ".join(f"{noun}s {listing(sorted(known))}" for noun, (_, known) in existing.items() if known)
-            raise file.error(f"no run matches all of the selection at once. Leave a part of it out. It has {have}.")
+            raise file.error(f"no run matches all of these flags at once. Remove one of them. The campaign has {have}.")
 
 
 EVERYTHING = Selection()
@@ -126,7 +126,7 @@ def expand(file: CampaignFile, overrides: Values | None = None, selection: Selec
         if total > MAX_RUNS:
             raise file.error(
                 f"experiments x [grid] x {'trials x ' if stage.search else ''}folds x seeds makes more than "
-                f"{MAX_RUNS:,} runs, which is the limit. Shorten an axis, or split the campaign."
+                f"{MAX_RUNS:,} runs, which is the limit. Use fewer values, or split the campaign."
             )
         variants[stage.name] = [
             variant

@@ -17,7 +17,9 @@ def _store(text: str) -> str:
     if _STORE.fullmatch(address := text.strip().rstrip("/")):
         return address
     if "@" in text or "?" in text:
-        raise ValueError("it must not hold keys or options. Set them in variables such as AWS_ACCESS_KEY_ID")
+        raise ValueError(
+            "it must not contain credentials or options. Set them in environment variables such as AWS_ACCESS_KEY_ID"
+        )
     hint = ". The address of a server goes in AWS_ENDPOINT_URL" if text.startswith("http") else ""
     raise ValueError(
         f'it should be like "s3://bucket/prefix", "gs://bucket/prefix", "az://container/prefix" or "file:///path"{hint}'
@@ -29,29 +31,29 @@ Project = Annotated[str, matching(r"([\w.-]{1,128}/)?[^/\\#?%:\x00-\x1f]{1,128}"
 
 
 class Mirror(BaseModel, frozen=True):
-    #: A repository, as "user/repo".
+    #: The Hugging Face Hub repository to copy the runs to, as "user/repo".
     hub: Repository | None = None
-    #: An object store, as "s3://bucket/prefix". Its keys come from the environment.
+    #: The object store to copy the runs to, as "s3://bucket/prefix". Credentials come from the environment.
     store: Annotated[str, AfterValidator(_store)] | None = None
-    #: How the repository is made. A public one is refused unless this is false.
+    #: Whether to create the Hub repository as private. Perdure refuses a public one unless this is false.
     private: bool = True
-    #: Checkpoints of each run that stay on the Hub and in the store.
+    #: How many checkpoints of each run to keep on the Hub and in the object store.
     keep: int = Field(default=2, ge=1)
-    #: Whether run.folder goes to the Hub and the store.
+    #: Whether to upload each run's output folder, run.folder, to the Hub and the object store.
     output: bool = True
-    #: Whether the stored copy of your source files goes to the Hub and the store.
+    #: Whether to upload the stored copies of your source files to the Hub and the object store.
     source: bool = False
-    #: The whole campaign's budget on the Hub.
+    #: The most commits that the whole campaign may make on the Hub in one hour.
     commits_per_hour: int = Field(default=100, ge=1)
-    #: How much of the Hub's quota the checkpoints that have been replaced may take, in gigabytes.
+    #: How many gigabytes of the Hub's quota replaced checkpoints may use.
     history_gb: float = Field(default=50.0, gt=0, allow_inf_nan=False)
-    #: Write event files in the folder of runs.
+    #: Whether to write TensorBoard event files in the runs directory.
     tensorboard: bool = False
-    #: "project" or "team/project".
+    #: The W&B project to log to, as "project" or "team/project".
     wandb: Project | None = None
-    #: How long perdure run waits for the mirrors at its end. By default "2m".
+    #: How long perdure run waits for the mirrors to catch up before it exits. The default is "2m".
     wait: Duration = 120.0
-    #: Whether perdure run exits 1 if a mirror is still behind then.
+    #: Whether perdure run exits with status 1 if a mirror is still behind after that wait.
     strict: bool = False
 
     @property

@@ -10,9 +10,12 @@ _noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 
 
 def missing_data(message: str) -> None:
-    """Call this in a config's `__post_init__` when data that the run needs is not there.
+    """Report that data which a run needs is missing. Call this in your config's `__post_init__`.
 
-    It raises `BadInput` with the message. In a dry run it returns, and the message is shown beside the plan.
+    - `message`: what is missing, and how to get it.
+
+    Raises `BadInput` with the message, before anything trains. Under `perdure run --dry-run` it returns instead, and
+    Perdure prints the message with the plan, so that you can check a campaign before you have the data.
     """
     if (noted := _noted.get()) is None:
         raise BadInput(message)

@@ -50,7 +50,16 @@ class Bounds:
 
 
 def steerable(default: T, *, min: float | None = None, max: float | None = None) -> T:
-    """A config field that may change between steps. The inclusive bounds hold for the campaign file too."""
+    """Declare a config field that can be changed while the run trains, with `perdure steer`.
+
+    Use it as the field's default, as in `lr: float = perdure.steerable(3e-4, min=0.0)`, and read the value from
+    `run.config` inside the loop.
+
+    - `default`: the field's default value.
+    - `min`, `max`: the lowest and highest values allowed. They also apply to values in the campaign file.
+
+    Returns a field for a dataclass or a pydantic model.
+    """
     return dataclasses.field(default=default, metadata={EXTRA: {_KEY: [min, max]}})
 
 
@@ -77,7 +86,7 @@ class UntypedConfig(dict[str, Any]):
         self.__dict__ = self
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f'The campaign gives no "{name}". {suggest(name, self)}')
+        raise AttributeError(f'The campaign has no config value "{name}". {suggest(name, self)}')
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UntypedConfig, (dict(self),)
@@ -96,8 +105,9 @@ class ConfigType:
                 self._fields = list(_fields(kind, (), frozenset()))
             except (PydanticUserError, NameError) as error:
                 raise BadInput(
-                    f"{kind.__name__} has a field whose type a campaign file cannot give. Use numbers, text, paths, "
-                    f"enums, lists, dicts and config classes. ({str(error).splitlines()[0].partition('. Set ')[0]})"
+                    f"{kind.__name__} has a field whose type cannot be written in a campaign file. Use numbers, "
+                    "strings, paths, enums, lists, dicts and config classes. "
+                    f"({str(error).splitlines()[0].partition('. Set ')[0]})"
                 ) from None
 
     def build(self, values: Values) -> Any:
@@ -177,11 +187,15 @@ class ConfigType:
         if isinstance(value, set | frozenset):
             return sorted((self._plain(item, path) for item in value), key=canonical)
         if is_model(self._kind) and hasattr(value, "get_secret_value"):
-            raise Invalid(path, ", a secret, but a config is stored and shown. Read it from the environment instead.")
+            raise Invalid(
+                path, ", a secret, but Perdure stores and displays configs. Read it from the environment instead."
+            )
         try:
             return to_jsonable_python(value)
         except PydanticSerializationError:
-            raise Invalid(path, f" = {value!r}, which is not plain data. Name the choice with text instead.") from None
+            raise Invalid(
+                path, f" = {value!r}, which is not plain data. Use a string that names the choice instead."
+            ) from None
 
 
 def _fields(kind: Any, prefix: KeyPath, above: frozenset[type]) -> Iterator[_Field]:

@@ -14,9 +14,9 @@ Seeds = Annotated[list[Seed], AfterValidator(distinct)]
 
 
 class SeedRange(BaseModel, frozen=True):
-    #: Seeds that every group gets, counted from 0.
+    #: How many seeds every group gets. Seeds are numbered from 0.
     min: int = Field(ge=2, le=MAX_SEEDS)
-    #: The most that a group gets while it can still come first.
+    #: The most seeds that a group gets. Seeds are added only while the group could still be the best.
     max: int = Field(ge=2, le=MAX_SEEDS)
 
     @model_validator(mode="after")

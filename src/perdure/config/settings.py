@@ -22,11 +22,11 @@ MAX_CORES = 100_000
 
 
 class Ray(BaseModel, frozen=True):
-    #: The head's "host:port", or "auto". By default $RAY_ADDRESS, or else a cluster on this machine.
+    #: The Ray head's "host:port", or "auto". The default is $RAY_ADDRESS, or else a cluster on this machine.
     address: Text | None = None
-    #: Ray's custom resources, which each attempt asks for.
+    #: Custom Ray resources that each attempt requests.
     resources: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
-    #: The names of the driver's environment variables that attempts get.
+    #: The names of the environment variables to pass from the driver to the workers.
     env: list[Annotated[str, matching(r"\w+", 'a name alone, such as "HF_HOME"')]] = []
 
 
@@ -49,7 +49,7 @@ def _experiment_folds(value: Any) -> int | list[int]:
 
 def _window(share: float) -> float:
     if not 0 < share <= 1:
-        raise ValueError("it should be the last share of the steps: above 0 and at most 1, such as 0.1")
+        raise ValueError("it should be a fraction of the steps, above 0 and at most 1, such as 0.1")
     return share
 
 
@@ -78,43 +78,43 @@ GoalText = Annotated[str, AfterValidator(lambda text: str(Goal.parse(text)))]
 def _fork_steps(value: Any) -> list[int]:
     steps = value if isinstance(value, list) else [value]
     if not all(type(step) is int and step >= 1 for step in steps):
-        raise ValueError("it should be a step from 1, or a list of steps such as [1000, 2000]")
+        raise ValueError("it should be a step of at least 1, or a list of steps such as [1000, 2000]")
     return distinct(steps)
 
 
 class Fork(BaseModel, frozen=True):
-    #: The experiment to branch off from.
+    #: The name of the parent experiment.
     source: str = Field(alias="from")
-    #: Its steps at which a branch begins.
+    #: The parent's steps to fork at. Each one gives a separate fork.
     at: Annotated[list[int], PlainValidator(_fork_steps, json_schema_input_type=int | list[int])]
-    #: How many further steps each branch takes.
+    #: How many more steps each fork trains.
     steps: int = Field(ge=1)
 
 
 class Experiment(BaseModel, frozen=True):
-    #: Labels for --groups.
+    #: Tags for selecting this experiment with --groups.
     groups: list[str] = []
-    #: Its own values. One that is also an axis of [grid] fixes that axis.
+    #: Config values for this experiment. A key that is also in [grid] gets only this value.
     config: ValuesTable = {}
-    #: Further axes, or other values for the campaign's.
+    #: More grid keys for this experiment, or other values for the keys in [grid].
     grid: ValuesTable = {}
-    #: In place of the campaign's.
+    #: The seeds to use instead of the campaign's.
     seeds: Seeds | None = None
-    #: A list of some of the campaign's folds, or a count of its own.
+    #: A list of some of the campaign's folds, or this experiment's own number of folds.
     folds: Annotated[
         int | list[int] | None, PlainValidator(_experiment_folds, json_schema_input_type=int | list[int])
     ] = None
-    #: In place of the campaign's function or command.
+    #: The training function to use instead of the campaign's function or command.
     train: FunctionName | None = None
-    #: In place of the campaign's function or command.
+    #: The program to run instead of the campaign's function or command.
     command: CommandLine | None = None
-    #: In place of the campaign's.
+    #: The goal to use instead of the campaign's.
     goal: GoalText | None = None
-    #: The experiment whose runs must be done first. run.parent is then that of the same seed and fold.
+    #: The experiment that must finish first. run.parent is its run with the same seed and fold.
     after: str | None = None
-    #: Go on from the whole state of another experiment's runs.
+    #: Continue from the whole state of another experiment's runs, at some of their steps.
     fork: Fork | None = None
-    #: A search of its own, or further settings and other keys for the campaign's.
+    #: A search for this experiment alone, or changes to the campaign's [search].
     search: Search | None = None
 
     @model_validator(mode="after")
@@ -124,9 +124,7 @@ class Experiment(BaseModel, frozen=True):
         if self.fork is not None and self.after is not None:
             raise ValueError('it has both "after" and "fork". Keep one')
         if self.fork is not None and (self.train or self.command):
-            raise ValueError(
-                'a fork goes on with its parent\'s own code. For other code, use "after" in place of "fork"'
-            )
+            raise ValueError('a fork always runs its parent\'s code. To run other code, use "after" instead of "fork"')
         return self
 
     @property
@@ -135,41 +133,42 @@ class Experiment(BaseModel, frozen=True):
 
 
 class Checkpoints(BaseModel, frozen=True):
-    #: A number of steps, or a duration. By default "5m".
+    #: How often to save a checkpoint, as a number of steps or a duration. The default is "5m".
     every: Annotated[int | float, PlainValidator(_interval, json_schema_input_type=int | DurationText)] = 300.0
-    #: With 1, a damaged checkpoint has none to fall back to.
+    #: How many checkpoints to keep. With 1, there is no fallback if that checkpoint is damaged.
     keep: int = Field(default=2, ge=1)
 
 
 class Resources(BaseModel, frozen=True):
-    #: For each process.
+    #: The number of CPU threads for each process.
     threads: int = Field(default=1, ge=1, le=4096)
-    #: GPUs for each run, or a fraction of one.
+    #: The number of GPUs for each run, or a fraction of one GPU.
     gpus: Annotated[float, Field(allow_inf_nan=False), AfterValidator(_gpus)] = 0
-    #: Torch's deterministic algorithms. Without them, runs on a GPU are not exact.
+    #: Whether to use torch's deterministic algorithms. Without them, runs on a GPU are not exact.
     deterministic: bool = True
-    #: Of each run, under torch.distributed.
+    #: The number of processes for each run, under torch.distributed.
     processes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
-    #: Machines over which a run's processes are spread evenly, on Slurm and Ray.
+    #: The number of machines that a run's processes are spread evenly over, on Slurm and Ray.
     nodes: int = Field(default=1, ge=1, le=MAX_PROCESSES)
-    #: Cores for each run, its loaders' workers included. By default threads times processes. It changes no result.
+    #: CPU cores for each run, including loader workers. The default is threads times processes. It changes no result.
     cores: int | None = Field(default=None, ge=1, le=MAX_CORES)
-    #: Whether one process will do, if they cannot form a group.
+    #: Whether to train in one process if the processes cannot form a process group.
     fallback: bool = False
-    #: Whether a run may go on from a checkpoint of another number of processes. Its later bits then differ.
+    #: Whether a run may resume with a different number of processes. It is then no longer exact.
     reshard: bool = False
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.processes > 1 and self.gpus not in (0, self.processes):
             raise ValueError(
-                f'each of its {self.processes} processes needs a GPU of its own. Set "gpus" to that, or to 0'
+                f'each of its {self.processes} processes needs a GPU of its own. Set "gpus" to {self.processes}, or '
+                "to 0"
             )
         if self.processes % self.nodes:
             multiple = math.ceil(self.processes / self.nodes) * self.nodes
             raise ValueError(
-                f'"processes" is {self.processes}, which cannot be spread evenly over {self.nodes} nodes. It counts '
-                f'those of all nodes together, so set it to a multiple of "nodes", such as {multiple}'
+                f'"processes" is {self.processes}, which cannot be spread evenly over {self.nodes} nodes. It is the '
+                f'total for all nodes, so set it to a multiple of "nodes", such as {multiple}'
             )
         if self.cores is not None and self.cores < self.threads * self.processes:
             raise ValueError(
@@ -188,13 +187,13 @@ class Resources(BaseModel, frozen=True):
 
 
 class WindowTable(BaseModel, frozen=True):
-    #: The last share of the steps. By default 0.1.
+    #: The size of the final window, as a fraction of the run's steps. The default is 0.1.
     window: Annotated[float, AfterValidator(_window)] = 0.1
-    #: Steps between snapshots, counted back from the last. By default, whatever gives at most 50.
+    #: The steps between snapshots, counted back from the last step. The default gives at most 50 snapshots.
     every: int | None = Field(default=None, ge=1)
-    #: For each snapshot.
+    #: How many scores to ask the evaluator for, for each snapshot.
     episodes: int = Field(default=8, ge=1, le=MAX_EPISODES)
-    #: The evaluator's own, the same for every run.
+    #: The evaluator's random seed, which is the same for every run.
     seed: Seed = 30_000
 
     def evaluation(self, command: list[str] | None = None) -> Evaluation:
@@ -202,84 +201,84 @@ class WindowTable(BaseModel, frozen=True):
 
 
 class Evaluate(WindowTable, frozen=True):
-    #: Such as "train.py:evaluate". It is given a snapshot.
+    #: The function that scores a snapshot, such as "train.py:evaluate".
     function: FunctionName
 
 
 class Thermal(BaseModel, frozen=True):
-    #: Pause at this many degrees Celsius.
+    #: Pause when the GPU reaches this temperature, in degrees Celsius.
     pause_at: float = Field(default=93, gt=0, le=200)
-    #: Go on at or below this.
+    #: Resume when the GPU is at or below this temperature.
     resume_at: float = Field(default=85, gt=0, le=200)
-    #: Between readings.
+    #: The seconds between temperature readings.
     poll_seconds: float = Field(default=2, ge=0.01, le=3600)
-    #: Cool readings in a row that end a pause.
+    #: How many cool readings in a row end a pause.
     safe_readings: int = Field(default=3, ge=1)
-    #: Failed readings in a row that begin one.
+    #: How many failed readings in a row start a pause.
     query_failures: int = Field(default=2, ge=1)
-    #: A program that prints the temperature, in place of NVML.
+    #: A program that prints the temperature, to use instead of NVML.
     sensor: Annotated[list[Text], Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.resume_at >= self.pause_at:
             both = f"resume_at is {self.resume_at:g} and pause_at {self.pause_at:g}"
-            raise ValueError(f"it must resume below where it pauses, and {both}")
+            raise ValueError(f"the temperature for resuming must be below the one for pausing, but {both}")
         return self
 
 
 class Settings(BaseModel, frozen=True):
-    #: "file.py:function" or "package.module:function".
+    #: The training function, as "file.py:function" or "package.module:function".
     train: FunctionName | None = None
-    #: In place of train: a program and its arguments, with placeholders such as {lr}, {seed} and {folder}.
+    #: A program and its arguments to run instead of train, with placeholders such as {lr}, {seed} and {folder}.
     command: CommandLine | None = None
-    #: A run for each. By default [0]. { min = 3, max = 20 } adds seeds until one group is shown to be best.
+    #: The seeds to train. The default is [0]. { min = 3, max = 20 } adds seeds until one group is shown to be best.
     seeds: SeedsOrRange = [0]
-    #: A count: 5 gives folds 0 to 4.
+    #: The number of cross-validation folds: 5 gives folds 0 to 4.
     folds: int | None = Field(default=None, ge=1)
-    #: "max METRIC" or "min METRIC". It keeps the best weights, and ranks the runs.
+    #: "max METRIC" or "min METRIC". Perdure keeps each run's best weights by this metric, and ranks the runs by it.
     goal: GoalText | None = None
-    #: End the loop once this many logged values of the goal in a row have not beaten the best.
+    #: Early stopping: end the loop once this many logged values of the goal in a row have not beaten the best.
     patience: int | None = Field(default=None, ge=1)
-    #: Files and folders whose content is part of each run's identity.
+    #: Data files and folders whose content is part of each run's id. If they change, new runs are trained.
     inputs: list[Text] = []
-    #: Files that a run must leave in its folder to count as done.
+    #: Files that a run must write to its output folder to count as done.
     require: list[Text] = []
-    #: Modules to import once for all runs.
+    #: Modules to import once for all runs, so that each run starts sooner.
     preload: list[Text] = []
-    #: The working directory of runs, which other paths are relative to. By default, this file's folder.
+    #: The working directory of the runs. Other paths are relative to it. The default is this file's folder.
     root: Text = "."
-    #: Further folders that the functions import from.
+    #: More folders that the training function and the evaluator can import from.
     pythonpath: list[Text] = []
-    #: Further tries after a failure.
+    #: How many times to retry a run that fails.
     retries: int = Field(default=1, ge=0)
-    #: How long a run may go without progress.
+    #: How long a run may go without progress before Perdure kills it and counts a failure.
     timeout: PositiveDuration | None = None
-    #: How long a slot idles after each run.
+    #: How long a slot stays idle after each run.
     cooldown: Duration = 0.0
-    #: How long another driver's worker may be silent before its run is taken over. By default "30s".
+    #: How long another driver's worker may be silent before its run is taken over. The default is "30s".
     takeover: PositiveDuration = 30.0
-    #: Values that all runs share.
+    #: Config values that all runs share.
     config: ValuesTable = {}
-    #: A list of values for each key. Every combination is run.
+    #: A list of values for each config key. Every combination is trained.
     grid: ValuesTable = {}
-    #: Propose settings from a space, for every experiment.
+    #: A hyperparameter search, which is run for every experiment.
     search: Search | None = None
-    #: Named variants. With any, only those are run.
+    #: Named variants of the config. If there are any, only they are trained.
     experiments: dict[str, Experiment] = {}
-    #: How often a run is saved, and how many saves stay.
+    #: How often to save checkpoints, and how many to keep.
     checkpoints: Checkpoints = Checkpoints()
-    #: What each run gets.
+    #: The threads, GPUs and processes for each run.
     resources: Resources = Resources()
-    #: Judge each run by its final window.
+    #: Score each run on snapshots from its last steps, the final window.
     evaluate: Evaluate | None = None
     #: Pause the runs on a GPU that is too hot.
     thermal: Thermal | None = None
-    #: For --engine slurm.
+    #: Settings for --engine slurm.
     slurm: Slurm = Slurm()
-    #: For --engine ray.
+    #: Settings for --engine ray.
     ray: Ray = Ray()
-    #: Copies on the Hugging Face Hub, in an object store such as S3, in TensorBoard and in W&B.
+    #: Copies of the runs on the Hugging Face Hub, in an object store such as S3, in TensorBoard and in W&B.
     mirror: Mirror = Mirror()
 
     @model_validator(mode="after")
@@ -290,14 +289,14 @@ class Settings(BaseModel, frozen=True):
         if self.train is not None and self.command is not None:
             raise ValueError('it has both "train" and "command". Keep one')
         if self.patience is not None and not (self.goal or all(each.goal or each.fork for each in experiments)):
-            raise ValueError('"patience" needs a goal to judge by, such as goal = "max val/accuracy"')
+            raise ValueError('"patience" needs a goal to watch. Add one, such as goal = "max val/accuracy"')
         if self.resources.processes > 1 and (self.command or any(each.command for each in experiments)):
             raise ValueError(
                 'a command starts its own processes, as with torchrun. Remove "processes" from [resources]'
             )
         for name in self.require:
             if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
-                raise ValueError(f'"require" has "{name}", but it should be a path inside the run\'s folder')
+                raise ValueError(f'"require" has "{name}", but it should be a path inside the run\'s output folder')
         for name, experiment in self.experiments.items():
             if not name.strip():
                 raise ValueError("an experiment has an empty name. Name it, as in [experiments.wide]")
@@ -311,7 +310,9 @@ class Settings(BaseModel, frozen=True):
             for path, axis in flatten(grid):
                 try:
                     if not isinstance(axis, list) and len(path) == 1 and path[0] in Settings.model_fields:
-                        raise ValueError("it should be a list, or else belongs above the first [table]")
+                        raise ValueError(
+                            "it should be a list. If you mean the campaign's key, move it above the first [table]"
+                        )
                     if not isinstance(axis, list) and path[-1] in ("low", "high"):
                         raise ValueError("a grid runs the values that it lists. A range belongs in [search.space]")
                     if not isinstance(axis, list):

@@ -50,23 +50,23 @@ def _option(text: str) -> str:
 
 
 class Slurm(BaseModel, frozen=True):
-    #: As for sbatch.
+    #: The partition to submit jobs to, as for sbatch --partition.
     partition: Name | None = None
-    #: As for sbatch.
+    #: The account to charge, as for sbatch --account.
     account: Name | None = None
-    #: Of one job: a duration, or "1-12:00:00". A run may take longer.
+    #: The time limit of one job, as a duration or as "1-12:00:00". A run may take longer than one job.
     time: Annotated[int | None, PlainValidator(parse_minutes, json_schema_input_type=str)] = None
-    #: Of one job, such as "32G".
+    #: The memory for one job, such as "32G".
     memory: Annotated[str | None, PlainValidator(_memory, json_schema_input_type=str)] = None
-    #: Lines of bash, run first in the campaign's folder.
+    #: Lines of bash that each job runs first, in the campaign's folder.
     setup: list[Text] = []
-    #: Others for sbatch, such as "--qos=high".
+    #: More options for sbatch, such as "--qos=high".
     options: list[Annotated[str, AfterValidator(_option)]] = []
-    #: Jobs at a time.
+    #: The most jobs that may run at a time.
     max_jobs: int | None = Field(default=None, ge=1)
-    #: Runs in each job, for short ones.
+    #: How many runs each job trains. Raise it for short runs.
     pack: int = Field(default=1, ge=1)
-    #: How long before the limit a run is told to save. By default "2m", or a quarter of a shorter time.
+    #: How long before the time limit a run is told to save. The default is "2m", or a quarter of time if that is less.
     warning: PositiveDuration | None = None
 
     @model_validator(mode="after")

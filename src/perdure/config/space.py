@@ -65,7 +65,7 @@ def read_space(table: Values, where: str) -> Space:
         except ValueError as error:
             raise ValueError(f'{where} has "{".".join(path)}", but {error}') from None
     if len(space) > MAX_SETTINGS:
-        raise ValueError(f"{where} has {len(space):,} settings, and the limit is {MAX_SETTINGS}")
+        raise ValueError(f"{where} has {len(space):,} keys, and the limit is {MAX_SETTINGS}")
     return space
 
 

@@ -20,12 +20,14 @@ def check_changes(changes: Mapping[str, Any], steerable: Steerable) -> None:
         raise BadInput("Nothing in this config can be steered. Declare a field as lr: float = perdure.steerable(...).")
     choices = "; ".join(f"{name} ({allowed(schema)})" for name, schema in steerable.items())
     if not changes:
-        raise BadInput(f"Give at least one KEY=VALUE. These can be steered: {choices}.")
+        raise BadInput(f"Pass at least one KEY=VALUE. These can be steered: {choices}.")
     for name, value in changes.items():
         if name not in steerable:
             near = suggest(name, steerable)
             near = f" {near}" if near.startswith("Did") else ""
-            raise BadInput(f'"{name:.200}" cannot be steered.{near} These can: {choices}. Nothing was changed.')
+            raise BadInput(
+                f'"{name:.200}" cannot be steered.{near} These can be steered: {choices}. Nothing was changed.'
+            )
         if not admits(steerable[name], value):
             shown = "that" if too_deep(value) else json.dumps(value, default=str)[:80]
             raise BadInput(f'"{name}" cannot be {shown}: it takes {allowed(steerable[name])}. Nothing was changed.')

@@ -18,7 +18,7 @@ def parse_duration(text: Any) -> float:
 
 def positive(seconds: float) -> float:
     if seconds <= 0:
-        raise ValueError("it should be longer than nothing")
+        raise ValueError("it should be longer than 0 seconds")
     return seconds
 
 

@@ -25,7 +25,8 @@ def window_steps(total: int, fraction: float, every: int | None) -> range:
 def check_size(steps: range) -> range:
     if len(steps) > MAX_SNAPSHOTS:
         raise BadInput(
-            f'The window has {len(steps):,} snapshots, and {MAX_SNAPSHOTS:,} is the limit. Raise "every", or narrow it.'
+            f'The window has {len(steps):,} snapshots, and {MAX_SNAPSHOTS:,} is the limit. Raise "every", or make the '
+            "window smaller."
         )
     return steps
 

@@ -51,7 +51,7 @@ def load(path: Path) -> Values:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} cannot be read as YAML: {' '.join(str(error).split())[:300]}") from None
     if not isinstance(data, dict):
-        raise BadInput(f"{path} should hold keys and their values, such as max_train_episodes: 1000.")
+        raise BadInput(f"{path} should contain keys and their values, such as max_train_episodes: 1000.")
     return data
 
 
@@ -63,7 +63,7 @@ def _check_size(raw: bytes) -> None:
     for event in yaml.parse(raw, _Loader):
         if isinstance(event, yaml.AliasEvent):
             if any(anchor == event.anchor for anchor, _ in opened):
-                raise ValueError(f"*{event.anchor} holds itself")
+                raise ValueError(f"*{event.anchor} contains itself")
             count += sizes.get(event.anchor, 1)
         elif isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, count))
@@ -72,7 +72,9 @@ def _check_size(raw: bytes) -> None:
             sizes[anchor] = count - before
         count += 1
         if len(opened) > MAX_DEPTH or count > MAX_VALUES:
-            raise ValueError(f"it is nested over {MAX_DEPTH} deep or has over {MAX_VALUES:,} values, the limits")
+            raise ValueError(
+                f"it is nested over {MAX_DEPTH} deep or has over {MAX_VALUES:,} values, which are the limits"
+            )
 
 
 def dump(data: Values) -> bytes:

@@ -39,9 +39,12 @@ def export_weights(
     if folder is None or spec is None:
         raise BadInput(f"{run.name} has not begun, so it has no weights.")
     if output is not None and output.suffix in (".pt", ".pth", ".bin", ".ckpt"):
-        raise BadInput(f"{output} would be a pickle. Name a folder, or a file that ends in .safetensors.")
+        raise BadInput(
+            f"{output} has the extension of a pickle file, but Perdure exports safetensors. Pass a folder, or a file "
+            "that ends in .safetensors."
+        )
     if best and pin is not None:
-        raise BadInput("Give either --best or --pin.")
+        raise BadInput("Pass either --best or --pin, not both.")
     which = pin or ("best" if best else "last")
     limit = _bytes_of(shard_size)
     label = re.sub(r"[^\w-]+", "_", which if state == "model" else f"{which}-{state}")[:80]
@@ -67,7 +70,7 @@ def export_weights(
         beside = files.names_in(output) if not is_file and _WEIGHTS.fullmatch(weights.name) else []
         earlier = [output / name for name in beside if _WEIGHTS.fullmatch(name)]
         if not force and (there := [path for path in (weights, *contents, *earlier) if disk.exists(path)]):
-            raise BadInput(f"{there[0]} is already there. Pass --force to replace it, or another --output.")
+            raise BadInput(f"{there[0]} already exists. Pass --force to replace it, or another --output.")
         # An index must never lead to shards of two exports, so the old one goes first and the new one comes last.
         for path in (path for path in earlier if path.name.endswith(".index.json")):
             path.unlink()

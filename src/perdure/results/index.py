@@ -155,7 +155,7 @@ class RunIndex:
 
     def named_or_only(self, wanted: str | None) -> RunRecord:
         if wanted is None and len(self.planned) > 1:
-            raise BadInput(f"Name one of its runs: {listing(self._names, 10, '; ')}.")
+            raise BadInput(f"The campaign has several runs. Pass one of them: {listing(self._names, 10, '; ')}.")
         return self[next(iter(self.planned), "") if wanted is None else wanted]
 
     def on_disk(self, id: str) -> RunRecord:
@@ -220,13 +220,15 @@ def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None 
     if path.is_dir():
         folder = CampaignFolder(path)
         if not folder.plan_file.exists() and not folder.runs() and files.names_in(path):
-            raise BadInput(f"{path} is not a folder of runs. Name a campaign file, or its folder, such as runs/digits.")
+            raise BadInput(
+                f"{path} is not a runs directory. Pass a campaign file, or its runs directory, such as runs/digits."
+            )
         return folder
     folder = CampaignFolder.of_file(path, None if dir is None else Path(dir))
     if not path.is_file() and not (path.suffix and folder.plan_file.is_file()):
         others = sorted(other.name for other in path.parent.glob("*.toml"))
         raise BadInput(
-            f"{path}: no such campaign file or folder of runs. {suggest(path.name, others) if others else ''}"
+            f"{path}: no such campaign file or runs directory. {suggest(path.name, others) if others else ''}"
         )
     return folder
 

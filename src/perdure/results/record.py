@@ -32,7 +32,7 @@ from perdure.store.status import Status, read_status
 if TYPE_CHECKING:
     import torch
 
-_HELD = "it is paused too, so it is not tried again until it is resumed"
+_HELD = "it is also paused, so it will not be retried until you resume it"
 
 
 @dataclass(frozen=True)
@@ -62,72 +62,101 @@ class StoredRun:
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """One run, as it was when it was read."""
+    """One run of a campaign, as it was when it was read from disk. You get one from a `Campaign`.
 
+    Its fields have the same names as the keys of `perdure status --json`.
+    """
+
+    #: A hash of the run's settings.
     id: str
+    #: The run's name, such as `"wide,lr=0.001,seed=0"`.
     name: str
+    #: The name of the run's experiment.
     experiment: str
+    #: The run's seed.
     seed: int
+    #: The number of the run's fold, from 0. `None` if the campaign has no folds.
     fold: int | None
+    #: The config that the run started with, as a dict. Steering does not change it.
     config: Values = field(repr=False)
+    #: `pending`, `queued`, `running`, `paused`, `interrupted`, `done`, `diverged`, `pruned` or `failed`.
     state: str
+    #: The step that the run has reached. For an interrupted run, the step that it will resume from.
     step: int
+    #: The length of the run's loop. `None` if that is not known.
     steps: int | None
+    #: The time that the run has taken, over all its attempts.
     seconds: float
+    #: The worker's process id, while the run is training on this host.
     pid: int | None = field(repr=False)
+    #: How many times the run has been started.
     attempts: int = field(repr=False)
+    #: The absolute paths of the run's checkpoints, oldest first.
     checkpoints: list[Path] = field(repr=False)
+    #: The dict that the training function returned, once the run has finished.
     results: dict[str, Any] | None
     #: The `step` and `score` of the best value of the goal, once the run has finished.
     best: dict[str, Any] | None = field(repr=False)
+    #: A hash of the run's final state, once the run has finished.
     digest: str | None = field(repr=False)
+    #: Whether the code or data that trained the run has changed since.
     stale: bool = field(repr=False)
+    #: Whether the run was steered, or was ended early with `stop`.
     steered: bool = field(repr=False)
+    #: The error message of the run's last attempt, if that ended early.
     error: str | None = field(repr=False)
-    #: Why its last attempt failed or was interrupted.
+    #: Why the last attempt failed or was interrupted, in one word such as `error`, `memory` or `signal`.
     cause: str | None = field(repr=False)
+    #: Warnings about lost or damaged files, a resume in a changed environment, or likely mistakes in the loop.
     warnings: list[str] = field(repr=False)
-    #: What it was told: each with `command`, `step`, `values`, `by`, `time`, `waiting` and `refused`.
+    #: The commands sent to the run. Each has `command`, `step`, `values`, `by`, `time`, `waiting` and `refused`.
     changes: list[dict[str, Any]] = field(repr=False)
-    #: For a fork, its parent's `id` and `step`. For a run that comes after another, that one's `id`, and no `step`.
+    #: The parent's `id`, and the `step` of the fork. With `after`, `step` is `None`. `None` if the run has no parent.
     parent: dict[str, Any] | None = field(repr=False)
-    #: The steps of its final window: `planned`, `evaluated` and `missing`.
+    #: The steps of the final window, in the lists `planned`, `evaluated` and `missing`.
     window: dict[str, list[int]] = field(repr=False)
-    #: Its `state`, `error`, `stale`, `episodes`, `metrics` and `sparse`. None if the run has no window.
+    #: The evaluation's `state`, `error`, `stale`, `episodes`, `metrics` and `sparse`. `None` without a final window.
     evaluation: dict[str, Any] | None = field(repr=False)
-    #: Its Slurm job's `id`, `state` and `reason`, while it has one.
+    #: The `id`, `state` and `reason` of the run's Slurm job, while it has one.
     job: dict[str, str] | None = field(default=None, repr=False)
-    #: With a Hub: the `step` of its newest checkpoint there, and whether the Hub is `behind`.
+    #: With a Hub mirror: the `step` of the run's newest checkpoint there, and whether the Hub is `behind`.
     hub: dict[str, Any] | None = field(default=None, repr=False)
-    #: Whether it has the bits of an uninterrupted run: "promised", "confirmed" by a resume, "at risk", "differs", or
-    #: "not promised".
+    #: Whether the run equals an uninterrupted one: `promised`, `confirmed`, `at risk`, `differs` or `not promised`.
     exactness: str = field(default=Exactness.PROMISED.value, repr=False)
-    #: Each resume's `attempt` and `step`, how many rows `matched` the attempt before, and `differs_at` with `metrics`.
+    #: For each resume: `attempt`, `step`, how many repeated rows `matched`, and any `differs_at` and `metrics`.
     resumes: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    #: In a search, the number of its trial; and whether it is one of the runs that confirm that trial.
+    #: In a search, the number of the run's trial, from 0.
     trial: int | None = field(default=None, repr=False)
+    #: Whether this is a confirmation run of that trial.
     confirms: bool = field(default=False, repr=False)
-    #: While it cannot go on without other runs: which, in words.
+    #: If the run is waiting for other runs, a description of what it waits for.
     waits_for: str | None = field(default=None, repr=False)
-    #: The run's own files: `run.folder`. None before its first attempt.
+    #: The output folder, which the training function sees as `run.folder`. `None` before the first attempt.
     folder: Path | None = field(repr=False)
     _stored: StoredRun = field(repr=False, compare=False)
 
     @property
     def provenance(self) -> dict[str, Any] | None:
-        """What made its newest attempt. None before it has begun.
+        """What trained the run's newest attempt, as a dict. `None` before the run has begun.
 
-        It has `commit`, `dirty`, `remote`, `python`, `packages`, `hardware`, `command`, and the `files` whose source is
-        stored. `earlier` has the same for each earlier `attempt` whose steps count.
+        The keys are `attempt`, `commit`, `dirty`, `remote`, `python`, `packages`, `hardware`, `command`, and `files`,
+        which lists the stored source files. `earlier` has the same for each earlier attempt whose steps are part of the
+        run.
         """
         with contextlib.suppress(Damaged):
             return provenance.summary(self._stored.history()) if self._stored.folder else None
         return None
 
     def value(self, metric: str) -> float | None:
-        """A done run's result of that name, else its final window's mean, else the last value that it logged.
+        """Return the run's final value of a metric. Reports rank runs by this value.
 
-        A window that lacks snapshots gives None, and never a value from elsewhere.
+        - `metric`: the metric's name, such as `"val/accuracy"`.
+
+        The value is the result of that name if the training function returned one. Otherwise it is the metric's mean
+        over the final window, or else the last value that the run logged.
+
+        Returns `None` if the run is not done or has no such metric. It also returns `None`, and not a logged value, if
+        the value would come from a final window that is incomplete.
         """
         if self.state != State.DONE:
             return None
@@ -136,30 +165,47 @@ class RunRecord:
         return value_and_source(self, metric, of_window=metric in evaluated or not (evaluated or is_complete(self)))[0]
 
     def rows(self, *, system: bool = False) -> Iterator[Row]:
-        """Like `metrics`, without holding them all in memory."""
+        """Yield the same dicts as `metrics`, one at a time, without loading them all into memory."""
         return read_rows(self._stored.history(), system=system) if self._stored.folder else iter(())
 
     def metrics(self, *, system: bool = False) -> list[Row]:
-        """A dict of `step` and the logged values for each step, once. `system` gives the rows of `log_system`."""
+        """Return the logged metrics as a list of dicts, each with `step` and the values logged in that step.
+
+        - `system`: return the values logged with `run.log_system` instead.
+
+        Each step appears once, even if it was trained again after a resume.
+        """
         return list(self.rows(system=system))
 
     def media(self) -> list[dict[str, Any]]:
-        """What `log_media` was given, in order of step. Each dict has `step`, `name` and `kind`.
+        """Return the images, texts and histograms that were logged with `log_media`, as dicts in order of step.
 
-        An "image" has the `path` of a PNG file, a "text" has `text`, and a "histogram" has `edges` and `counts`.
+        Each dict has `step`, `name` and `kind`. The kind `"image"` also has the `path` of a PNG file, `"text"` has
+        `text`, and `"histogram"` has `edges` and `counts`.
         """
         media = read_media(self._stored.history()) if self._stored.folder else []
         return [{key: value for key, value in vars(medium).items() if value is not None} for medium in media]
 
     def episodes(self) -> list[Row]:
-        """What the evaluator returned: a dict of `step`, `episode` and its values for each episode of the window."""
+        """Return the evaluator's scores for the final window, as a list of dicts in order of step.
+
+        Each dict has the snapshot's `step`, the number of the `episode`, and the values that the evaluator returned.
+        `episode` is `None` if the evaluator returned one value for all of a snapshot's episodes.
+        """
         window = self._stored.window
         return list(episode_rows(window.folder, window.digests, window.episodes)) if window else []
 
     def weights(
         self, which: Literal["last", "best"] = "last", *, pin: str | None = None, state: str = "model"
     ) -> "dict[str, torch.Tensor]":
-        """The state dict of `state`, on the CPU: at the newest checkpoint, at the goal's best, or as pinned."""
+        """Load the run's weights, as a state dict on the CPU.
+
+        - `which`: `"last"` for the newest checkpoint, or `"best"` for the step with the best value of the goal.
+        - `pin`: the name of a pinned snapshot to load instead.
+        - `state`: which object to load, by the name that it has in `run.steps`, such as `"ema"`.
+
+        Raises `BadInput` if the run has no such weights.
+        """
         from perdure.training.checkpoint.snapshots import read_weights, stored_file  # Only this needs torch.
 
         if which not in ("last", "best"):
@@ -309,7 +355,7 @@ def _checked(status: Status, run: RunFolder, require: list[str]) -> Status:
         losses.append("its final checkpoint is gone")
     if not (missing := [name for name in gone if name not in status.outcome.required]):
         return dataclasses.replace(status, losses=status.losses + losses) if losses else status
-    error = f'it did not write {listing(missing)}, which "require" now lists. --force trains it anew'
+    error = f'it did not write {listing(missing)}, which "require" now lists. Pass --force to train it from scratch'
     outcome = dataclasses.replace(status.outcome, state=State.FAILED, cause=Cause.CONFIG, error=error)
     return dataclasses.replace(status, state=State.FAILED, outcome=outcome)
 

@@ -10,8 +10,8 @@ from perdure.store.plan import PlannedRace, Trial
 from perdure.store.records import State
 
 LUCK = (
-    "The best of many trials looks better than it is, and no test here allows for that. "
-    'Add "confirm" to [search] for values without that luck.'
+    "The best of many trials looks better than it is, because it was partly lucky, and these numbers do not correct "
+    'for that. Add "confirm" to [search] to measure the best trials on new seeds.'
 )
 
 
@@ -45,11 +45,13 @@ def race_verdict(race: PlannedRace) -> str | None:
     """None while it goes on, or if there was nothing to decide."""
     left, seeds = race.left, counted(race.seeds, "seed")
     unjudged = [name for name, dropped in race.dropped.items() if dropped.by is None]
-    caveat = f" Dropped for a run that failed or diverged: {listing(unjudged, 5, '; ')}." if unjudged else ""
+    caveat = f" Dropped because a run failed or diverged: {listing(unjudged, 5, '; ')}." if unjudged else ""
     if len(race.groups) < 2 or (len(left) > 1 and race.seeds < race.most):
         return None
     if len(left) > 1:
-        return f"No group is shown to be best after {seeds}. These could still be: {listing(left, 10, '; ')}.{caveat}"
+        return (
+            f"No group is shown to be best after {seeds}. These could still be best: {listing(left, 10, '; ')}.{caveat}"
+        )
     if len(unjudged) == len(race.dropped):
-        return f"{left[0] if left else 'No group'} is left after {seeds}, without a test.{caveat}"
+        return f"{left[0] if left else 'No group'} is left after {seeds}, without a statistical test.{caveat}"
     return f"{left[0] if left else 'No group'} is shown to be best, after {seeds}.{caveat}"

@@ -149,7 +149,7 @@ class Window:
             try:
                 outcome, alive = ending(attempts[-1], read_start(attempts[-1]))
             except Damaged as error:
-                return "failed", f"{error}. perdure eval --force evaluates anew."
+                return "failed", f"{error}. To evaluate again, use perdure eval --force."
             if outcome is not None and outcome.state is State.FAILED:
                 return "failed", outcome.error
             if alive is not False:

@@ -34,7 +34,9 @@ class Line(BaseModel):
         if (self.low is None) != (self.high is None) or any(
             len(v) != len(self.x) for v in vars(self).values() if v is not None
         ):
-            raise ValueError('"x" and "y", and "low" with "high", should have one length')
+            raise ValueError(
+                '"x" and "y" should have the same length, and so should "low" and "high", which must be given together'
+            )
         return self
 
 
@@ -93,10 +95,20 @@ def save_figure(
     log_x: bool = False,
     log_y: bool = False,
 ) -> Path:
-    """Add a figure to the report, in place of any with its title. `folder` is `run.folder` or a campaign's `folder`.
+    """Add a line plot or a heat map to the report. It replaces any figure in that folder with the same title.
 
-    `lines` has, by name, `x` and `y`, and for a band `low` and `high`. `cells`, for a heat map, has `rows`, `columns`
-    and `values`. Arrays and tensors will do for lists. `x` and `y` label the axes.
+    - `folder`: `run.folder` for a figure about one run, or a `Campaign`'s `folder` for one about the campaign.
+    - `title`: the figure's title.
+    - `lines`: for a line plot, a dict from each line's name to a dict with the lists `x` and `y`. Add `low` and `high`
+      to draw a band around the line.
+    - `cells`: for a heat map, a dict with the labels `rows` and `columns`, and `values`, which has a list of numbers
+      for each row.
+    - `x`, `y`: the labels of the axes.
+    - `log_x`, `log_y`: whether each axis is logarithmic.
+
+    Pass either `lines` or `cells`. Arrays and tensors can be used instead of lists.
+
+    Returns the path of the JSON file that it wrote. Raises `BadInput` if the data has the wrong shape, or is over 1 MB.
     """
     given = {"title": title, "x": x, "y": y, "log_x": log_x, "log_y": log_y, "lines": lines, "cells": cells}
     try:

@@ -38,7 +38,7 @@ class History:
         self.attempts += new
         self.starts: list[Start] = [*(before.starts if before else ()), *map(read_start, new)]
         if not self.attempts and run.has_lost_its_attempts():
-            raise Damaged(f"{run.attempts_folder} has been deleted or emptied, and with it all that the run had done")
+            raise Damaged(f"{run.attempts_folder} has been deleted or emptied, so all of the run's progress is lost")
         self.segments: list[Segment] = []
         limit = math.inf
         for attempt, start in zip(reversed(self.attempts), reversed(self.starts), strict=True):
@@ -116,5 +116,5 @@ def read_start(attempt: AttemptFolder) -> Start:
     if attempt.number == 1 or (not steps and outcome is not None and outcome.state.finished):
         resumed = 0
     owner = dataclasses.replace(Process.current(), host="an unknown host", pid=0)
-    lost = f"{layout.START} of attempt {attempt.number} is lost, and with it the record of its machine and libraries"
+    lost = f"{layout.START} of attempt {attempt.number} is lost, so its machine and library versions are unknown"
     return Start(token="lost", owner=owner, time=0.0, resumed=resumed, environment={}, warnings=[lost])

@@ -69,7 +69,7 @@ def send_command(run: RunFolder, kind: Kind, by: str, *, values: Values | None =
     numbers = [int(name.partition("-")[0]) for name in _names(run)]
     # A run with a full inbox can still be stopped, and so can never be stuck in a pause.
     if len(numbers) >= MAX_COMMANDS and kind is not Kind.STOP:
-        raise BadInput(f"The run has had {MAX_COMMANDS:,} commands, which is the limit. Fork it to go on steering.")
+        raise BadInput(f"The run has had {MAX_COMMANDS:,} commands, which is the limit. Fork it to continue steering.")
     id = f"{max(numbers, default=0) + 1:06d}-{os.urandom(4).hex()}"
     command = Command(id=id, kind=kind, by=by[:200], time=time.time(), values=values or {}, step=step)
     text = json.dumps(vars(command)).encode()
@@ -144,7 +144,7 @@ def read_journal(history: History, at_least: int = 0) -> list[Command]:
         return []  # It was never told anything.
     raise LostJournal(
         f"{layout.JOURNAL} of attempt {history.attempts[-1].number} has lost entries, so it is not known how the run "
-        "was steered. Put it back, or start anew with --force"
+        "was steered. Restore the file, or start from scratch with --force"
     )
 
 

@@ -197,7 +197,8 @@ def read_lines(path: Path, last: float = math.inf) -> Iterator[Row]:
             yield row
     if skipped:
         warnings.warn(
-            f'{path}: skipped {counted(skipped, "line")}; a row is a JSON object with a whole "step"', stacklevel=2
+            f'{path}: skipped {counted(skipped, "line")}; each line must be a JSON object with an integer "step"',
+            stacklevel=2,
         )
 
 

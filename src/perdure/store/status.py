@@ -72,7 +72,7 @@ def read_status(history: History) -> Status:
     except Damaged as error:
         told = [command for command in inbox if command.kind is not Kind.SAVE]
         return dataclasses.replace(status, commands=told, losses=[*status.losses, str(error)], lost_journal=not inbox)
-    losses = [f"the command inbox/{id}.json is damaged, and is passed over" for id in box.damaged if id not in journal]
+    losses = [f"the command inbox/{id}.json is damaged, and is ignored" for id in box.damaged if id not in journal]
     waiting = {command.id for command in inbox if command.steers and command.id not in journal}
     if status.state.finished:  # These came too late.
         inbox, waiting = [command for command in inbox if command.id not in waiting], set()

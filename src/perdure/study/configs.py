@@ -187,11 +187,11 @@ def _check_command(file: CampaignFile, arguments: Sequence[str], programs: set[s
     for program in programs:
         if shutil.which(file.root / program if os.sep in program else program) is None:
             hint = (
-                'Give each argument apart, as in ["python", "fit.py"].'
+                'Write each argument as a separate string, as in ["python", "fit.py"].'
                 if " " in program
-                else "Check its path and mode."
+                else "Check its path, and that it is executable."
             )
             raise file.error(f'"command" begins with "{program}", which is not a program that can be run. {hint}')
     script = next((name for name in arguments[1:2] if name.endswith((".py", ".sh")) and "{" not in name), None)
     if script is not None and not (file.root / script).exists():
-        raise file.error(f'"command" names {script}, which is not there. Its path is relative to the campaign file.')
+        raise file.error(f'"command" names {script}, which does not exist. Its path is relative to the campaign file.')

@@ -20,11 +20,11 @@ def read_inputs(file: CampaignFile, folder: CampaignFolder) -> dict[str, Input]:
                 else []
             )
             hint = suggest(name, sorted(others)) if others else "Its path is relative to the campaign file."
-            raise file.error(f'"inputs" has "{name}", which is not there. {hint}')
+            raise file.error(f'"inputs" has "{name}", which does not exist. {hint}')
         if folder.path.is_relative_to(path.resolve()):
-            raise file.error(f'"inputs" has "{name}", which holds the runs themselves. Name only the data.')
+            raise file.error(f'"inputs" has "{name}", which contains the runs directory. List only the data.')
         if not (path.is_file() or path.is_dir()):
-            raise file.error(f'"inputs" has "{name}", which is a device or a pipe. Name only files and folders.')
+            raise file.error(f'"inputs" has "{name}", which is a device or a pipe. List only files and folders.')
         try:
             inputs[Path(name).as_posix()] = read_input(path)
         except OSError as error:

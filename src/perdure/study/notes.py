@@ -29,8 +29,8 @@ def former_tables(file: CampaignFile, folder: CampaignFolder, study: "Study") ->
             then = run.spec().identity.config
             keys |= {key for key, value in then.items() if '"none":true' in canonical(value)}
     return [
-        f'{NONE}, but earlier runs got a table for it in "{key}". They stay, under status --all, and no longer '
-        'count. If you mean a table, give its key another name than "none"'
+        f'{NONE}, but earlier runs got a table for it in "{key}". Those runs no longer count, and status --all still '
+        'lists them. If you mean a table, rename its key "none"'
         for key in sorted(keys)
         if any("null" in canonical(variant.config.get(key, "")) for variant in study.whole().variants)
     ]
@@ -41,7 +41,7 @@ def former_trials(folder: CampaignFolder, study: "Study") -> list[str]:
     trials = [variant for variant in before.variants if variant.trial and not variant.trial.confirms] if before else []
     begun = folder.runs() if trials else {}
     gone = sum(any(run.id in begun and run.id not in study.uses for run in variant.runs) for variant in trials)
-    kept = "They stay under status --all, and count again if the edit is undone"
+    kept = "status --all still lists them, and they count again if you undo the edit"
     return [f"the search has changed, and no longer has {counted(gone, 'earlier trial')}. {kept}"] if gone else []
 
 
@@ -49,7 +49,7 @@ def small_spaces(study: "Study") -> list[str]:
     counts = {search.wanted for search in study.searches.values() if search.wanted != search.settings.trials}
     ranges = "A list is a list of choices, and a range is written { low = 1e-4, high = 0.1 }"
     return [
-        f"the search's space has only {counted(count, 'setting')}, so that is all it tries. {ranges}"
+        f"the search space has only {counted(count, 'config')}, so the search cannot try more. {ranges}"
         for count in counts
     ]
 
@@ -59,7 +59,7 @@ def suspicious_keys(file: CampaignFile, variants: list[Variant], overrides: Valu
     written = {key for variant in variants for key in (*variant.values, *(path[0] for path in variant.stage.space))}
     unset = {"seeds", "goal", "inputs", "require", "retries", "preload"} - file.settings.model_fields_set
     notes = [
-        f'"{key}" is a config value here. As a key of the campaign it goes above the first [table]'
+        f'"{key}" is a config value here. If you mean the campaign\'s key, move it above the first [table]'
         for key in sorted(unset & written)
     ]
     if table := _NEARLY_NONE.search(file.text):
@@ -74,6 +74,6 @@ def suspicious_keys(file: CampaignFile, variants: list[Variant], overrides: Valu
 def place_in_the_file(key: str) -> str | None:
     """For a key of the campaign itself."""
     if key in Resources.model_fields:
-        return f'To change what a run gets, set "{key}" under [resources] in the campaign file.'
+        return f'To change the resources of a run, set "{key}" under [resources] in the campaign file.'
     flag = f", or choose some with --{key}" if key in ("seeds", "folds") else ""
     return f'Set "{key}" in the campaign file{flag}.' if key in Settings.model_fields else None

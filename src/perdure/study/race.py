@@ -79,10 +79,10 @@ class Race:
 
     def to_come(self) -> str | None:
         if self.problem is not None:
-            return f"No further seeds are added: {self.problem}."
+            return f"No more seeds will be added: {self.problem}."
         if self.is_over or self._seeds == self._most:
             return None
-        return f"{len(self.left):,} groups can still come first, and get up to {self._most:,} seeds."
+        return f"{len(self.left):,} groups could still be the best, and will get up to {self._most:,} seeds."
 
     def planned(self) -> PlannedRace:
         return PlannedRace(

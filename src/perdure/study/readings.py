@@ -51,23 +51,23 @@ class Reading:
             raise Unjudgeable(f"the window of {record.name} lacks snapshots. Pass --fill-missing")
         has = {*(record.results or {}), *last_logged(record), *(record.evaluation or {}).get("metrics", {})}
         raise Unjudgeable(
-            f'{record.name} has ended without the goal, "{goal.metric}". It has: {listing(sorted(has), 10)}. Correct '
-            '"goal", or log or return it. NaN counts as the worst'
+            f'{record.name} has ended without the goal, "{goal.metric}". Its metrics are: {listing(sorted(has), 10)}. '
+            'Correct "goal", or log or return that metric. If a run has no value, use NaN, which counts as the worst'
         )
 
     def _logged(self, metric: str, rung: int) -> float | None:
         record, is_done = self.record, self.record.state == State.DONE
         if is_done and (record.steps or 0) < rung:
             has = f"{record.steps} steps. Lower" if record.steps else "no run.steps or perdure.loop to stop. Remove"
-            raise Unjudgeable(f'"rungs" has step {rung}, but {record.name} has {has} them')
+            raise Unjudgeable(f'"rungs" has step {rung}, but {record.name} has {has} the rungs')
         try:
             row = row_at(stored(record).history(), rung) or {}
         except Damaged:
             return None  # Its record says so.
         if metric not in row and (record.step > rung if is_done else self.kept_step >= rung):
             raise Unjudgeable(
-                f'{record.name} did not log the goal, "{metric}", in step {rung}, which is a rung. Move "rungs" to '
-                "steps that do"
+                f'{record.name} did not log the goal, "{metric}", in step {rung}, which is a rung. Set "rungs" to '
+                "steps that log the goal"
             )
         return float(row[metric]) if metric in row else None
 

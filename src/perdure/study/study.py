@@ -244,6 +244,6 @@ def _check_fork(file: CampaignFile, variant: Variant, parent: Group) -> None:
         )
     if table.startswith(f"{where[:-1]}.") or (LENGTH,) in variant.stage.space:
         raise file.error(
-            f'{where} gives the config a "{LENGTH}" of its own, but a fork sets that to its last step. Remove it, and '
-            'give the further steps as "steps" in "fork".'
+            f'{where} sets "{LENGTH}" in its config, but a fork sets that value to its last step. Remove it, and give '
+            'the number of extra steps as "steps" in "fork".'
         )

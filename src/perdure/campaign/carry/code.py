@@ -141,7 +141,7 @@ class CodeWriter:
         """Run its whole statement again. The worker checks that this gives the same."""
         is_global = "<locals>" not in qualname
         if is_global and namespace.get(node.name) is not value:
-            fix = f"Run the cells that use {node.name} again, so that they take the present one"
+            fix = f"Run the cells that use {node.name} again, so that they use its current definition"
             raise Uncarried("an earlier definition of that name", fix)
         annotated = _quote_annotations(node, definitions.has_lazy_annotations(namespace))
         reads = definitions.reads_of(node)

@@ -31,7 +31,7 @@ _INSIDE = "Define it with def or class, in a file or in a notebook's cell"
 class Uncarried(Exception):
     """What a value is, and the fix."""
 
-    def __init__(self, what: str, fix: str = "Make it inside the function instead") -> None:
+    def __init__(self, what: str, fix: str = "Create it inside the function instead") -> None:
         self.what, self.fix = what, fix
         #: The names by which it was reached, from the outside in.
         self.trail: list[str] = []

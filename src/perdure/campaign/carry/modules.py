@@ -77,10 +77,10 @@ def _explained(key: str) -> Iterator[None]:
         *outer, name = error.trail or [key]
         way = f" It is needed by {', which is needed by '.join(reversed(outer))}." if outer else ""
         raise BadInput(
-            f'"{name}" cannot be carried to a worker: it is, or holds, {error.what}.{way} {error.fix}.'
+            f'"{name}" cannot be sent to a worker: it is, or contains, {error.what}.{way} {error.fix}.'
         ) from None
     except (Circular, RecursionError):
         raise BadInput(
-            f'"{key}" reads a value that is nested too deeply, or is needed to make itself, so it cannot be carried '
-            "to a worker. Make that value inside the function instead."
+            f'"{key}" reads a value that is nested too deeply or has a circular reference, so it cannot be sent to a '
+            "worker. Create that value inside the function instead."
         ) from None

@@ -73,7 +73,7 @@ def left_behind(writer: CodeWriter) -> Iterator[str]:
             with contextlib.suppress(SyntaxError, ValueError):  # It is no longer plain data, such as a cache.
                 if not is_carried and (now := ast.literal_eval(repr(getattr(module, variable, first)))) != first:
                     yield (
-                        f"{name}.{variable} is {now!r:.60} here, but the workers import {name} anew and get "
+                        f"{name}.{variable} is {now!r:.60} here, but the workers import {name} again and get "
                         f"{first!r:.60}. To give them another value, write {name}.{variable} = ..."
                     )
 

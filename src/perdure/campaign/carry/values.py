@@ -89,7 +89,9 @@ class ValueWriter:
         """Tensors that share their memory still do in the worker."""
         torch, storage = sys.modules["torch"], getattr(value, "_untyped_storage", value)
         if storage.device.type != "cpu":
-            raise Uncarried(f"a tensor on {storage.device}", "Keep it on the CPU, and move it to run.device inside")
+            raise Uncarried(
+                f"a tensor on {storage.device}", "Keep it on the CPU, and move it to run.device inside the function"
+            )
         if id(storage) not in self._listing.made:
             raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data
             self._listing.assign(storage, f"_data.storage({self._listing.piece(raw if len(raw) else b'')})")

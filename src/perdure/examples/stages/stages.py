@@ -14,7 +14,7 @@ import perdure
 class Config:
     steps: int = 200
     lr: float = 0.01
-    #: In so many steps at its end, the rate falls to zero.
+    #: The learning rate falls to zero over this many final steps.
     cooldown: int = 0
 
 
@@ -36,7 +36,7 @@ def train(run: perdure.Run[Config]) -> None:
     batches = perdure.Batches(data, size=16, seed=run.seed)
 
     for step in run.steps(config.steps, model=model, optimizer=optimizer, batches=batches):
-        # A fork restores the optimizer, so the rate is set from the config in every step.
+        # A fork restores the optimizer, so set the learning rate from the config in every step.
         share = min(1, (config.steps - step + 1) / config.cooldown) if config.cooldown else 1
         optimizer.param_groups[0]["lr"] = config.lr * share
         images, labels = next(batches)
@@ -49,7 +49,7 @@ def train(run: perdure.Run[Config]) -> None:
 
 
 def tune(run: perdure.Run[Config]) -> None:
-    """Odd or even? Only a new last layer is trained."""
+    """Fine-tune the pre-trained network to tell odd digits from even ones. Only a new last layer is trained."""
     assert run.parent is not None
     body, head = network(), nn.Linear(64, 2)
     body.load_state_dict(run.parent.weights())
