@@ -32,16 +32,16 @@ MAX_SLOTS = 400
 
 @dataclass(frozen=True)
 class Workload:
-    """What a backend is given to do, and to do it with."""
+    """The tasks for a backend, and everything that it needs to run them."""
 
     tasks: list[Task]
-    #: Of further tasks, if the plan can grow.
+    #: Supplies more tasks, if the plan can grow.
     source: StudySource | None
     options: RunOptions
     policy: RetryPolicy
     specs: dict[str, Spec]
     index: RunIndex
-    #: The local engine that has planned it. A cluster has no further use for that.
+    #: The local engine that was used for planning. Cluster backends close it.
     engine: Engine
     progress: Progress
     signals: DriverSignals
@@ -60,7 +60,7 @@ def require_one_node(file: CampaignFile, remedy: str) -> None:
 
 class LocalBackend:
     def __init__(self, file: CampaignFile, asked: int | None, *, trains: bool = True) -> None:
-        """Evaluations take one process, so unless it `trains` it can serve a campaign that spans nodes."""
+        """Evaluations need only one process, so with `trains=False` a multi-node campaign is accepted."""
         if trains:
             require_one_node(file, "Pass --engine slurm or --engine ray")
         elif (resources := file.settings.resources).nodes > 1:

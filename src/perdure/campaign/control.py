@@ -64,14 +64,14 @@ class Control:
         return self._answer(self._send(Kind.SAVE), History.resume_step)
 
     def pause(self) -> int | None:
-        """The step at which it is held."""
+        """The step at which the run is paused."""
         self._unfinished("paused")
         if hold_step(Inbox(self._run).commands()) != 0:
             self._send(Kind.PAUSE)
         return self._until(lambda history, status: None if status.state is State.RUNNING else status.step)
 
     def resume(self) -> int:
-        """The step that it will go on from."""
+        """The step that it will continue from."""
         history, _ = self._unfinished("resumed")
         if hold_step(Inbox(self._run).commands()) is not None:
             self._send(Kind.RESUME)
@@ -106,7 +106,7 @@ class Control:
         def answered(history: History, status: Status) -> int | None:
             entry = next((entry for entry in read_journal(history) if entry.id == command.id), None)
             if entry is not None:
-                files.sync(history.attempts[-1] / layout.JOURNAL)  # The worker may be just about to.
+                files.sync(history.attempts[-1] / layout.JOURNAL)  # The worker may not have synced it yet.
                 if entry.refused is not None:
                     raise BadInput(f"{self._spec.name} refused the change: {entry.refused}")
                 return entry.step

@@ -33,9 +33,9 @@ class Mismatch:
 
 
 class Comparer:
-    def __init__(self, straight: History, ignore: Sequence[str]) -> None:
-        """For `first_difference`, `straight` has one attempt. `ignore` has names, and patterns as a shell has them."""
-        self._straight = straight
+    def __init__(self, uninterrupted: History, ignore: Sequence[str]) -> None:
+        """For `first_difference`, `uninterrupted` must have one attempt. `ignore` has names and glob patterns."""
+        self._uninterrupted = uninterrupted
         self._ignore = list(ignore)
 
     def first_difference(self, other: History) -> Mismatch | None:
@@ -45,25 +45,25 @@ class Comparer:
         return min(filter(None, found), key=lambda difference: difference.step, default=None)
 
     def differing(self, ours: dict[str, object], theirs: dict[str, object], also: Iterable[str] = ()) -> list[str]:
-        """By their spelling, so that NaN equals NaN."""
+        """The names whose values differ. Values are compared as JSON text, so that NaN equals NaN."""
         patterns = [*self._ignore, *also]
         names = [name for name in ours | theirs if canonical(ours.get(name)) != canonical(theirs.get(name))]
         names = [name for name in names if not is_ignored(name, patterns)]
         return [name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
 
     def _in_state(self, other: AttemptFolder, last: int) -> Mismatch | None:
-        reference = _states(self._straight.attempts[0])
+        reference = _states(self._uninterrupted.attempts[0])
         for step, hashes in _states(other):
             expected = next((found for at, found in reference if at == step), None)
             if expected is None:
-                return None  # It went on for longer, which its outcome shows.
+                return None  # It trained for longer, which the comparison of outcomes reports.
             if expected != hashes and (names := self.differing(expected, hashes)):
                 return Mismatch(min(step, last), names, "state")
         return None
 
     def in_metrics(self, other: History, last: float = math.inf) -> Mismatch | None:
         absent: Row = {}
-        rows = (rows_up_to(each, last) for each in (self._straight, other))
+        rows = (rows_up_to(each, last) for each in (self._uninterrupted, other))
         for ours, theirs in itertools.zip_longest(*rows, fillvalue=absent):
             if names := self.differing(ours, theirs):
                 step = min(row["step"] for row in (ours, theirs) if row)
@@ -71,18 +71,18 @@ class Comparer:
         return None
 
     def _at_the_end(self, other: History) -> Mismatch | None:
-        ours, theirs = _outcome(self._straight), _outcome(other)
+        ours, theirs = _outcome(self._uninterrupted), _outcome(other)
         step = min(ours.step, theirs.step)
         if (ours.state, ours.step) != (theirs.state, theirs.step):
             return Mismatch(step, [f"{end.state} at step {end.step}" for end in (ours, theirs)], "ending")
         if names := self.differing(ours.results or {}, theirs.results or {}):
             return Mismatch(step, names, "results")
-        names = self.differing(_files_in(self._straight.run.output), _files_in(other.run.output), LOGS)
+        names = self.differing(_files_in(self._uninterrupted.run.output), _files_in(other.run.output), LOGS)
         return Mismatch(step, names, "files") if names else None
 
 
 def by_object(paths: list[str]) -> list[str]:
-    """An object's name in place of a list of its weights."""
+    """An object's name instead of a list of its weights."""
     below: dict[str, list[str]] = {}
     for path in paths:
         below.setdefault(path.partition("/")[0], []).append(path)
@@ -137,6 +137,6 @@ def _values_in(pickled: bytes) -> str:
             continue
         text = memo.get(argument) if operation.name.endswith("GET") else None
         text = argument if "UNICODE" in operation.name else text
-        # What else is held in two places is told from its place in the structure.
+        # Any other shared object is identified only by its position in the structure.
         digest.update(repr(text or (operation.name[-3:] == "GET" or (operation.name, argument))).encode())
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""`perdure fork`: a new run that goes on from a step of another."""
+"""`perdure fork`: a new run that continues from a step of another."""
 
 import dataclasses
 import functools
@@ -29,7 +29,7 @@ from perdure.store.records import Spec, State
 def fork(
     index: RunIndex, parent: RunRecord, at: int | None, values: Mapping[str, Any], *, train: bool, force: bool
 ) -> RunRecord:
-    """The same arguments give the same fork, so after an interruption the same command goes on with it."""
+    """The same arguments give the same fork, so after an interruption the same command continues with it."""
     if index.file is None:
         raise BadInput(
             f"A fork needs the campaign file and its code, but they cannot be found from {index.folder.path}. Move "

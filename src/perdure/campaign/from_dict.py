@@ -1,4 +1,4 @@
-"""A campaign that is given as a dict. It becomes a campaign file in its folder of runs, beside its functions' code."""
+"""A campaign that is given as a dict. It becomes a campaign file in its runs directory, beside its functions' code."""
 
 import contextlib
 import json

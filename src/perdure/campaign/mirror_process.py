@@ -15,7 +15,7 @@ from perdure.scheduler.policy import backoff
 from perdure.store.layout import CampaignFolder
 from perdure.store.mirrors import Ledger
 
-#: After a life this long, the back-off begins anew.
+#: If the process lived this long, the back-off is reset.
 HEALTHY_SECONDS = 300.0
 #: Restarts once it has been asked to finish. One that dies at every start must not use up the whole wait.
 LAST_RESTARTS = 2
@@ -25,7 +25,7 @@ class MirrorProcess:
     def __init__(self, file: CampaignFile, folder: CampaignFolder, kind: str, verb: str, *more: str) -> None:
         command = [sys.executable, "-P", "-m", "perdure.mirror", verb, kind, str(folder.path), *more]
         pipe = subprocess.PIPE
-        # A machine that shuts down signals all, and the last checkpoint is yet to go.
+        # A shutdown signals every process, but this one still has to upload the last checkpoint.
         with processes.shutdown_signals_blocked():
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
         self.tell(json.dumps([str(file.path), file.text]))
@@ -47,7 +47,7 @@ class MirrorProcess:
         return self._process.wait()
 
     def kill(self) -> None:
-        """With whatever it has started."""
+        """Kill the process and everything that it started."""
         if self._process.returncode is None:
             processes.kill_group(self._process.pid)
 
@@ -106,7 +106,7 @@ class ServedMirror:
                 self._restart()
 
     def _restart(self) -> None:
-        # Where memory is too short for a new process, the dead one stays, and is found dead again.
+        # If there is no memory for a new process, the dead one is kept, and the next round tries again.
         with self._lock, contextlib.suppress(OSError):
             if not self._is_closed:
                 dead, self._process = self._process, self._start()

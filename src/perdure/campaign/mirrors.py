@@ -28,7 +28,7 @@ _PACKAGES = {HUB: "huggingface_hub", STORE: "obstore", TENSORBOARD: "tensorboard
 
 
 def campaign_of_script(path: Path) -> CampaignFile | None:
-    """To its mirror, a script is the campaign that has it as its command. None unless the variable names a store."""
+    """A campaign that has the script as its command, for the mirror. None unless PERDURE_STORE is set."""
     if not (address := os.environ.get(STORE_VARIABLE, "").strip()):
         return None
     store = from_flags(Mirror, {"store": address}, {"store": STORE_VARIABLE}).store
@@ -45,7 +45,7 @@ def refusal(file: CampaignFile, why: object) -> BadInput:
 
 
 def ledgers(file: CampaignFile, folder: CampaignFolder) -> list[Ledger]:
-    """Of the mirrors that the file asks for. Raises `BadInput` for a missing extra."""
+    """The ledgers of the mirrors that the file asks for. Raises `BadInput` for a missing extra."""
     table = file.settings.mirror
     events = "events" if table.tensorboard else None
     targets = {HUB: table.hub, STORE: table.store, TENSORBOARD: events, WANDB: table.wandb}
@@ -56,7 +56,7 @@ def ledgers(file: CampaignFile, folder: CampaignFolder) -> list[Ledger]:
 
 
 def has_work_here(run: RunRecord) -> bool:
-    """If not, it would start from step 0, although a mirror that cannot be read may hold it."""
+    """Whether the run has local progress. If not, it would start from step 0, though a mirror may have it."""
     return bool(is_finished(run) or run.checkpoints or (run.step and run.steps is None))
 
 
@@ -80,7 +80,7 @@ class Mirrors:
         self._say = say
         self._ledgers = ledgers(file, folder)
         self._served: list[ServedMirror] = []
-        #: If so, the Hub or the store may hold runs that this folder lacks.
+        #: Whether a pull failed, so that the Hub or the store may have runs that are missing here.
         self.unreadable = False
         self.behind = False
 

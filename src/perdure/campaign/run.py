@@ -90,7 +90,7 @@ def run_campaign(
     with contextlib.ExitStack() as stack:
         progress = stack.enter_context(Progress(bars=not inline))
         if isinstance(file, Mapping):
-            from perdure.campaign.from_dict import campaign_of  # Only a dict needs all that.
+            from perdure.campaign.from_dict import campaign_of  # Imported late, since only a dict needs it.
 
             campaign_file = stack.enter_context(campaign_of(file, dir, progress, dry_run=dry_run))
             folder = folder_for(campaign_file, dir)
@@ -160,7 +160,7 @@ def _as_list(values: Any) -> list[Any]:
 
 
 def _safe_to_begin(campaign: RunIndex, progress: Progress) -> list[RunRecord]:
-    """While a mirror cannot be read, it may hold the work of any run that has none here."""
+    """The runs with local progress. A mirror that cannot be read may have checkpoints of the others."""
     safe = [run for run in campaign if has_work_here(run)]
     if held := len(campaign) - len(safe):
         progress.say(

@@ -55,7 +55,7 @@ class Session:
     progress: Progress
     signals: DriverSignals
     engine: Engine
-    #: That of the whole file, whose plan is what gets stored; and that with the overrides, which gets trained.
+    #: `stored_study` covers the whole file, and its plan is stored. `study` has the overrides, and is what trains.
     stored_study: Study
     study: Study
     #: What the chosen runs are evaluated by.
@@ -63,7 +63,7 @@ class Session:
     inputs: dict[str, Input]
     #: The forks to train beside the chosen runs.
     forks: list[Spec] = dataclasses.field(default_factory=list)
-    #: False if it is about its forks alone.
+    #: False if the command trains only `forks`.
     has_planned_runs: bool = True
 
     @classmethod
@@ -127,13 +127,13 @@ class Session:
         return self.chosen.specs() | {spec.id: spec for spec in self.forks}
 
     def runs(self) -> RunIndex:
-        """The chosen runs and the forks, read anew."""
+        """The chosen runs and the forks, read again."""
         return RunIndex(
             self.folder, self.chosen, SlurmQueue(self.folder).with_job, also=[spec.id for spec in self.forks]
         )
 
     def add_forks(self, selection: Selection, *, done: bool = False) -> None:
-        """Those with work left, or else all that are `done`. One that has failed is left to `fork` to try again.
+        """Add the forks that have work left, or with `done` those that are done. Only `fork` retries a failed one.
 
         A fork is selected with its parent.
         """
@@ -154,7 +154,7 @@ class Session:
                         self.forks.append(spec)
 
     def save_plan(self) -> None:
-        """It waits for room on a full disk."""
+        """Store the plan. If the disk is full, wait until there is room."""
         for tries in itertools.count():
             try:
                 self.stored_study.record()
@@ -170,7 +170,7 @@ class Session:
             self.signals.check()
 
     def with_descendants(self, runs: Sequence[RunRecord]) -> list[RunRecord]:
-        """What has begun from these runs has to be trained anew with them, whether it is selected or not."""
+        """These runs and those that started from them, which must be trained again too, even if not selected."""
         ids = {run.id for run in runs}
         if not (further := self.study.with_descendants(ids) - ids):
             return list(runs)
@@ -195,8 +195,8 @@ class Session:
         again = {run.id for run in redo}
         kept = [(run, stored(run)) for run in before if run.id not in again]
         for run, on_disk in () if fill_missing else kept:
-            anew = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
-            if anew and on_disk.window and set(on_disk.window.means) - set(on_disk.window.saved):
+            from_scratch = force or (stale == "rerun" and run.evaluation and run.evaluation["stale"])
+            if from_scratch and on_disk.window and set(on_disk.window.means) - set(on_disk.window.saved):
                 raise BadInput(
                     f"{run.name} cannot be evaluated again, because its snapshots are gone. Add --fill-missing."
                 )
@@ -204,9 +204,9 @@ class Session:
         if moved := [self.folder.set_aside(folder) for run in redo if (folder := stored(run).folder)]:
             self.progress.say(f"Moved {counted(len(moved), 'old run')} to {moved[0].parent}.")
             if self.study.grows:
-                self.study.start_anew(again)
+                self.study.start_over(again)
                 if self.stored_study is not self.study:
-                    self.stored_study.start_anew(again)
+                    self.stored_study.start_over(again)
                 self.save_plan()
         for run, on_disk in kept:
             if stale == "accept" and run.stale and on_disk.folder and not windows_only:
@@ -296,7 +296,7 @@ def folder_for(file: CampaignFile, dir: str | os.PathLike[str] | None) -> Campai
 
 
 def locate_file(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
-    """From a campaign file, or from its folder of runs."""
+    """From a campaign file, or from its runs directory."""
     if path.is_dir():
         if (found := read_folder(locate(path)).file) is None:
             raise BadInput(

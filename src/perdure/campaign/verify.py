@@ -82,7 +82,7 @@ def verify(
         Progress(bars=False) as progress,
         Session.open(file, folder, progress, overrides=overrides) as session,
         tempfile.TemporaryDirectory(prefix="perdure-verify-", ignore_cleanup_errors=True) as scratch,
-        contextlib.closing(session.engine),  # Before its scratch space goes.
+        contextlib.closing(session.engine),  # Closed before its temporary folder is deleted.
         contextlib.closing(FreshEngine(file.settings.resources.threads)) as fresh,
     ):
         specs = session.specs()
@@ -130,7 +130,7 @@ def script_arguments(config: Values, seed: int) -> list[str]:
 
 def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine, ignore: Sequence[str]) -> Verification:
     name = trainings.spec.name
-    straight, outcome = trainings.train("without interruption", usual, [])
+    uninterrupted, outcome = trainings.train("without interruption", usual, [])
     if outcome.digest is None:
         raise trainings.file.error(
             "it does not loop over run.steps or perdure.loop, so it has no exact resume, and there is nothing to "
@@ -142,8 +142,8 @@ def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine, ignore: Sequ
             f"{name} ends after {counted(outcome.step, 'step')}, which is too few to kill it between two steps."
         )
     killed, _ = trainings.train("with kills", fresh, points)
-    timed = read_checked(straight.attempts[0]).timed
-    comparer, findings = Comparer(straight, [*ignore, *timed]), _findings(straight, killed)
+    timed = read_checked(uninterrupted.attempts[0]).timed
+    comparer, findings = Comparer(uninterrupted, [*ignore, *timed]), _findings(uninterrupted, killed)
     difference = comparer.first_difference(killed)
     if difference is None:
         verdict = (
@@ -163,7 +163,7 @@ def _compare(trainings: "_Trainings", usual: Engine, fresh: Engine, ignore: Sequ
 
 
 def _findings(*trainings: History) -> list[Finding]:
-    """Without those that only say that rows differ, which the comparison here says better."""
+    """The findings of these trainings, except differing rows, which the comparison reports better."""
     found = dict.fromkeys(finding for history in trainings for finding in read_evidence(history).findings)
     return [finding for finding in found if not finding.of_rows]
 

@@ -36,7 +36,7 @@ def placeholders(config: Values, seed: int, fold: int | None, folds: int | None,
 
 
 def of_origin(parent: str | None, forked_at: int | None) -> Values:
-    """Empty for a run that has none, so that one command can serve all experiments. A config's own keys come first."""
+    """The values of {parent} and {forked_at}. They are empty without a parent, so one command suits all runs."""
     return {"parent": parent or "", "forked_at": forked_at or ""}
 
 

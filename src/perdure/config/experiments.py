@@ -1,4 +1,4 @@
-"""What each experiment runs, with the campaign's keys and its parent's filled in. What cannot work is refused."""
+"""Each experiment's settings, with those of the campaign and of its parent filled in and checked."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,11 +24,11 @@ class Stage:
     command: list[str] | None
     goal: str | None
     seeds: Sequence[int]
-    #: If `seeds` are only the first of a range.
+    #: Set if `seeds` are only the first seeds of a range.
     seed_range: SeedRange | None
     folds: Sequence[int | None]
     fold_count: int | None
-    #: The grid's axes that it is crossed with, each with the table that has it.
+    #: The grid's keys, each with the name of the table that defines it and its values.
     axes: dict[KeyPath, tuple[str, list[Any]]]
     #: None if it has nothing to search.
     search: Search | None
@@ -65,7 +65,7 @@ def stages_of(
 
 
 def _line_of(file: CampaignFile, tables: dict[str, Experiment], name: str) -> list[str]:
-    """Its ancestors, the oldest first, and then itself."""
+    """The experiment's ancestors, oldest first, followed by the experiment itself."""
     line = [name]
     while (parent := tables[line[0]].parent) is not None:
         where = f'[experiments.{line[0]}] starts from "{parent}"'
@@ -127,7 +127,7 @@ def _stage(file: CampaignFile, name: str, table: Experiment, parent: Stage | Non
 
 
 def fixes(values: Values, path: KeyPath) -> bool:
-    """A table at an axis's key only adds to the tables on that axis."""
+    """Whether `values` pins the grid key at `path`. A table at that key does not: it is merged into the grid's."""
     return any(given == path[: len(given)] for given, _ in flatten(values))
 
 
@@ -196,5 +196,5 @@ def _check_parent(file: CampaignFile, stage: Stage) -> None:
 
 
 def is_shared(parent: Stage) -> bool:
-    """Whether its one seed serves all the seeds of the experiments that come after it."""
+    """Whether the parent has a single seed, whose run is then the parent for every seed of its children."""
     return len(parent.seeds) == 1

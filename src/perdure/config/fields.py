@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-#: Where a dataclass field's metadata has what pydantic keeps, if the field is a model's.
+#: The metadata key for a field's extras. Pydantic uses the same name, so `steerable` works in both kinds of class.
 EXTRA = "json_schema_extra"
 
 
@@ -18,7 +18,7 @@ class ConfigField:
     attribute: str
     #: As a campaign writes it, which for a model is its alias, if it has one.
     key: str
-    #: It gives `dataclasses.MISSING` if there is none.
+    #: Returns the default, or `dataclasses.MISSING` if there is none.
     default: Callable[[], Any]
     extra: Mapping[str, Any]
 
@@ -32,7 +32,7 @@ def is_config_class(kind: Any) -> bool:
 
 
 def fields_of(kind: Any) -> list[ConfigField]:
-    """Those that can be given a value."""
+    """The fields that can be given a value."""
     if is_model(kind):
         return [_of_model(name, field) for name, field in kind.model_fields.items()]
     return [_of_dataclass(field) for field in dataclasses.fields(kind) if field.init]

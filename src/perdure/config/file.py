@@ -50,7 +50,7 @@ def read_campaign(path: Path) -> CampaignFile:
 
 
 def parse_campaign(path: Path, raw: bytes, shown: str | None = None) -> CampaignFile:
-    """`shown` is what errors call it, if not by its path."""
+    """`shown` is the file's name in error messages. The default is its path."""
     shown = shown or str(path)
     text = _decode(path, raw)
     data = _parse(path, text)
@@ -77,7 +77,7 @@ def parse_campaign(path: Path, raw: bytes, shown: str | None = None) -> Campaign
 
 
 def from_flags(table: type[TableT], values: dict[str, Any], names: Mapping[str, str] | None = None) -> TableT:
-    """A table from those of a command's flags that were given. `names` has the flags that differ from their keys."""
+    """Build a table from the flags that were given. `names` maps a key to its flag, where the two differ."""
     try:
         return validate(TypeAdapter(table), table, {k: v for k, v in values.items() if v is not None}, "the command")
     except Invalid as problem:

@@ -18,14 +18,14 @@ class Source(TypedDict):
 #: By module name, or by path for the scripts of a command.
 Sources = dict[str, Source]
 
-#: It is not known which version was used of a file that changed while it was in use, so this equals none.
+#: The fingerprint of a file that was edited while in use. The version used is unknown, so this matches no version.
 EDITED = "edited meanwhile"
 _SAMPLED = "sampled "
 _PIECE = 1 << 16
 
 
 def fingerprint(source: bytes, name: str) -> str:
-    """For Python, blind to comments, docstrings and layout."""
+    """A hash of a source file. For Python, it ignores comments, docstrings and layout."""
     return _of_python(source) if name.endswith(".py") else text_digest(source)
 
 
@@ -63,7 +63,7 @@ class CurrentCode:
     """The code as it is now, read without importing it."""
 
     def __init__(self, root: Path | None, planned: Sources) -> None:
-        """Without a `root`, as when the runs were moved away from the code, the plan's record stands in."""
+        """Without a `root`, as when the runs were moved away from the code, the plan's fingerprints are used."""
         self._root = root
         self._planned = planned
         self._read: dict[tuple[str, bool], str] = {}

@@ -33,7 +33,7 @@ class Goal:
         return best is None or (score > best if self.maximise else score < best)
 
     def loss(self, value: float | None) -> float:
-        """Lower is better. What is no finite number is the worst."""
+        """The value as a loss, so that lower is better. A missing, NaN or huge value is the worst."""
         if value is None or not abs(value) < MAX_VALUE:
             return WORST
         return -value if self.maximise else value

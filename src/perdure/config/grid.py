@@ -23,13 +23,13 @@ class Variant:
     """One experiment at one point of its grid. Its runs differ only in fold and seed."""
 
     stage: Stage
-    #: What varies, of which its name is made.
+    #: The parts of its name, which show only what varies.
     parts: list[str]
     #: The values as written, by the table that gave them. Later tables win.
     layers: dict[str, Values]
     #: Its value on each axis of the campaign's own grid.
     point: dict[KeyPath, Any] = field(default_factory=dict)
-    #: What it comes after, or branches off from; and then at which step.
+    #: The variant that it comes after or is forked from, and for a fork the step.
     parent: "Variant | None" = None
     forked_at: int | None = None
 
@@ -52,7 +52,7 @@ class Variant:
         return itertools.product(self.stage.folds, self.stage.seeds)
 
     def run_name(self, fold: int | None, seed: int) -> str:
-        """It shows only what varies."""
+        """A run's name, which shows only what varies."""
         parts = [] if self.name == DEFAULT_EXPERIMENT else [self.name]
         parts += [] if fold is None else [f"fold={fold}"]
         parts += [] if len(self.stage.seeds) == 1 and seed in self.stage.seeds else [f"seed={seed}"]
@@ -137,14 +137,14 @@ def expand(file: CampaignFile, overrides: Values | None = None, selection: Selec
 
 
 def _most_runs(stage: Stage) -> int:
-    """Of one variant."""
+    """The most runs that one variant of this experiment can have."""
     seeds, search = stage.seed_range.max if stage.seed_range else len(stage.seeds), stage.search
     confirming = search.confirm.top * len(search.confirm.seeds) if search and search.confirm else 0
     return len(stage.folds) * (seeds * ((search and search.trials) or 1) + confirming)
 
 
 def _inheriting(settings: Settings, stage: Stage, parent: Variant | None, step: int | None) -> Variant:
-    """Before its own axes. A child is at the same point of the campaign's grid as its parent."""
+    """A variant before its own grid is applied. A child is at the same point of the campaign's grid as its parent."""
     layers = {"[config]": settings.config, "[grid]": {}}
     parts, point = [printable(stage.name)] if settings.experiments else [], parent.point if parent else {}
     if parent is not None and step is not None:
@@ -167,7 +167,7 @@ def _inheriting(settings: Settings, stage: Stage, parent: Variant | None, step: 
 
 
 def _variants(first: Variant, axes: dict[KeyPath, tuple[str, list[Any]]], overrides: Values) -> Iterator[Variant]:
-    # As the number 1 and the text "1" would be.
+    # Keys with values that would get the same label, such as the number 1 and the string "1".
     ambiguous = {path for path, (_, some) in axes.items() if len({label(path, each) for each in some}) < len(some)}
     for chosen in itertools.product(*(values for _, values in axes.values())):
         layers, parts, point = first.layers | {"--set": overrides}, list(first.parts), dict(first.point)

@@ -22,7 +22,7 @@ class Era(TypedDict):
     #: The ancestor's first config, and the step and values of each change to it.
     config: Values
     changes: list[Any]
-    #: The digests of the inputs, in this era and in those before it, if the next has others.
+    #: The digests of the inputs in this era and earlier ones. Present only if the next era has different inputs.
     inputs: NotRequired[dict[str, str]]
 
 
@@ -51,7 +51,7 @@ class Identity:
         return self.lineage[-1]["until"] if self.lineage else 0
 
     def last_fork(self, step: int) -> int | None:
-        """Up to `step`. While a fork replays an ancestor, it is that ancestor's own."""
+        """The latest fork point up to `step`. While a fork replays an ancestor, this is the ancestor's fork point."""
         return max((era["until"] for era in self.lineage or [] if era["until"] <= step), default=None)
 
     def hashed(self) -> str:

@@ -26,14 +26,14 @@ _IS_CLUTTER = re.compile("|".join(map(fnmatch.translate, CLUTTER))).match
 class Input:
     #: Part of a run's id.
     digest: str
-    #: Of a folder's hidden files, which ids have never covered. They make a run stale instead.
+    #: A hash of a folder's hidden files. They are not part of the id, so a change makes a run stale instead.
     hidden: str | None
-    #: Of the files' names, sizes and times.
+    #: A hash of the files' names, sizes and times.
     stamp: str
 
 
 def read_input(path: Path, known: Input | None = None) -> Input:
-    """No file is read if all are as they were for `known`."""
+    """Hash an input. If its files' names, sizes and times match `known`, no file is read."""
     is_folder, stamps, hidden = disk.is_folder(path), xxhash.xxh3_128(), []
     for name, status in _files_under(str(path), "", frozenset()) if is_folder else [("", path.stat())]:
         stamps.update(ascii((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())

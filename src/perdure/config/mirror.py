@@ -58,7 +58,7 @@ class Mirror(BaseModel, frozen=True):
 
     @property
     def optional_parts(self) -> list[str]:
-        """Those of a run's parts that are sent only if their key says so."""
+        """The optional parts of a run that are to be uploaded."""
         return [name for name in ("output", "source") if getattr(self, name)]
 
     @property

@@ -121,7 +121,7 @@ class ConfigType:
         return config
 
     def over_defaults(self, values: Values) -> Values:
-        """A table changes the keys that it names in its field's default, and leaves the others as they were there."""
+        """Merge each given table into its field's default, so that keys which it omits keep their default."""
         for path, _, field in self._fields:
             given = lookup(values, path)
             if isinstance(given, dict) and given and (below := self._own_values(field.default(), path)):
@@ -165,7 +165,7 @@ class ConfigType:
         return schemas
 
     def _own_values(self, default: Any, path: KeyPath) -> Values:
-        """What a default has that its class would not give by itself, so that derived fields are still derived anew."""
+        """The values in which a default differs from its class's own. The rest is left out, to be derived again."""
         if not isinstance(default, dict) and not self._is_table(type(default)):
             return {}
         try:

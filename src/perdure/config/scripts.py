@@ -49,7 +49,7 @@ def scripts(command: Sequence[str], root: Path) -> Sources:
 
 
 def _is_file(path: Path) -> bool:
-    """A word may be any path. What is closed to this user is nothing that the command runs."""
+    """A word may be any path. A file that this user cannot access is not one that the command runs."""
     with contextlib.suppress(PermissionError):
         return disk.is_file(path)
     return False
@@ -126,7 +126,7 @@ def _imported_by(source: bytes, path: Path, tops: list[Path]) -> Iterator[Path]:
 
 
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
-    """With those of its packages."""
+    """The files of a module and of the packages that contain it."""
     for part in filter(None, module.split(".")):
         yield from filter(_is_file, (folder / f"{part}.py", folder / part / "__init__.py"))
         folder /= part

@@ -23,7 +23,7 @@ _FORMS = 'a range such as { low = 1e-5, high = 0.1, log = true }, or a list of c
 
 @dataclass(frozen=True)
 class Range:
-    """Both ends are in it."""
+    """A range that includes both of its ends."""
 
     low: float
     high: float
@@ -31,7 +31,7 @@ class Range:
     is_integer: bool
 
     def at(self, share: float) -> float:
-        """The value at a share of the way through it, from 0 to below 1. Each integer gets its whole stretch."""
+        """The value at a fraction of the range, from 0 to below 1. The two end integers are not underweighted."""
         low, high = (self.low - 0.5, self.high + 0.5) if self.is_integer else (self.low, self.high)
         if self.log:
             return self.rounded(math.exp(math.log(low) + share * (math.log(high) - math.log(low))))
@@ -70,7 +70,7 @@ def read_space(table: Values, where: str) -> Space:
 
 
 def _settings_in(table: Values, prefix: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    """A table holds further settings unless it has a bare value, which only a range has."""
+    """Flatten the space. A table with a scalar value is a range; any other table contains more keys."""
     for key, value in table.items():
         if isinstance(value, dict) and value and all(isinstance(each, dict | list) for each in value.values()):
             yield from _settings_in(value, (*prefix, key))

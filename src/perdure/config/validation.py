@@ -16,7 +16,7 @@ from perdure.formatting import suggest
 T = TypeVar("T")
 
 _SPELLED_AS = {"tuple_type": list, "set_type": list, "frozen_set_type": list, "dataclass_exact_type": dict}
-#: What comes before an @, and a query.
+#: The parts of a URL that may contain credentials: what comes before an @, and the query.
 _KEYS_IN_A_URL = re.compile(r"""(?<=://)[^"]{1,4096}(?=@)|(?<=\?)\w{1,64}=[^"]*""")
 
 

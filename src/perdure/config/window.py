@@ -16,7 +16,7 @@ MAX_EPISODES = 100_000
 
 
 def window_steps(total: int, fraction: float, every: int | None) -> range:
-    """Counted back, so that the last step is always in it."""
+    """The window's steps, counted back so that the last step is always included."""
     # As it was written: in binary, 0.07 of 100 steps is a little over 7.
     span = math.ceil(total * Fraction(repr(fraction)))
     return range(total, total - span, -(every or max(1, math.ceil(span / USUAL_SNAPSHOTS))))[::-1]

@@ -27,16 +27,16 @@ class Members:
     folds: int | None
     #: False for `perdure fork`'s runs, those of `--set`, and those that have left the plan.
     planned: bool = True
-    #: Its experiment's.
+    #: The goal of its experiment.
     goal: Goal | None = None
     trial: Trial | None = None
     search: PlannedSearch | None = None
-    #: If results have decided how many seeds it has.
+    #: Set if its number of seeds depends on results.
     race: PlannedRace | None = None
 
     @property
     def is_ranked(self) -> bool:
-        """A pruned trial is in no mean, and a search with `confirm` is judged by the confirming runs alone."""
+        """A pruned trial is in no mean, and a search with `confirm` is judged by the confirmation runs alone."""
         if self.trial is None or self.search is None:
             return not any(run.state == State.PRUNED for run in self.runs)
         return self.trial.confirms or not (self.search.is_confirmed or self.trial.pruned_at)
@@ -95,7 +95,7 @@ def members_of(campaign: RunIndex) -> list[Members]:
 
 
 def _settings(spec: Spec, specs: dict[str, Spec]) -> str:
-    """All but its seed and fold, and the same of the run that it comes after. Confirming runs stay apart."""
+    """A key that is equal for runs that differ only in seed and fold. Confirmation runs get a key of their own."""
     after = spec.identity.after
     origin = _settings(specs[after], specs) if after in specs else after
     shared = vars(spec.identity) | {"seed": 0, "fold": 0, "after": origin}
@@ -115,7 +115,7 @@ def rank_key(members: Members, mean: float | None, goal: Goal | None, *, whole: 
 
 
 def metric_names(runs: Iterable[RunRecord]) -> list[str]:
-    """Those that a done run has: of its window, then of its results, then of its log."""
+    """The metrics of the done runs: those of the window, then of the results, then of the log."""
     done = [run for run in runs if run.state == State.DONE]
     names = [name for run in done if run.evaluation for name in run.evaluation["metrics"]]
     names += [name for run in done for name, value in (run.results or {}).items() if isinstance(value, int | float)]

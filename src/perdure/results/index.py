@@ -97,18 +97,18 @@ class RunIndex:
         return not self.to_come and not any(trial and trial.next_rung for trial in trials)
 
     def goal_of(self, run: RunRecord) -> Goal | None:
-        """Its experiment's."""
+        """The goal of the run's experiment."""
         return self.goals.get(run.experiment, self.goal)
 
     @functools.cached_property
     def goals(self) -> dict[str, Goal]:
-        """By name, those of the experiments that have their own."""
+        """The goals of the experiments that have their own, by name."""
         return {
             each.experiment: Goal.parse(each.goal) for each in (self.plan.variants if self.plan else []) if each.goal
         }
 
     def add(self, spec: Spec) -> None:
-        """For `on_disk`: a run that has been planned since."""
+        """Add a run that was planned later, so that `on_disk` can read it."""
         self.planned.setdefault(spec.id, _entry(spec))
 
     @property
@@ -159,7 +159,7 @@ class RunIndex:
         return self[next(iter(self.planned), "") if wanted is None else wanted]
 
     def on_disk(self, id: str) -> RunRecord:
-        """Read anew, from the run's own files alone: without what Slurm and the Hub have of it."""
+        """Read again, from the run's own files alone: without what Slurm and the Hub have of it."""
         entry = self.planned.get(id) or self._others[id]
         run = self.run_folders.get(entry.id)
         if run is None and disk.is_folder((begun := self.folder.place(entry.name, entry.id)).path):
@@ -215,7 +215,7 @@ def _entry(spec: Spec) -> Entry:
 
 
 def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None = None) -> CampaignFolder:
-    """From a campaign file, or from its folder of runs."""
+    """From a campaign file, or from its runs directory."""
     path = Path(campaign)
     if path.is_dir():
         folder = CampaignFolder(path)
@@ -234,7 +234,7 @@ def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None 
 
 
 def read_plan(folder: CampaignFolder) -> Plan | None:
-    """The runs can be read without it."""
+    """None if the plan is missing or damaged, since the runs can be read without it."""
     try:
         return Plan.read(folder.plan_file)
     except Damaged:
@@ -242,5 +242,5 @@ def read_plan(folder: CampaignFolder) -> Plan | None:
 
 
 def read_folder(folder: CampaignFolder) -> RunIndex:
-    """Every run that it holds or plans."""
+    """Every run that is in the runs directory or in its plan."""
     return RunIndex(folder, read_plan(folder), all=True)

@@ -23,7 +23,7 @@ def changes_in(used: Iterable[Sources], code: CurrentCode) -> dict[str, str]:
 
 
 def changes_of_order(then: Any, now: Any, path: KeyPath = ()) -> dict[str, str]:
-    """An id is blind to the order of a table's keys, but a function that loops over a table is not."""
+    """The tables whose key order has changed. Ids ignore that order, but a function may loop over a table."""
     found: dict[str, str] = {}
     if isinstance(then, list) and isinstance(now, list):
         for index, pair in enumerate(zip(then, now, strict=False)):

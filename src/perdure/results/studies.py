@@ -42,7 +42,7 @@ def trial_counts(groups: Sequence[Members]) -> str:
 
 
 def race_verdict(race: PlannedRace) -> str | None:
-    """None while it goes on, or if there was nothing to decide."""
+    """None while it continues, or if there was nothing to decide."""
     left, seeds = race.left, counted(race.seeds, "seed")
     unjudged = [name for name, dropped in race.dropped.items() if dropped.by is None]
     caveat = f" Dropped because a run failed or diverged: {listing(unjudged, 5, '; ')}." if unjudged else ""

@@ -36,7 +36,7 @@ def effort_of(run: RunRecord) -> Effort:
 
 
 def seconds_left_of(runs: Sequence[RunRecord]) -> float | None:
-    """If as many train at a time as do now. None while none does."""
+    """The time left if as many runs train at a time as now. None if no run is training."""
     running = sum(run.state == State.RUNNING for run in runs)
     return seconds_left([effort_of(run) for run in runs], running) if running else None
 

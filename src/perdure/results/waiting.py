@@ -1,4 +1,4 @@
-"""What keeps a planned run from going on: its parent, or a search's rung."""
+"""What a planned run waits for: its parent, or a search's decision at a rung."""
 
 import contextlib
 import dataclasses
@@ -60,7 +60,7 @@ def is_pruned(stops: Iterable[int | None], kept_step: int) -> bool:
 
 
 def as_trial(run: RunRecord, uses: Sequence[Trial | None]) -> RunRecord:
-    """With what the plan says of it. `uses` has an entry for each group that has the run."""
+    """The run with its trial and its state in the search. `uses` has an entry for each group that has the run."""
     trials = [trial for trial in uses if trial is not None]
     if trials:
         run = dataclasses.replace(run, trial=trials[0].number, confirms=trials[0].confirms)
@@ -78,14 +78,14 @@ def as_trial(run: RunRecord, uses: Sequence[Trial | None]) -> RunRecord:
 
 
 def _pruned(run: RunRecord, step: int) -> RunRecord:
-    """It will never have a final window."""
+    """The run marked as pruned, and without a final window, since it will never have one."""
     files = dataclasses.replace(stored(run), window=None)
     window: dict[str, list[int]] = {key: [] for key in run.window}
     return dataclasses.replace(run, state=State.PRUNED.value, step=step, window=window, evaluation=None, _stored=files)
 
 
 def as_child(run: RunRecord, parent: RunRecord, forked_at: int) -> RunRecord:
-    """What a steered run hands on does not follow from the campaign file either."""
+    """The run with its parent. It inherits the parent's stale and steered marks."""
     changes = [change["step"] or 0 for change in parent.changes if change["command"] in ("steer", "stop")]
     is_steered = parent.steered and (not forked_at or not changes or min(changes) <= forked_at)
     waits = not is_finished(run) and run.state != State.RUNNING and not (forked_at and run.attempts)

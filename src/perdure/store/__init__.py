@@ -1,1 +1,1 @@
-"""The folder of runs. Files are the only truth, and no two processes write one path."""
+"""The runs directory. All state is in its files, and no two processes write the same path."""

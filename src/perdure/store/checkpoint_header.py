@@ -15,13 +15,13 @@ MAX_HEADER = 100_000_000
 
 
 def parse_header(file: BinaryIO) -> dict[str, Any]:
-    """Of a safetensors file, which is then at its first tensor. Raises `TypeError` or `ValueError`."""
+    """Read a safetensors header, leaving the file at its first tensor. Raises `TypeError` or `ValueError`."""
     return dict(json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER))))
 
 
 @retried
 def read_content(path: Path) -> dict[str, Any]:
-    """All that it holds but its tensors, unverified. Raises `Damaged`."""
+    """Everything in the file except its tensors, unverified. Raises `Damaged`."""
     try:
         with path.open("rb") as file:
             content = dict(json.loads(parse_header(file)["__metadata__"][METADATA_KEY]))

@@ -9,7 +9,7 @@ from perdure.store.layout import AttemptFolder
 from perdure.store.metrics import read_lines
 from perdure.store.records import Heartbeat
 
-#: An attempt's notes are at least so many seconds apart, and so much of its age. A week then takes 550.
+#: The least gap between two notes: in seconds, and as a fraction of the attempt's age. A week takes 550 notes.
 MIN_GAP, GAP_SHARE = 2.0, 0.02
 
 
@@ -26,7 +26,7 @@ class Clock:
 
 
 def read_times(history: History) -> list[tuple[float, float]]:
-    """Steps and seconds, between which it is taken to have been steady. Work that was done again counts once."""
+    """Pairs of step and seconds, to interpolate between. Steps that were trained again count once."""
     times: list[tuple[float, float]] = [(0, 0)]
     for segment in history.segments:
         ending, before = segment.attempt.outcome() or segment.attempt.heartbeat(), times[-1][1]

@@ -68,6 +68,6 @@ class Decisions:
         return self._path / f"{number:06d}"
 
     def set_aside(self) -> None:
-        """When runs that they rest on are trained anew."""
+        """Discard the decisions, when the runs that they depend on are trained from scratch."""
         with contextlib.suppress(FileNotFoundError):
             self._campaign.set_aside(RunFolder(self._path))

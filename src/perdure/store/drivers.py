@@ -1,4 +1,4 @@
-"""Which drivers are at work in a folder of runs. Nothing that is trained depends on it: it is for `perdure clean`."""
+"""Which drivers are at work in a runs directory. Nothing that is trained depends on it: it is for `perdure clean`."""
 
 import contextlib
 import os

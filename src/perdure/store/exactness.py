@@ -1,4 +1,4 @@
-"""What is known of whether a run has the bits of an uninterrupted one."""
+"""What is known about whether a run is bit for bit the same as an uninterrupted one."""
 
 import contextlib
 import enum
@@ -13,7 +13,7 @@ from perdure.store.records import Record
 
 
 class Exactness(enum.StrEnum):
-    #: Nothing speaks against it.
+    #: No check has found a problem.
     PROMISED = "promised"
     #: A resume trained some steps again, and logged the same rows.
     CONFIRMED = "confirmed"
@@ -41,13 +41,13 @@ class Finding:
     name: str | None = None
     #: Whether the run is known to differ, and is not only at risk.
     differs: bool = False
-    #: Whether it is that a resume logged other rows, which is an effect and not a cause.
+    #: Whether the finding is that a resume logged different rows, which is a symptom and not a cause.
     of_rows: bool = False
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of the rows that a resume logged again."""
+    """How the rows that a resume logged again compare with the first ones."""
 
     #: How many rows were the same.
     matched: int = 0

@@ -165,7 +165,7 @@ def tail_of(path: Path | str, size: int) -> bytes:
 
 
 def tail(path: Path, size: int) -> bytes:
-    """For what is only shown: a file that cannot be read has no bytes."""
+    """Like `tail_of`, but empty if the file cannot be read. Use it only for display."""
     try:
         return tail_of(path, size)
     except OSError:

@@ -40,7 +40,7 @@ def rows_digest(history: History, step: int) -> tuple[int, str]:
 
 
 def with_origin(spec: Spec, parent: History, parent_id: str) -> Spec:
-    """With what a replay of the parent is checked against."""
+    """The spec with its parent, and a hash of the parent's rows to check a replay against."""
     rows_until, rows = rows_digest(parent, step := spec.identity.forked_at)
     return dataclasses.replace(spec, parent={"id": parent_id, "step": step, "rows_until": rows_until, "rows": rows})
 
@@ -96,7 +96,7 @@ def _copy(parent: History, checkpoint: CheckpointFile, fork: RunFolder) -> None:
 
 
 def _copy_snapshots(source: AttemptFolder, last: float, target: AttemptFolder) -> None:
-    """Those that the checkpoint does not name are pruned at the fork's first save."""
+    """Copy snapshots up to `last`. The fork's first save deletes any that its checkpoint does not refer to."""
     for key, paths in layout.saved_in(source / layout.SNAPSHOTS).items():
         if int(key.partition("-")[0]) <= last:
             with contextlib.suppress(FileNotFoundError):

@@ -79,7 +79,7 @@ class History:
         raise Damaged(f"{self.run.path} has no snapshot {key}")
 
     def lasting_segments(self) -> list[Segment]:
-        """Without that of a last attempt whose work will all be done again."""
+        """The segments, except the last one if all of its work will be done again."""
         if self.segments:
             latest = self.segments[-1].attempt
             outcome = latest.outcome()

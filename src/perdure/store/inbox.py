@@ -65,7 +65,7 @@ def whoever() -> str:
 
 
 def send_command(run: RunFolder, kind: Kind, by: str, *, values: Values | None = None, step: int = 0) -> Command:
-    """Durably. A name sorts after all that were there, whatever the sender's clock says."""
+    """Write a command durably. Its name sorts after all earlier ones, whatever the sender's clock says."""
     numbers = [int(name.partition("-")[0]) for name in _names(run)]
     # A run with a full inbox can still be stopped, and so can never be stuck in a pause.
     if len(numbers) >= MAX_COMMANDS and kind is not Kind.STOP:
@@ -90,7 +90,7 @@ class Inbox:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._read: dict[str, Command | None] = {}
-        #: The ids of the commands that cannot be read, and so are passed over.
+        #: The ids of the commands that cannot be read, and so are ignored.
         self.damaged: list[str] = []
 
     def commands(self) -> list[Command]:
@@ -108,7 +108,7 @@ class Inbox:
 
 
 def hold_step(commands: Sequence[Command]) -> int | None:
-    """The step at which the run is to be held, if at all. A stop must be able to end it, so it lifts any hold."""
+    """The step at which the run should pause, if any. A stop cancels a pause, so that it can end the run."""
     holds = [command for command in commands if command.kind in (Kind.PAUSE, Kind.RESUME)]
     if not holds or holds[-1].kind is Kind.RESUME or any(command.kind is Kind.STOP for command in commands):
         return None
@@ -171,6 +171,6 @@ def journal_bytes(entries: Iterable[Command]) -> bytes:
 
 
 def earliest_change(commands: Iterable[Command], completed: int) -> int:
-    """The first step that a new change may affect. What a step has been promised stays as it is."""
+    """The first step that a new change may affect. It is never before an earlier change's step."""
     steps = [command.step for command in commands if command.kind is Kind.STEER and command.refused is None]
     return max([completed + 1, *steps])

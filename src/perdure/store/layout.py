@@ -1,4 +1,4 @@
-"""Every path in a folder of runs."""
+"""Every path in a runs directory."""
 
 import contextlib
 import os
@@ -64,7 +64,7 @@ def saved_in(folder: Path) -> dict[str, list[Path]]:
 
 
 def frozen_folder(saved: Path) -> Path:
-    """That of the run whose checkpoint or snapshot this is."""
+    """The `frozen` folder of the run that this checkpoint or snapshot belongs to."""
     return saved.absolute().parents[3] / FROZEN
 
 
@@ -132,7 +132,7 @@ class AttemptFolder:
         return self / SNAPSHOTS / f"{key}.safetensors"
 
     def saved_files(self) -> list[list[Path]]:
-        """Those of each of its checkpoints and snapshots."""
+        """The files of each of its checkpoints and snapshots."""
         return [paths for kind in (CHECKPOINTS, SNAPSHOTS) for paths in saved_in(self / kind).values()]
 
     def window_file(self, step: int, digest: str) -> Path:
@@ -157,7 +157,7 @@ PROVENANCE = "provenance.json"
 LOG = "log.txt"
 #: What the attempt has found about exactness, if anything.
 EXACTNESS = "exactness.json"
-#: The small values of the state as set-up made it, which a fork compares with its own.
+#: The small values of the state as setup made it, which a fork compares with its own.
 SET_UP = "setup.json"
 METRICS = "metrics.jsonl"
 SYSTEM_METRICS = "system.jsonl"
@@ -181,7 +181,7 @@ WINDOW = "window"
 SCORES = "scores.jsonl"
 #: The `pid` of an evaluator command, and its `return_code` once it has exited.
 PROCESS = "process.json"
-#: A driver keeps changing it while it has the worker suspended for heat, in place of the heartbeat.
+#: A driver keeps changing it while it has the worker suspended for heat, instead of the heartbeat.
 COOLING = "cooling"
 #: The runs that the attempt has read through `perdure.load`.
 READS = "reads.jsonl"
@@ -221,7 +221,7 @@ class RunFolder:
 
     @property
     def shared_frozen(self) -> Path:
-        """The campaign's."""
+        """The campaign's `frozen` folder."""
         return self.campaign / FROZEN
 
     @property
@@ -252,7 +252,7 @@ class RunFolder:
 
     @property
     def begun_file(self) -> Path:
-        """It lies outside the run's folder, so that it shows when that is lost."""
+        """A marker outside the run's folder, so that the loss of that folder can be detected."""
         return self.path.parent / LABELS / f"{self.path.name}.begun"
 
     def mark_begun(self) -> None:
@@ -260,7 +260,7 @@ class RunFolder:
             self.begun_file.touch()
 
     def has_lost_its_attempts(self) -> bool:
-        """Of one that has none. Copies made with git or zip may lack all empty folders."""
+        """For a run without attempts: whether it once had some. Copies made with git or zip may lack empty folders."""
         if not disk.exists(self.spec_file):
             return False
         was_deleted = not disk.exists(self.attempts_folder) and (
@@ -294,7 +294,7 @@ class RunFolder:
         return [self.replay(id) for id in sorted(files.names_in(self.path / "replays"))]
 
     def create(self, fill: Callable[["RunFolder"], None]) -> None:
-        """Make it whole, unless another driver has just done so."""
+        """Create the folder atomically, unless another driver has just done so."""
         files.make_folder(self.path.parent)
         try:
             with files.new_folder(self.path) as prepared:
@@ -325,7 +325,7 @@ class RunFolder:
 
 
 def log_files(run: RunFolder) -> dict[str, Path]:
-    """By title: those of its attempts, and then of its replays and its evaluations."""
+    """The log files by title: those of the run's attempts, then of its replays and its evaluations."""
     folders = {"": run} | {f"replay {replay.path.name}, ": replay for replay in run.replays()}
     folders |= {f"evaluation {evaluation.path.name}, ": evaluation for evaluation in run.evaluations()}
     return {f"{title}attempt {a.number}": a / LOG for title, folder in folders.items() for a in folder.attempts()}
@@ -400,7 +400,7 @@ class CampaignFolder:
         return target
 
     def delete(self, set_aside: Path) -> None:
-        """What has been set aside. It gets a temporary name first, so that a kill leaves no half of a run."""
+        """Delete something that was set aside. It is renamed first, so that a kill never leaves half a run."""
         if match := _RUN_NAME.fullmatch(set_aside.name.rsplit(".", 2)[0]):
             files.make_folder(self.path / LABELS)
             files.write_file(self.path / LABELS / f"{match[1]}.deleted", [])

@@ -140,7 +140,7 @@ class MediaTail:
         self._offsets: dict[Path, int] = {}
 
     def begins_again(self, history: History) -> bool:
-        """Whether the media given so far no longer hold, as after a resume. They are then all given anew."""
+        """Whether the media returned so far are out of date, as after a resume. All are then returned again."""
         shape = [start.token for start in history.starts], _indexes(history)
         if again := shape != self._seen:
             self._seen, self._offsets = shape, {}
@@ -205,7 +205,7 @@ def _is_whole(path: Path, size: int) -> bool:
 
 
 def copy_media(parent: History, step: int, fork: RunFolder, attempt: AttemptFolder) -> None:
-    """Those up to `step`, for a fork's first attempt."""
+    """Copy the parent's media up to `step` into a fork's first attempt."""
     media = ((line, _medium(parent.run, line)) for line in MediaTail().new_lines(parent) if line["step"] <= step)
     kept = [(line, medium.path) for line, medium in media if medium is not None]
     if images := {path for _, path in kept if path is not None}:

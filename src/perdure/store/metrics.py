@@ -29,7 +29,7 @@ class RowWriter:
     """Appends to one file, which it makes at the first row."""
 
     def __init__(self, path: Path, have_done: Callable[[Callable[[], None]], None] = operator.call) -> None:
-        """`have_done` is given each write. If it puts them off, its owner waits for them before `sync` and `close`."""
+        """`have_done` runs each write. If it defers them, the caller must wait for them before `sync` and `close`."""
         self._path = path
         self._have_done = have_done
         self._descriptor: int | None = None

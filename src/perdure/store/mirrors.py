@@ -17,9 +17,9 @@ from perdure.store.records import Record
 
 HUB, STORE, TENSORBOARD, WANDB = "hub", "store", "tensorboard", "wandb"
 KINDS = {HUB: "The Hub", STORE: "The store", TENSORBOARD: "TensorBoard", WANDB: "W&B"}
-#: Those that hold whole runs, which can be pulled.
+#: The mirrors that contain whole runs, which can be pulled.
 REMOTES = (HUB, STORE)
-#: For a script, in place of the key under [mirror].
+#: For a script, instead of the key under [mirror].
 STORE_VARIABLE = "PERDURE_STORE"
 
 

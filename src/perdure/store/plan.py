@@ -13,7 +13,7 @@ from perdure.config.window import Evaluation
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import FORMAT, Record, Spec
 
-#: In place of a campaign file's digest.
+#: Instead of a campaign file's digest.
 OF_A_SCRIPT = "script"
 
 
@@ -40,7 +40,7 @@ class Trial:
     confirms: bool = False
     #: The mean of the goal at each rung that it has reached, and then at its end. None counts as the worst.
     scores: list[float | None] = field(default_factory=list)
-    #: The rung at which it has been stopped, or else that at which it has to wait until it is known to go on.
+    #: The rung at which it has been stopped, or else that at which it has to wait until it is known to continue.
     pruned_at: int | None = None
     next_rung: int | None = None
 
@@ -53,7 +53,7 @@ class PlannedSearch:
     rungs: list[int]
     #: Whether it has `confirm`.
     is_confirmed: bool
-    #: For a fault that trying again will not mend.
+    #: For a fault that trying again will not fix.
     has_stopped: bool = False
 
 
@@ -104,7 +104,7 @@ class PlannedVariant:
 @dataclass(frozen=True, kw_only=True)
 class Plan(Record):
     format: int = FORMAT
-    #: Where to look for the campaign file: relative to the folder of runs, then as it was.
+    #: Where to look for the campaign file: relative to the runs directory, then as it was.
     file: list[str]
     file_digest: str
     #: If the file has a `root`: the way there from the file's folder, and the way back to the file.

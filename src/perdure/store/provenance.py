@@ -32,7 +32,7 @@ class Launch:
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance(Record):
-    """All paths but `root` are relative to that."""
+    """What trained one attempt. All other paths are relative to `root`."""
 
     commit: str | None = None
     #: Whether git had changes to tracked files, or did not track a source file that the attempt used.
@@ -58,7 +58,7 @@ class Provenance(Record):
     data: dict[str, str] = field(default_factory=dict)
     #: The folders from which Python imported its source files.
     import_paths: list[str] = field(default_factory=list)
-    #: Those with packages, that Python would not have looked in by itself.
+    #: The folders of packages that Python would not have searched by default.
     package_paths: list[str] = field(default_factory=list)
     #: In a fork's copy of its parent: what made earlier steps, each with the last of those steps.
     earlier: "list[tuple[int, Provenance | None]]" = field(default_factory=list)
@@ -76,7 +76,7 @@ class Made:
 
 
 def read_provenance(attempt: AttemptFolder) -> Provenance | None:
-    """A command's is put together from what its worker knew and what its program saw."""
+    """For a command, this combines what the worker recorded with what the program did."""
     own, seen = _read(attempt, layout.PROVENANCE), _read(attempt, layout.PROGRAM_PROVENANCE)
     if own is None or seen is None:
         return own
@@ -120,7 +120,7 @@ def _alone(provenance: Provenance) -> Provenance:
 
 
 def summary(history: History) -> dict[str, Any] | None:
-    """That of the newest attempt, with those of the `earlier` ones whose steps count."""
+    """The provenance of the newest attempt, with that of the `earlier` attempts whose steps count."""
     counted = {segment.attempt.number for segment in history.segments}
     attempts = [
         _of_attempt(attempt, start.environment, start.owner.host)

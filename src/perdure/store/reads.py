@@ -1,4 +1,4 @@
-"""The runs that an attempt has read through `perdure.load`. Its result is stale once one of them is trained anew."""
+"""The runs that an attempt has read through `perdure.load`. Its result is stale once one of them is trained again."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _ALL = ""
 
 
 def _training(id: str, run: RunFolder | None) -> str:
-    """It differs for each training of a run, and stays through resumes."""
+    """A token that changes when the run is trained from scratch, and stays the same across resumes."""
     starts = [read_start(attempt) for attempt in run.attempts()[:1]] if run else []
     return " ".join([id, *(f"{start.token}@{start.time!r}" for start in starts)])
 
@@ -74,12 +74,12 @@ def read_campaigns(sources: Sources) -> dict[str, str]:
 
 
 def read_ids(sources: Sources) -> set[str]:
-    """Those of the runs that were read."""
+    """The ids of the runs that were read."""
     return {sources[name]["fingerprint"].partition(" ")[0] for name in read_campaigns(sources)}
 
 
 class CurrentSources(CurrentCode):
-    """Also the runs of other campaigns. One that can no longer be found has not been trained anew."""
+    """Also checks the runs of other campaigns. A run that can no longer be found counts as unchanged."""
 
     def __init__(self, root: Path | None, planned: Sources) -> None:
         super().__init__(root, planned)

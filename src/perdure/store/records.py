@@ -37,7 +37,7 @@ class State(enum.StrEnum):
     DONE = "done"
     DIVERGED = "diverged"
     FAILED = "failed"
-    #: A search has stopped it at a rung. The plan says so, and no attempt does: another search may go on with it.
+    #: A search has stopped it at a rung. The plan says so, and no attempt does: another search may continue with it.
     PRUNED = "pruned"
 
     @property
@@ -63,7 +63,7 @@ class Cause(enum.StrEnum):
 
 
 class Handover(Interrupted):
-    """Ends an attempt by design. Another will go on from its checkpoint."""
+    """Ends an attempt by design. Another will continue from its checkpoint."""
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause
@@ -124,7 +124,7 @@ class Start(Record):
     token: str
     owner: Process
     time: float
-    #: The step of the checkpoint that it goes on from; 0 from the beginning; None if it could not begin.
+    #: The step of the checkpoint that it continues from; 0 from the beginning; None if it could not begin.
     resumed: int | None
     #: What exactness depends on, besides the user's code.
     environment: dict[str, str]
@@ -207,11 +207,11 @@ class Program(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Rung(Record):
-    """What a trial's worker needs to know to go on past a rung without asking."""
+    """What a trial's worker needs to know to continue past a rung without asking."""
 
     step: int
     goal: str
-    #: The mean loss below which the trial is sure to go on. None if no loss is sure to be enough yet.
+    #: The mean loss below which the trial is sure to continue. None if no loss is sure to be enough yet.
     bar: float | None
     #: The losses of the trial's other runs at this step.
     others: list[float]

@@ -40,7 +40,7 @@ def place(run: RunFolder, replay: Replay) -> RunFolder:
 
 
 def _outcome(replay: RunFolder) -> Outcome | None:
-    """None if it can still go on."""
+    """None if it can still continue."""
     try:
         outcome = History(replay).attempts and replay.latest_outcome()
         if disk.is_folder(replay.path) and not (outcome and outcome.state.finished):

@@ -26,7 +26,7 @@ class SourceStore:
         return self.folder / digest
 
     def keep(self, content: bytes) -> str:
-        """Durably, and gives its SHA-256. A copy that has been damaged is written again."""
+        """Store the content durably, and return its SHA-256. A damaged copy is written again."""
         path = self.path(hashlib.sha256(content).hexdigest())
         if not (files.size_of(path) == len(content) > 0 and path.read_bytes() == content):
             files.make_folder(self.folder)

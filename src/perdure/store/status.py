@@ -33,13 +33,13 @@ class Status:
     outcome: Outcome | None = None
     warnings: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
-    #: All that it was told, in order: as the journal has it, or else as the inbox does.
+    #: The commands sent to it, in order: from the journal if they were applied, and otherwise from the inbox.
     commands: list[Command] = field(default_factory=list)
-    #: The ids of those that its worker has yet to journal.
+    #: The ids of the commands that its worker has not applied yet.
     waiting: frozenset[str] = frozenset()
     #: What is missing from its files now.
     losses: list[str] = field(default_factory=list)
-    #: Whether it was told something of which nothing is left.
+    #: Whether it was sent commands of which no record is left.
     lost_journal: bool = False
     #: Whether a pause keeps it from training. One that has failed stays failed.
     is_held: bool = False

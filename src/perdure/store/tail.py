@@ -15,7 +15,7 @@ from perdure.store.history import History
 from perdure.store.metrics import MAX_LINE, Row, has_loop_rows, parse_row, reported_files, reported_rows
 
 BLOCK_BYTES = 1 << 18
-#: So much before the place that it has read to shows whether the file is still the same.
+#: This many bytes before the read position are hashed, to detect that the file was replaced.
 MARK_BYTES = 256
 
 
@@ -33,7 +33,7 @@ class RowTail:
         return sum(offset for offset, _ in self.places.values())
 
     def begins_again(self, history: History) -> bool:
-        """Whether the rows given so far no longer hold, as after a resume. They are then all given anew."""
+        """Whether the rows returned so far are out of date, as after a resume. All are then returned again."""
         shape, is_intact = [segment.start.token for segment in history.segments], True
         if has_loop_rows(history):
             places = ((history.run.attempt(n) / layout.METRICS, *place) for n, place in self.places.items())

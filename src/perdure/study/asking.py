@@ -30,7 +30,7 @@ def ask_worker(job: ResolveJob, engine: Engine, check: Callable[[], None]) -> Re
 
 
 class Resolver:
-    """A process that stays for one function. So a search imports its code once, and an edit meanwhile changes no id."""
+    """A long-lived process for one function, so a search imports the code once and later edits change no id."""
 
     def __init__(self, first: ResolveJob, threads: int) -> None:
         """It begins to import at once, and `first` has no values."""

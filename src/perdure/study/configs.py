@@ -21,7 +21,7 @@ from perdure.study.asking import Ask, Resolver
 from perdure.study.notes import NONE, NONE_TABLE, place_in_the_file
 from perdure.worker.jobs import Reply, ResolveJob
 
-#: An engine imports the user's code anew for each question. After this many, a process that stays is quicker.
+#: An engine imports the user's code again for each question. After this many, a process that stays is quicker.
 MAX_IMPORTS = 4
 
 
@@ -50,7 +50,7 @@ class Configs:
         self._resolvers: dict[str, Resolver] = {}
         self._spellings: dict[str, Values] = {}
         self._asked: Counter[str] = Counter()
-        #: Once it trains, or has been closed.
+        #: True once the engine is training, or has been closed.
         self.is_engine_busy = False
         #: By function.
         self.classes: dict[str | None, ConfigClass] = {None: ConfigClass()}

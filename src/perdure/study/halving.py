@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from perdure.config.goal import WORST
 
-#: One in this many goes on.
+#: One trial in this many continues past a rung.
 SHARE = 3
 
 
@@ -19,7 +19,7 @@ SHARE = 3
 class Standing:
     #: At each level that it has reached.
     losses: list[float] = field(default_factory=list)
-    #: How many rungs it has gone on past.
+    #: How many rungs it has continued past.
     passed: int = 0
     is_stopped: bool = False
 
@@ -33,7 +33,7 @@ class Standing:
 
 
 def bars(earlier: Sequence[Standing], level: int) -> tuple[float | None, float]:
-    """For the trial after `earlier`: the loss below which it is sure to go on, and that from which it is sure to stop.
+    """For the trial after `earlier`: the loss below which it surely continues, and from which it surely stops.
 
     The first takes each missing loss to be better than its own, and the second takes each to be worse.
     """

@@ -84,7 +84,7 @@ class Planner:
         )
 
     def group(self, variant: Variant, config: Values, parent: Group | None) -> Group:
-        """Without runs."""
+        """A new group, without runs."""
         stage, settings = variant.stage, self.file.settings
         has_its_own = (stage.function, stage.command) != (settings.train, settings.command)
         lineage = last_step = None
@@ -109,14 +109,14 @@ class Planner:
         return Group(variant, planned, parent)
 
     def filled(self, variant: Variant, config: Values, parent: Group | None, seeds: Sequence[int] = ()) -> Group:
-        """With a run for each fold, and for each of these seeds or else of its own."""
+        """A new group with a run for each fold and seed. `seeds` defaults to the experiment's."""
         group = self.group(variant, config, parent)
         for place in itertools.product(variant.stage.folds, seeds or variant.stage.seeds):
             self.run(group, *place)
         return group
 
     def _unnamed(self, group: Group, fold: int | None, seed: int) -> PlannedRun:
-        """Without its id. The parent gets the run that it needs."""
+        """A planned run without its id. If the parent group lacks the run that it needs, that is added."""
         run = PlannedRun("", group.variant.run_name(fold, seed), fold, seed)
         if (parent := group.parent) is None:
             return run
@@ -131,7 +131,7 @@ class Planner:
         return self._empty.identity(group.planned, self._unnamed(group, fold, seed))
 
     def run(self, group: Group, fold: int | None, seed: int) -> PlannedRun:
-        """It is added to the group unless it is there."""
+        """The group's run for this fold and seed, which is added if it is missing."""
         if (fold, seed) in group.runs:
             return group.runs[fold, seed]
         run = self._unnamed(group, fold, seed)
@@ -175,7 +175,7 @@ class Planner:
             try:
                 spec, assumed = run.spec(), run.assumed()
             except Damaged:
-                continue  # It answers for nothing, and `status --all` shows it.
+                continue  # It cannot be reused, and `status --all` shows it.
             if (kind := self.configs.classes.get(spec.identity.function)) is not None:
                 identity, now_assumed = _completed(spec.identity, assumed, kind)
                 older[identity.hashed()] = spec.id

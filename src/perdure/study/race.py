@@ -10,7 +10,7 @@ from perdure.study.readings import Unjudgeable
 
 
 class Race:
-    """It records nothing, since every round follows from the results of those before it."""
+    """Adds seeds in rounds. It stores nothing, since every round follows from the results of the earlier ones."""
 
     def __init__(self, groups: list[Group], goal: str, seeds: SeedRange, planner: Planner) -> None:
         self._goal = Goal.parse(goal)
@@ -68,7 +68,7 @@ class Race:
         return found
 
     def _loss(self, id: str) -> float | None:
-        """A run that can never begin, for what has become of its parent, counts as the worst too."""
+        """A run that can never begin, because an ancestor failed or diverged, counts as the worst too."""
         readings, each = self._planner.readings, id
         while not self._has_failed(each) and readings[each].record.state != State.DIVERGED:
             if (parent := self._planner.unready_parent(each)) is None:

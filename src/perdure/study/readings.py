@@ -17,7 +17,7 @@ from perdure.store.records import Cause, State
 
 
 class Unjudgeable(Exception):
-    """A run does not give what it is judged by, and so most likely no other will."""
+    """A run lacks the metric that it is judged by, so the other runs most likely will too."""
 
 
 class Reading:
@@ -81,7 +81,7 @@ class Readings:
         self._entries: dict[str, Entry] = {}
         self._readings: dict[str, Reading] = {}
         self._first_attempts: dict[str, int] = {}
-        #: Whether whoever trains a run has done all that it will for it.
+        #: Whether the driver or Slurm job has stopped trying to train a run.
         self.is_given_up: Callable[[str], bool] = lambda id: False
 
     def add(self, entry: Entry) -> None:
@@ -104,5 +104,5 @@ class Readings:
             self._readings.pop(id, None)
 
     def incomplete(self) -> list[str]:
-        """Those of which a further look may show more."""
+        """The ids of the runs that may still change."""
         return [id for id, reading in self._readings.items() if not is_complete(reading.record)]

@@ -37,7 +37,7 @@ class Sampler:
         self._taken.add(canonical(point))
 
     def propose(self, places: Sequence[float | None] = ()) -> Point | None:
-        """One that no earlier trial has, if there is any. `places` has how good each is, as far as it may be seen."""
+        """A point that no earlier trial has, if there is one. `places` ranks the earlier trials, where visible."""
         return next((point for point in self._candidates(places) if canonical(point) not in self._taken), None)
 
     def _candidates(self, places: Sequence[float | None]) -> Iterator[Point]:

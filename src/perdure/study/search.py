@@ -1,4 +1,4 @@
-"""One search: its trials, which of them go on at each rung, and which are confirmed."""
+"""One search: its trials, which of them continue at each rung, and which are confirmed."""
 
 import dataclasses
 import math
@@ -58,7 +58,7 @@ class RunningSearch:
         self.wanted: int = self.settings.trials or 0
         self.trials: list[Proposed] = []
         self._standings: list[halving.Standing] = []
-        #: Those of which more is to be learned.
+        #: The trials that still have results or decisions to come.
         self._open: list[Proposed] = []
         self._confirming: dict[int, Group] = {}
         self._top: list[Proposed] | None = None
@@ -66,7 +66,7 @@ class RunningSearch:
         self.problem: str | None = None
 
     def _key(self) -> str:
-        """Of all that its decisions depend on, so that after an edit it never reads those of another search."""
+        """A hash of everything that the decisions depend on, so that an edited search never reads old ones."""
         variant, planner = self.variant, self._planner
         unresolved = planner.group(variant, as_stored(variant.values), self._parent)
         about = [
@@ -104,7 +104,7 @@ class RunningSearch:
         return [reading.loss(self._goal, rung) for reading in self._readings(trial)]
 
     def _judge(self, trial: Proposed) -> bool:
-        """Returns whether more is to be learned of it."""
+        """Apply the trial's new results. Returns whether it has more results or decisions to come."""
         standing, rungs = trial.standing, self.settings.rungs
         while not standing.is_stopped:
             if standing.awaits_loss:
@@ -203,7 +203,7 @@ class RunningSearch:
         return [self._confirming[trial.number] for trial in self._top or []]
 
     def next_rung(self, trial: Proposed) -> float:
-        """The step beyond which it may not go yet, or ever."""
+        """The next rung that the trial has not passed, or infinity if it has passed them all."""
         rungs, passed = self.settings.rungs, trial.standing.passed
         return rungs[passed] if passed < len(rungs) else math.inf
 
@@ -212,7 +212,7 @@ class RunningSearch:
         return self.settings.rungs[trial.standing.passed] if trial.standing.is_stopped else None
 
     def rungs_for(self, trial: Proposed, id: str) -> list[Rung]:
-        """Those that it has yet to pass, with what one of its runs needs to go on in place."""
+        """The rungs that the trial has not passed, with what this run needs to pass each without stopping."""
         found = []
         for level in range(trial.standing.passed, len(self.settings.rungs)):
             try:

@@ -52,7 +52,7 @@ class StudyTask(TrainTask):
         return dataclasses.replace(super().job(number, token, gpus), rungs=self._told[1], branch_steps=steps)
 
     def tell_rungs(self) -> None:
-        """What has been learned since its attempt began may spare that a save and a new start."""
+        """Tell a running worker about new results, which may let it pass a rung without saving and restarting."""
         number, told = self._told
         attempt = self.folder.attempt(number)
         if told and (rungs := self._study.rungs_for(self.key)) != told and disk.is_folder(attempt.path):
@@ -62,7 +62,7 @@ class StudyTask(TrainTask):
 
 
 class StudySource:
-    """It keeps the tasks that have to wait, and gives them back when they may go on."""
+    """It keeps the tasks that have to wait, and gives them back when they may continue."""
 
     def __init__(
         self, study: Study, options: RunOptions, progress: Progress, known: Collection[str], *, adds: bool, stores: bool

@@ -1,4 +1,4 @@
-"""All the runs of a campaign that are known so far, and which of them may go on."""
+"""All the runs of a campaign that are known so far, and which of them may continue."""
 
 import dataclasses
 import importlib.util
@@ -57,7 +57,7 @@ class Study:
         self.overrides = as_stored(
             next(each.stage.overrides for each in variants if selection.admits_stage(each.stage))
         )
-        # With those it is not stored, and they need not suit the experiments that are not selected.
+        # With overrides, the plan is not stored, and they need not be valid for unselected experiments.
         self._variants = variants = _needed(variants, selection) if self.overrides else variants
         plain = [variant for variant in variants if variant.stage.search is None]
         self._resolved = dict(zip(plain, configs.resolve(plain, evaluator), strict=True))
@@ -90,7 +90,7 @@ class Study:
         self._shape: object = None
         #: By id, the runs that are in the plan.
         self.uses: dict[str, Uses] = {}
-        #: Those that are selected, and those that are only needed by some that are.
+        #: `selected` has the runs to train. `implied` has those of them that are there only as parents of others.
         self.selected: set[str] = set()
         self.implied: set[str] = set()
         self.advance(())
@@ -133,8 +133,8 @@ class Study:
         while not all([search.decisions.commit() for search in self.searches.values()]):  # noqa: C419
             self._build(self.readings)
 
-    def start_anew(self, ids: Collection[str]) -> None:
-        """After these runs have been set aside. What was decided by them is set aside too."""
+    def start_over(self, ids: Collection[str]) -> None:
+        """Plan again after these runs were set aside. The decisions that depended on them are set aside too."""
         for search in self.searches.values():
             if any(id in ids for trial in search.trials for id in trial.ids):
                 search.decisions.set_aside()
@@ -148,7 +148,7 @@ class Study:
         return found
 
     def stand_by(self) -> None:
-        """Before the engine begins to train, or is closed."""
+        """Prepare to resolve configs without the engine. Call this before the engine trains or is closed."""
         self.configs.is_engine_busy = True
         for variant, search in self.searches.items():
             if len(search.trials) < search.wanted:
@@ -181,7 +181,7 @@ class Study:
         return sum(search.settings.width * len(search.trials[0].ids) for search in learning) or None
 
     def runs_to_come(self) -> int:
-        """Of the selected searches."""
+        """How many runs the selected searches will still add."""
         admits = self.selection.admits_stage
         return sum(search.runs_to_come() for variant, search in self.searches.items() if admits(variant.stage))
 

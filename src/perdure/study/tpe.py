@@ -1,4 +1,4 @@
-"""Optuna's TPE, asked anew for each proposal, with a history that is given to it."""
+"""Optuna's TPE, asked again for each proposal, with a history that is given to it."""
 
 from collections.abc import Container, Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""Carrying a live function to the workers, as a module of source that holds all that the function reads."""
+"""Sending a live function to the workers, as a generated module that contains everything the function reads."""

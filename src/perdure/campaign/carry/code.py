@@ -37,7 +37,7 @@ class CodeWriter:
         self.definitions = Definitions()
         self.write = ValueWriter(self.listing, self._definition).write
         self.assigns_globals = False
-        #: What has to wait until something that is being made exists.
+        #: Actions that are postponed until an object that is being written exists.
         self._waiting: list[Callable[[], None]] = []
 
     def finish(self) -> None:
@@ -45,7 +45,7 @@ class CodeWriter:
             self._waiting.pop(0)()
 
     def _soon(self, action: Callable[[], None]) -> None:
-        """At once if it can be, since a later statement may already call the function that needs it."""
+        """Run the action now if possible, since a later statement may call the function that needs it."""
         try:
             with self.listing.all_or_nothing():
                 count = len(self._waiting)
@@ -277,7 +277,7 @@ class CodeWriter:
 
 
 class _OwnFile(ast.NodeTransformer):
-    """`__file__` goes on meaning the script."""
+    """`__file__` continues meaning the script."""
 
     def __init__(self, namespace: Namespace) -> None:
         self._file = namespace.get("__file__")
@@ -300,7 +300,7 @@ def _quote_annotations(node: ast.AST, lazy: bool) -> list[str]:
 
 
 def _annotations(function: types.FunctionType) -> dict[str, Any]:
-    """Those that Perdure reads, such as `perdure.Run[Config]`."""
+    """The annotations that Perdure reads, such as `perdure.Run[Config]`."""
     kept, namespace = {}, function.__globals__
     for name, hint in function.__annotations__.items():
         with contextlib.suppress(Exception):  # One that cannot be read is reported by the worker, if it matters.
@@ -314,7 +314,7 @@ def _annotations(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _class_attributes(kind: type) -> dict[str, Any]:
-    """Those that may have been set since its statement ran, as by `Settings.lr = 0.1`."""
+    """The attributes that may have been set after the class was defined, as by `Settings.lr = 0.1`."""
     found, is_managed = {}, is_model(kind) or issubclass(kind, enum.Enum)
     for name, value in vars(kind).items():
         function = getattr(value, "fget", None) or getattr(value, "__func__", value)

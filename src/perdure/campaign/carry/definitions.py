@@ -29,7 +29,7 @@ _INSIDE = "Define it with def or class, in a file or in a notebook's cell"
 
 
 class Uncarried(Exception):
-    """What a value is, and the fix."""
+    """A value that cannot be sent to a worker: what it is, and how to fix that."""
 
     def __init__(self, what: str, fix: str = "Create it inside the function instead") -> None:
         self.what, self.fix = what, fix
@@ -100,7 +100,7 @@ class Definitions:
         return self._texts[source]
 
     def texts_of(self, namespace: Namespace) -> Iterator[Text]:
-        """All that has been run in it, the latest first."""
+        """The cells and the file that have been run in this namespace, latest first."""
         shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         if shell is not None and shell.user_global_ns is namespace:
             for cell in reversed(shell.history_manager.input_hist_parsed):
@@ -112,7 +112,7 @@ class Definitions:
             yield self._text("".join(linecache.getlines(file)))
 
     def _text_of(self, function: FunctionType) -> Text:
-        """The one that compiles to the very code that is loaded."""
+        """The file or cell that compiles to exactly the function's loaded code."""
         code, file = function.__code__, function.__code__.co_filename
         for _ in range(2):
             if (text := self._text("".join(linecache.getlines(file)))).made(code):
@@ -143,7 +143,7 @@ class Definitions:
         return ast.fix_missing_locations(copy.deepcopy(made)), text
 
     def of_class(self, kind: type, namespace: Namespace) -> tuple[ast.ClassDef, Text]:
-        """Its methods tell which statement made it. Without any, the latest of its name did."""
+        """The class's statement, identified by its methods. If it has none, the latest class of that name."""
         methods = [method for method in methods_of(kind) if method.__globals__ is namespace]
         lines = [method.__code__.co_firstlineno for method in methods]
         for text in [self._text_of(method) for method in methods] or self.texts_of(namespace):
@@ -180,7 +180,7 @@ def methods_of(kind: type) -> list[FunctionType]:
 
 
 def variables_around(qualname: str, namespace: Namespace) -> Namespace:
-    """Those of the functions that it was defined in, if they are still running."""
+    """The local variables of the enclosing functions, if those are still running."""
     found: Namespace = {}
     frame = inspect.currentframe()
     while frame is not None:
@@ -244,7 +244,7 @@ def names_in_annotation(annotation: ast.AST) -> Iterator[str]:
 
 
 def dotted_names(node: ast.AST) -> Iterator[list[str]]:
-    """Such as torch, nn and Linear."""
+    """The parts of each dotted name, such as ["torch", "nn", "Linear"]."""
     for each in ast.walk(node):
         parts = []
         while isinstance(each, ast.Attribute):

@@ -16,7 +16,7 @@ MAX_STATEMENTS = 50_000
 
 
 class Circular(Exception):
-    """Something is needed to make itself."""
+    """An object cannot be rebuilt, because it is needed to build itself."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What a script or a notebook has changed in the modules that it imports. A worker imports them anew."""
+"""What a script or a notebook has changed in the modules that it imports. A worker imports them again."""
 
 import ast
 import contextlib
