@@ -1,8 +1,8 @@
-"""What keeps a planned run from going on: its parent, or a search's rung."""
+"""What a planned run waits for: its parent, or a search's decision at a rung."""
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from perdure.errors import Damaged
 from perdure.results.record import RunRecord, is_finished, stored
@@ -51,8 +51,16 @@ def parent_obstacle(parent: RunRecord, forked_at: int) -> str | None:
     return None if has_passed else parent.name + _STUCK.get(State(parent.state), "")
 
 
+def is_pruned(stops: Iterable[int | None], kept_step: int) -> bool:
+    """Whether every group that uses a run has stopped it, and the run has reached each of those rungs.
+
+    `stops` has the rung at which each group stopped the run, or None for a group that has not.
+    """
+    return all(stop is not None and kept_step >= stop for stop in stops)
+
+
 def as_trial(run: RunRecord, uses: Sequence[Trial | None]) -> RunRecord:
-    """With what the plan says of it. `uses` has an entry for each group that has the run."""
+    """The run with its trial and its state in the search. `uses` has an entry for each group that has the run."""
     trials = [trial for trial in uses if trial is not None]
     if trials:
         run = dataclasses.replace(run, trial=trials[0].number, confirms=trials[0].confirms)
@@ -60,24 +68,24 @@ def as_trial(run: RunRecord, uses: Sequence[Trial | None]) -> RunRecord:
         return run
     if not uses:
         return _pruned(run, run.step) if run.cause == Cause.RUNG else run
-    rungs = [trial.pruned_at or trial.next_rung for trial in trials]
     step = kept_step_of(run) if trials else 0
+    if is_pruned((trial.pruned_at if trial else None for trial in uses), step):
+        return _pruned(run, step)
+    rungs = [trial.pruned_at or trial.next_rung for trial in trials]
     if len(trials) < len(uses) or not all(rung is not None and step >= rung for rung in rungs):
         return dataclasses.replace(run, state=State.PENDING.value) if run.cause == Cause.RUNG else run
-    if all(trial.pruned_at for trial in trials):
-        return _pruned(run, step)
     return dataclasses.replace(run, state=State.PENDING.value, waits_for=f"other results at step {step}")
 
 
 def _pruned(run: RunRecord, step: int) -> RunRecord:
-    """It will never have a final window."""
+    """The run marked as pruned, and without a final window, since it will never have one."""
     files = dataclasses.replace(stored(run), window=None)
     window: dict[str, list[int]] = {key: [] for key in run.window}
     return dataclasses.replace(run, state=State.PRUNED.value, step=step, window=window, evaluation=None, _stored=files)
 
 
 def as_child(run: RunRecord, parent: RunRecord, forked_at: int) -> RunRecord:
-    """What a steered run hands on does not follow from the campaign file either."""
+    """The run with its parent. It inherits the parent's stale and steered marks."""
     changes = [change["step"] or 0 for change in parent.changes if change["command"] in ("steer", "stop")]
     is_steered = parent.steered and (not forked_at or not changes or min(changes) <= forked_at)
     waits = not is_finished(run) and run.state != State.RUNNING and not (forked_at and run.attempts)

@@ -65,11 +65,11 @@ def whoever() -> str:
 
 
 def send_command(run: RunFolder, kind: Kind, by: str, *, values: Values | None = None, step: int = 0) -> Command:
-    """Durably. A name sorts after all that were there, whatever the sender's clock says."""
+    """Write a command durably. Its name sorts after all earlier ones, whatever the sender's clock says."""
     numbers = [int(name.partition("-")[0]) for name in _names(run)]
     # A run with a full inbox can still be stopped, and so can never be stuck in a pause.
     if len(numbers) >= MAX_COMMANDS and kind is not Kind.STOP:
-        raise BadInput(f"The run has had {MAX_COMMANDS:,} commands, which is the limit. Fork it to go on steering.")
+        raise BadInput(f"The run has had {MAX_COMMANDS:,} commands, which is the limit. Fork it to continue steering.")
     id = f"{max(numbers, default=0) + 1:06d}-{os.urandom(4).hex()}"
     command = Command(id=id, kind=kind, by=by[:200], time=time.time(), values=values or {}, step=step)
     text = json.dumps(vars(command)).encode()
@@ -90,7 +90,7 @@ class Inbox:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._read: dict[str, Command | None] = {}
-        #: The ids of the commands that cannot be read, and so are passed over.
+        #: The ids of the commands that cannot be read, and so are ignored.
         self.damaged: list[str] = []
 
     def commands(self) -> list[Command]:
@@ -108,7 +108,7 @@ class Inbox:
 
 
 def hold_step(commands: Sequence[Command]) -> int | None:
-    """The step at which the run is to be held, if at all. A stop must be able to end it, so it lifts any hold."""
+    """The step at which the run should pause, if any. A stop cancels a pause, so that it can end the run."""
     holds = [command for command in commands if command.kind in (Kind.PAUSE, Kind.RESUME)]
     if not holds or holds[-1].kind is Kind.RESUME or any(command.kind is Kind.STOP for command in commands):
         return None
@@ -144,7 +144,7 @@ def read_journal(history: History, at_least: int = 0) -> list[Command]:
         return []  # It was never told anything.
     raise LostJournal(
         f"{layout.JOURNAL} of attempt {history.attempts[-1].number} has lost entries, so it is not known how the run "
-        "was steered. Put it back, or start anew with --force"
+        "was steered. Restore the file, or start from scratch with --force"
     )
 
 
@@ -171,6 +171,6 @@ def journal_bytes(entries: Iterable[Command]) -> bytes:
 
 
 def earliest_change(commands: Iterable[Command], completed: int) -> int:
-    """The first step that a new change may affect. What a step has been promised stays as it is."""
+    """The first step that a new change may affect. It is never before an earlier change's step."""
     steps = [command.step for command in commands if command.kind is Kind.STEER and command.refused is None]
     return max([completed + 1, *steps])

@@ -33,13 +33,13 @@ class Status:
     outcome: Outcome | None = None
     warnings: list[str] = field(default_factory=list)
     evidence: Evidence = field(default_factory=Evidence)
-    #: All that it was told, in order: as the journal has it, or else as the inbox does.
+    #: The commands sent to it, in order: from the journal if they were applied, and otherwise from the inbox.
     commands: list[Command] = field(default_factory=list)
-    #: The ids of those that its worker has yet to journal.
+    #: The ids of the commands that its worker has not applied yet.
     waiting: frozenset[str] = frozenset()
     #: What is missing from its files now.
     losses: list[str] = field(default_factory=list)
-    #: Whether it was told something of which nothing is left.
+    #: Whether it was sent commands of which no record is left.
     lost_journal: bool = False
     #: Whether a pause keeps it from training. One that has failed stays failed.
     is_held: bool = False
@@ -72,7 +72,7 @@ def read_status(history: History) -> Status:
     except Damaged as error:
         told = [command for command in inbox if command.kind is not Kind.SAVE]
         return dataclasses.replace(status, commands=told, losses=[*status.losses, str(error)], lost_journal=not inbox)
-    losses = [f"the command inbox/{id}.json is damaged, and is passed over" for id in box.damaged if id not in journal]
+    losses = [f"the command inbox/{id}.json is damaged, and is ignored" for id in box.damaged if id not in journal]
     waiting = {command.id for command in inbox if command.steers and command.id not in journal}
     if status.state.finished:  # These came too late.
         inbox, waiting = [command for command in inbox if command.id not in waiting], set()

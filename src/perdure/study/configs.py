@@ -21,7 +21,7 @@ from perdure.study.asking import Ask, Resolver
 from perdure.study.notes import NONE, NONE_TABLE, place_in_the_file
 from perdure.worker.jobs import Reply, ResolveJob
 
-#: An engine imports the user's code anew for each question. After this many, a process that stays is quicker.
+#: An engine imports the user's code again for each question. After this many, a process that stays is quicker.
 MAX_IMPORTS = 4
 
 
@@ -50,7 +50,7 @@ class Configs:
         self._resolvers: dict[str, Resolver] = {}
         self._spellings: dict[str, Values] = {}
         self._asked: Counter[str] = Counter()
-        #: Once it trains, or has been closed.
+        #: True once the engine is training, or has been closed.
         self.is_engine_busy = False
         #: By function.
         self.classes: dict[str | None, ConfigClass] = {None: ConfigClass()}
@@ -187,11 +187,11 @@ def _check_command(file: CampaignFile, arguments: Sequence[str], programs: set[s
     for program in programs:
         if shutil.which(file.root / program if os.sep in program else program) is None:
             hint = (
-                'Give each argument apart, as in ["python", "fit.py"].'
+                'Write each argument as a separate string, as in ["python", "fit.py"].'
                 if " " in program
-                else "Check its path and mode."
+                else "Check its path, and that it is executable."
             )
             raise file.error(f'"command" begins with "{program}", which is not a program that can be run. {hint}')
     script = next((name for name in arguments[1:2] if name.endswith((".py", ".sh")) and "{" not in name), None)
     if script is not None and not (file.root / script).exists():
-        raise file.error(f'"command" names {script}, which is not there. Its path is relative to the campaign file.')
+        raise file.error(f'"command" names {script}, which does not exist. Its path is relative to the campaign file.')

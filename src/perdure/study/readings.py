@@ -17,7 +17,7 @@ from perdure.store.records import Cause, State
 
 
 class Unjudgeable(Exception):
-    """A run does not give what it is judged by, and so most likely no other will."""
+    """A run lacks the metric that it is judged by, so the other runs most likely will too."""
 
 
 class Reading:
@@ -51,23 +51,23 @@ class Reading:
             raise Unjudgeable(f"the window of {record.name} lacks snapshots. Pass --fill-missing")
         has = {*(record.results or {}), *last_logged(record), *(record.evaluation or {}).get("metrics", {})}
         raise Unjudgeable(
-            f'{record.name} has ended without the goal, "{goal.metric}". It has: {listing(sorted(has), 10)}. Correct '
-            '"goal", or log or return it. NaN counts as the worst'
+            f'{record.name} has ended without the goal, "{goal.metric}". Its metrics are: {listing(sorted(has), 10)}. '
+            'Correct "goal", or log or return that metric. If a run has no value, use NaN, which counts as the worst'
         )
 
     def _logged(self, metric: str, rung: int) -> float | None:
         record, is_done = self.record, self.record.state == State.DONE
         if is_done and (record.steps or 0) < rung:
             has = f"{record.steps} steps. Lower" if record.steps else "no run.steps or perdure.loop to stop. Remove"
-            raise Unjudgeable(f'"rungs" has step {rung}, but {record.name} has {has} them')
+            raise Unjudgeable(f'"rungs" has step {rung}, but {record.name} has {has} the rungs')
         try:
             row = row_at(stored(record).history(), rung) or {}
         except Damaged:
             return None  # Its record says so.
         if metric not in row and (record.step > rung if is_done else self.kept_step >= rung):
             raise Unjudgeable(
-                f'{record.name} did not log the goal, "{metric}", in step {rung}, which is a rung. Move "rungs" to '
-                "steps that do"
+                f'{record.name} did not log the goal, "{metric}", in step {rung}, which is a rung. Set "rungs" to '
+                "steps that log the goal"
             )
         return float(row[metric]) if metric in row else None
 
@@ -81,7 +81,7 @@ class Readings:
         self._entries: dict[str, Entry] = {}
         self._readings: dict[str, Reading] = {}
         self._first_attempts: dict[str, int] = {}
-        #: Whether whoever trains a run has done all that it will for it.
+        #: Whether the driver or Slurm job has stopped trying to train a run.
         self.is_given_up: Callable[[str], bool] = lambda id: False
 
     def add(self, entry: Entry) -> None:
@@ -104,5 +104,5 @@ class Readings:
             self._readings.pop(id, None)
 
     def incomplete(self) -> list[str]:
-        """Those of which a further look may show more."""
+        """The ids of the runs that may still change."""
         return [id for id, reading in self._readings.items() if not is_complete(reading.record)]

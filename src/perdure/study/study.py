@@ -1,4 +1,4 @@
-"""All the runs of a campaign that are known so far, and which of them may go on."""
+"""All the runs of a campaign that are known so far, and which of them may continue."""
 
 import dataclasses
 import importlib.util
@@ -11,7 +11,7 @@ from perdure.config.grid import EVERYTHING, Selection, Variant
 from perdure.config.inputs import Input
 from perdure.config.space import Space
 from perdure.formatting import missing_extra
-from perdure.results.waiting import LENGTH
+from perdure.results.waiting import LENGTH, is_pruned
 from perdure.store.layout import CampaignFolder
 from perdure.store.plan import Plan, PlannedVariant
 from perdure.store.records import Rung
@@ -57,7 +57,7 @@ class Study:
         self.overrides = as_stored(
             next(each.stage.overrides for each in variants if selection.admits_stage(each.stage))
         )
-        # With those it is not stored, and they need not suit the experiments that are not selected.
+        # With overrides, the plan is not stored, and they need not be valid for unselected experiments.
         self._variants = variants = _needed(variants, selection) if self.overrides else variants
         plain = [variant for variant in variants if variant.stage.search is None]
         self._resolved = dict(zip(plain, configs.resolve(plain, evaluator), strict=True))
@@ -90,7 +90,7 @@ class Study:
         self._shape: object = None
         #: By id, the runs that are in the plan.
         self.uses: dict[str, Uses] = {}
-        #: Those that are selected, and those that are only needed by some that are.
+        #: `selected` has the runs to train. `implied` has those of them that are there only as parents of others.
         self.selected: set[str] = set()
         self.implied: set[str] = set()
         self.advance(())
@@ -133,8 +133,8 @@ class Study:
         while not all([search.decisions.commit() for search in self.searches.values()]):  # noqa: C419
             self._build(self.readings)
 
-    def start_anew(self, ids: Collection[str]) -> None:
-        """After these runs have been set aside. What was decided by them is set aside too."""
+    def start_over(self, ids: Collection[str]) -> None:
+        """Plan again after these runs were set aside. The decisions that depended on them are set aside too."""
         for search in self.searches.values():
             if any(id in ids for trial in search.trials for id in trial.ids):
                 search.decisions.set_aside()
@@ -148,7 +148,7 @@ class Study:
         return found
 
     def stand_by(self) -> None:
-        """Before the engine begins to train, or is closed."""
+        """Prepare to resolve configs without the engine. Call this before the engine trains or is closed."""
         self.configs.is_engine_busy = True
         for variant, search in self.searches.items():
             if len(search.trials) < search.wanted:
@@ -168,8 +168,7 @@ class Study:
     def is_pruned(self, id: str) -> bool:
         if (uses := self.uses.get(id)) is None or uses.is_whole:
             return False
-        kept_step = self.readings[id].kept_step
-        return all(trial.standing.is_stopped and kept_step >= each.next_rung(trial) for each, trial in uses.trials)
+        return is_pruned((search.pruned_at(trial) for search, trial in uses.trials), self.readings[id].kept_step)
 
     def rungs_for(self, id: str) -> list[Rung]:
         uses = self.uses.get(id, Uses())
@@ -182,7 +181,7 @@ class Study:
         return sum(search.settings.width * len(search.trials[0].ids) for search in learning) or None
 
     def runs_to_come(self) -> int:
-        """Of the selected searches."""
+        """How many runs the selected searches will still add."""
         admits = self.selection.admits_stage
         return sum(search.runs_to_come() for variant, search in self.searches.items() if admits(variant.stage))
 
@@ -245,6 +244,6 @@ def _check_fork(file: CampaignFile, variant: Variant, parent: Group) -> None:
         )
     if table.startswith(f"{where[:-1]}.") or (LENGTH,) in variant.stage.space:
         raise file.error(
-            f'{where} gives the config a "{LENGTH}" of its own, but a fork sets that to its last step. Remove it, and '
-            'give the further steps as "steps" in "fork".'
+            f'{where} sets "{LENGTH}" in its config, but a fork sets that value to its last step. Remove it, and give '
+            'the number of extra steps as "steps" in "fork".'
         )
