@@ -1,4 +1,4 @@
-"""What Perdure's servers ask of a request's headers."""
+"""The checks that Perdure's servers make on a request's headers."""
 
 import hmac
 import ipaddress
@@ -26,6 +26,6 @@ def has_token(headers: Mapping[str, str], token: str) -> bool:
 
 
 def fits(headers: Mapping[str, str], most: int) -> bool:
-    """Whether its body is known to have at most so many bytes."""
+    """Whether the request's body is known to be at most `most` bytes long."""
     length = headers.get("content-length", "0")
     return "transfer-encoding" not in headers and length.isdecimal() and len(length) <= 12 and int(length) <= most

@@ -60,7 +60,7 @@ def test_it_shows_and_asks_before_it_deletes(copy):
     )
     assert "Pass --yes" in copy.cli("clean", "c.toml", "--windows", status=2).stderr
     told = copy.cli("clean", "c.toml", *EVERYTHING, "--dry-run").stdout
-    assert all(text in told for text in ("Would delete", "--fill-missing", "tag=1", "gone for good"))
+    assert all(text in told for text in ("Would delete", "--fill-missing", "tag=1", "lost permanently"))
     assert names_in(runs) == before
 
     keyboard, terminal = pty.openpty()
@@ -116,7 +116,7 @@ def test_it_is_safe_beside_a_running_driver(copy, cluttered):
     driver = copy.start("--set", "tag=1", "--slots", "1", faults={10: "gate"})
     copy.at(10)
     told = copy.cli("clean", "c.toml", *EVERYTHING).stdout
-    assert "the campaign is being run" in told
+    assert "the campaign is running" in told
     copy.release(10)
     driver.wait()
     runs = perdure.load(copy.file, all=True)

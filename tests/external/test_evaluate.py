@@ -172,7 +172,7 @@ def test_another_queues_status_file_is_kept(project, indent, cut):
     stage(project, "s", {"a": WHOLE})
     theirs = {"state": "completed", "planned_units": 24, "counts": {"completed": 1}, "tasks": {"main/a": {"pid": 5}}}
     path = project.write("out/status.json", text := json.dumps(theirs, indent=indent)[:cut])
-    assert "is another program's" in evaluate(project, status=2).stderr
+    assert "was written by another program" in evaluate(project, status=2).stderr
     assert (path.read_text(), os.listdir(path.parent), calls(project)) == (text, ["status.json"], [])
 
 
@@ -332,7 +332,7 @@ def test_with_steps_and_every_a_pattern_has_gaps(project):
         (["--stage", "main=s", "--job-pattern", "z"], "matches no job. The jobs: a"),
         (["--stage", "main=s", "--job-pattern", "("], "not a regular expression"),
         (["--stage", "main=s", "--output-dir", "s"], "would be overwritten"),
-        (["--stage", "main=s", "--status-file", "runs/eval/status.json"], "the guard's own file"),
+        (["--stage", "main=s", "--status-file", "runs/eval/status.json"], "is for the guard's status"),
         (["--stage", "main=s", "--command", "nowhere"], "not a program"),
         (["--stage", "main=s", "--fill-missing"], "does not apply"),
     ],

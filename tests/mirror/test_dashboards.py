@@ -52,7 +52,7 @@ def test_tensorboard_is_filled_in_afterwards_from_a_commands_rows(project):
     project.write("rows", "".join(json.dumps(row) + "\n" for row in rows))
     project.write("c.toml", 'command = ["cp", "rows", "{folder}/metrics.jsonl"]\n[experiments."../../a b"]')
     project.run()
-    assert "it has no mirror" in project.cli("push", "c.toml", status=2).stderr
+    assert "there is no mirror to push to" in project.cli("push", "c.toml", status=2).stderr
     project.edit("c.toml", "[exp", "mirror.tensorboard = true\n[exp")
     for _ in range(2):
         assert "1 run added" in project.cli("push", "c.toml").stderr
@@ -143,7 +143,7 @@ def test_a_run_that_is_deleted_in_wandb_while_it_trains_is_sent_whole_under_a_ne
     until(lambda: any(len(rows) > 15 for rows in list(service.runs.values())))
     first = service.delete()
     project.release(18)
-    assert f"default has been deleted there, so it is sent again, as {first}-2" in driver.wait()
+    assert f"default was deleted, so it is uploaded again as {first}-2" in driver.wait()
     assert {id: sent_losses(rows) for id, rows in service.runs.items()} == {f"{first}-2": losses(project.only())}
 
 

@@ -161,7 +161,7 @@ def test_a_run_that_the_hub_never_takes_holds_up_no_other(project, hub, monkeypa
     monkeypatch.setattr(hub, "_commit", all_but_the_first)
     project.f("seeds = [0, 1]").inline()
     project.f("seeds = [0, 1]\n" + MIRROR)
-    assert "behind on 1 run: it answered 413" in project.cli("push", "c.toml", status=1).stderr
+    assert "behind on 1 run: the server answered 413" in project.cli("push", "c.toml", status=1).stderr
     assert hub.steps() == [65]
 
 
@@ -218,9 +218,9 @@ def test_another_training_of_a_run_replaces_nothing_without_force(project, hub, 
     project.f(MIRROR).inline(pause_after=40)
     lose_machine(project)
     project.inline(pause_after=20, pull=False)
-    assert "the Hub has another training of it, saved at step 40" in capsys.readouterr().err
+    assert "the Hub has a conflicting version of this run, saved at step 40" in capsys.readouterr().err
     project.cli("push", "c.toml", status=1)
-    assert "This one stays" in project.cli("pull", "c.toml", status=1).stderr
+    assert "The local run was kept" in project.cli("pull", "c.toml", status=1).stderr
     assert hub.steps()[-1] == 40
     project.cli("push", "c.toml", "--force")
     assert hub.steps() == [20]
@@ -272,7 +272,7 @@ def test_an_upload_waits_between_its_commits_for_the_budget_and_is_undone_if_the
     write_output(project, range(100), "new")
     project.f().inline(pause_after=12).resume("default")
     pushing = project.f(MIRROR.replace("100000", "3")).background("push", "c.toml")
-    until(lambda: "for commits_per_hour" in pushing.output)
+    until(lambda: "to stay within commits_per_hour" in pushing.output)
     pushing.kill()
     assert (len(hub.sizes), "unfinished-upload.json" in next(iter(hub.runs().values()))) == (3, True)
 
@@ -292,9 +292,13 @@ def test_replaced_checkpoints_are_squashed_away_and_slowed_down_with_a_warning(p
         until(lambda step=step: step - 1 in hub.steps() or "warning" in driver.output)
         if "warning" not in driver.output:
             project.release(step)
-    until(lambda: "for history_gb" in project.cli("status", "c.toml").stdout or project.release(hub.steps()[0] + 1))
+    until(
+        lambda: (
+            "to stay within history_gb" in project.cli("status", "c.toml").stdout or project.release(hub.steps()[0] + 1)
+        )
+    )
     held_at = hub.steps()
-    assert re.search(r"The Hub: new checkpoints replace [\d.,]+ GB an hour.* come to [\d.,]+ GB", driver.output)
+    assert re.search(r"The Hub: new checkpoints replace [\d.,]+ GB an hour.* would use [\d.,]+ GB", driver.output)
     for step in steps[:-1]:
         project.release(step)
     project.saved(60)
@@ -319,7 +323,9 @@ def test_a_history_that_someone_else_has_a_part_in_is_never_squashed_unasked(pro
     history = list(hub.branches[branch])
     project.f().inline()
     said = project.f(table).cli("push", "c.toml").stderr
-    assert {"commit": 'its commit "Add notes" is not', "tag": '"v1" has one of its commits'}[theirs] in said
+    assert {"commit": 'its commit "Add notes" was not made by', "tag": '"v1" depends on one of its commits'}[
+        theirs
+    ] in said
     assert (hub.branches[branch][:-1], hub.steps()) == (history, [65])
 
 
@@ -328,8 +334,8 @@ def test_a_history_that_someone_else_has_a_part_in_is_never_squashed_unasked(pro
     [
         ("", None, "there is no token"),
         ("hf_wrongSecret", True, "token is not valid"),
-        (READER, True, "may not write to someone/runs"),
-        (READER, None, "may not write to someone/runs"),
+        (READER, True, "not allowed to write to someone/runs"),
+        (READER, None, "not allowed to write to someone/runs"),
         (WRITER, False, "someone/runs is public"),
     ],
 )

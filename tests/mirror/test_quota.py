@@ -45,7 +45,7 @@ def test_replaced_checkpoints_stay_within_the_limit_and_uploads_never_stop_for_l
 
 def test_the_warning_projects_what_the_quota_would_come_to(tmp_path):
     warning = mirrored(tmp_path, ["a"], CHECKPOINT, hours=1)[2]
-    assert all(figure in warning for figure in ("16 GB an hour", "come to 570 GB", "next in 1h03m"))
+    assert all(figure in warning for figure in ("16 GB an hour", "would use 570 GB", "next upload is in 1h03m"))
 
 
 def test_a_history_that_cannot_be_squashed_is_bounded_too(tmp_path):

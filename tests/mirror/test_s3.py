@@ -98,7 +98,7 @@ def test_a_server_that_fails_in_mid_upload_harms_no_run_and_gets_it_later(projec
         until(failed.is_set)
         project.release(2)
         project.saved(5)
-        why = "the connection failed" if trouble == "stopped" else "it did not answer in time"
+        why = "the connection failed" if trouble == "stopped" else "the server did not answer in time"
         until(lambda: f"The store is behind on 1 run: {why}" in project.cli("status", "c.toml").stdout)
         project.release(6)
         until(lambda: project.only().state == "done")
@@ -130,10 +130,10 @@ def test_of_two_machines_that_race_one_wins_and_the_other_is_told(project, store
     pushes = [machine.background("push", "c.toml") for machine in machines]
     statuses = [push.process.wait(100) for push in pushes]
     assert (sorted(statuses), both.broken) == ([0, 1], False)
-    assert "the store has another training of it, saved at step 20" in pushes[statuses.index(1)].output
+    assert "the store has a conflicting version of this run, saved at step 20" in pushes[statuses.index(1)].output
     assert store.unneeded() == []
     winner, loser = (machines[statuses.index(status)] for status in (0, 1))
-    assert "This one stays" in loser.cli("pull", "c.toml", status=1).stderr
+    assert "The local run was kept" in loser.cli("pull", "c.toml", status=1).stderr
     loser.cli("pull", "c.toml", "--force")
     starts = [next(each.root.glob("runs/c/*/attempts/0002/start.json")).read_bytes() for each in (winner, loser)]
     assert starts[0] == starts[1]
@@ -156,7 +156,7 @@ def test_a_slow_machine_that_others_have_passed_deletes_nothing_of_theirs(projec
         project.f(store.key).inline(pause_after=step).resume("default")
     assert not any(name.endswith("00001.json") for name in store.names()), "so its own first version can be created"
     passed.set()
-    assert "another training of it, saved at step 16" in pushing.wait(1)
+    assert "a conflicting version of this run, saved at step 16" in pushing.wait(1)
     assert (store.steps(), store.unneeded()) == ([12, 16], [])
     lose_machine(project)
     assert "at step 16" in project.cli("pull", "c.toml").stderr
@@ -202,9 +202,9 @@ def test_frozen_tensors_are_uploaded_once_for_all_runs_and_deleted_with_the_last
         ({}, "the bucket of s3://misspelled/team/.* does not exist"),
         ({"AWS_SECRET_ACCESS_KEY": "wrongSecret"}, r"keys are not valid.*403 SignatureDoesNotMatch"),
         ({"AWS_ACCESS_KEY_ID": "wrongSecret"}, r"keys are not valid.*403 InvalidAccessKeyId"),
-        ({"AWS_ACCESS_KEY_ID": "writerSecretId\r"}, "AWS_ACCESS_KEY_ID has a space, a line end"),
-        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "there are no keys"),
-        ({"AWS_ENDPOINT_URL": "127.0.0.1:9000"}, "AWS_ENDPOINT_URL should be like"),
+        ({"AWS_ACCESS_KEY_ID": "writerSecretId\r"}, "AWS_ACCESS_KEY_ID contains a space, a line break"),
+        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, "there are no access keys"),
+        ({"AWS_ENDPOINT_URL": "127.0.0.1:9000"}, "AWS_ENDPOINT_URL should look like"),
     ],
 )
 def test_a_store_that_cannot_be_read_is_refused_before_anything_trains(
@@ -230,7 +230,7 @@ def test_while_the_store_cannot_be_read_only_the_runs_that_are_here_go_on(projec
     campaign = project.f(store.key + 'seeds = [0, 1]\nmirror.wait = "0s"').inline()
     said = capsys.readouterr().err
     assert [run.state for run in campaign] == ["done", "pending"]
-    why = "the keys are not valid" if trouble == "keys" else "it did not answer in time"
+    why = "the access keys are not valid" if trouble == "keys" else "the server did not answer in time"
     assert (f"The store cannot be read: {why}" in said, "--no-pull" in said) == (True, True)
     assert_no_secret(project, said)
 
@@ -242,7 +242,10 @@ def test_keys_that_only_read_pull_and_train_with_a_warning(project, store, monke
     for name, value in READER.items():
         monkeypatch.setenv(name, value)
     assert (bits(project.done_inline()), project.trained()[0][1], store.steps()[-1]) == (straight(), 9, 8)
-    assert "will get no copy of the runs: the keys are not valid, or may not write to" in capsys.readouterr().err
+    assert (
+        "no runs will be uploaded: the access keys are not valid, or are not allowed to write to"
+        in capsys.readouterr().err
+    )
 
 
 def test_a_server_that_ignores_conditional_writes_gets_no_run_and_training_goes_on(project, store_on, straight):

@@ -94,7 +94,7 @@ def test_a_store_that_was_emptied_and_has_another_training_is_not_taken_for_up_t
         folder_store.client.delete(folder_store.names())
         project.f().inline(dir=project.root / folder, pause_after=4)
         project.f(folder_store.key).cli("push", "c.toml", "--dir", folder)
-    assert "another training of it" in project.cli("push", "c.toml", "--dir", "first", status=1).stderr
+    assert "a conflicting version of this run" in project.cli("push", "c.toml", "--dir", "first", status=1).stderr
 
 
 @pytest.mark.parametrize("moment", [0, 1])

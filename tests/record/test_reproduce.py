@@ -59,8 +59,8 @@ def test_a_steered_and_resumed_run_is_reproduced_from_the_folder_of_runs_alone(p
     told = elsewhere.cli("reproduce", kept).stdout
     assert told.splitlines() == [
         f"{run.name} was trained from commit {commit}.",
-        "Its packages, inputs and hardware are the same here.",
-        "Training it again, steered as it was.",
+        "The packages, inputs and hardware here match the run's record.",
+        "Training it again, with the same steering.",
         f"{run.name} is reproduced: its digest is {run.digest} again.",
     ]
     assert "reproduced up to step 9: its rows are" in elsewhere.cli("reproduce", kept, "--steps", 9).stdout
@@ -68,7 +68,7 @@ def test_a_steered_and_resumed_run_is_reproduced_from_the_folder_of_runs_alone(p
     out = elsewhere.root / "out"
     assert {path.name: path.read_text() for path in out.iterdir() if path.suffix != ".txt"} == before
     assert f"torch=={version('torch')}\n" in (out / "requirements.txt").read_text()
-    assert "already there" in elsewhere.cli("source", kept, "-o", "out", status=2).stderr
+    assert "already exists" in elsewhere.cli("source", kept, "-o", "out", status=2).stderr
     assert state_of(kept) == untouched
     assert not project.root.exists()
 
@@ -83,7 +83,7 @@ def test_each_step_of_a_run_and_of_its_fork_is_trained_with_the_code_that_it_had
     fork = perdure.load(project.file).fork(run.id, {"lr": 0.03}, at=12)
     project.edit("f.py", "uniform(0.7, 1.3)", "uniform(0.0, 1.0)")
     assert f"digest is {fork.digest} again" in project.cli("reproduce", "c.toml", fork.id).stdout
-    assert "pass --step 1 for it" in project.cli("source", "c.toml", "-o", "last").stdout
+    assert "Pass --step 1 to get it" in project.cli("source", "c.toml", "-o", "last").stdout
     project.cli("source", "c.toml", "-o", "first", "--step", 6)
     assert "uniform(0.9, 1.1)" in (project.root / "first/f.py").read_text()
     assert "uniform(0.5, 1.5)" in (project.root / "last/f.py").read_text()
@@ -110,7 +110,7 @@ def test_it_says_first_what_differs_and_then_where_the_run_does(project):
     project.write("data/scale.txt", "1")
     shutil.copytree(project.root / "data", project.root.parent / "disk/data")
     elsewhere, kept = moved_away(project)
-    assert '"inputs" has data, which is not there' in elsewhere.cli("reproduce", kept, status=2).stderr
+    assert "Cannot find data, which is in the campaign's" in elsewhere.cli("reproduce", kept, status=2).stderr
     elsewhere.cli("reproduce", kept, "--root", "../disk")
     for path in (kept / "source").iterdir():
         path.write_bytes(path.read_bytes() + b" ")

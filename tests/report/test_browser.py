@@ -18,7 +18,7 @@ def test_the_report_shows_the_ranking_and_keeps_users_text_as_text(visit, mixed,
     page = visit(report(mixed, tmp_path))
     expect(page.locator(".conclusion")).to_contain_text("better comes first")
     expect(part(page, "groups").locator("tr", has_text="base")).to_contain_text("[1.04, 4.96]")
-    expect(page.locator(".warnings")).to_contain_text("Diverged, and in no mean: ragged,seed=1")
+    expect(page.locator(".warnings")).to_contain_text("Diverged, and not counted: ragged,seed=1")
     expect(part(page, "places")).to_contain_text(perdure.__version__)
     expect(part(page, "intervals").locator(".ytick").last).to_contain_text("%{x}")
     loss = traces(page, "curves/of/loss")
@@ -83,7 +83,7 @@ def test_an_empty_a_half_finished_and_a_one_run_campaign_give_a_page(visit, proj
     expect(page.locator(".conclusion")).to_have_text('No run has a value for "loss" yet.')
     assert traces(page, "curves/of/loss")[0]["x"] == list(range(1, 11))
     project.inline()
-    expect(visit(report(project, tmp_path / "one")).locator(".conclusion")).to_contain_text("nothing to be compared")
+    expect(visit(report(project, tmp_path / "one")).locator(".conclusion")).to_contain_text("no other group to compare")
 
 
 def test_a_spike_that_the_mean_would_hide_is_marked(visit, project, tmp_path):
@@ -142,7 +142,7 @@ def test_a_slider_moves_through_a_runs_media_in_the_report_and_the_dashboard(vis
     for address, has_all in ((report(project, tmp_path), False), (project.dashboard()[1].partition("#")[0], True)):
         page = visit(f"{address}#run={id}")
         expect(part(page, "media").locator("img")).to_have_js_property("naturalWidth", 140)
-        assert ("There is room for" in part(page, "media").inner_text()) != has_all
+        assert ("Showing only" in part(page, "media").inner_text()) != has_all
         tab_to(page, page.get_by_label("Step", exact=True)).press("Home")
         page.reload()
         expect(part(page, "media").locator("img")).to_have_js_property("naturalWidth", 101)

@@ -125,7 +125,7 @@ def test_a_paused_failure_stays_failed_and_a_run_without_a_slot_says_that_it_wai
     page = visit(address)
     part(page, "failed").get_by_role("link", name="a=3").click()
     page.get_by_role("button", name="Pause").click()
-    expect(part(page, "answer")).to_contain_text("It stays failed")
+    expect(part(page, "answer")).to_contain_text("The run stays failed")
     expect(page.locator(".title .cell")).to_have_text("failed")
     expect(part(page, "traceback")).to_contain_text("no such data")
 
@@ -134,6 +134,6 @@ def test_a_paused_failure_stays_failed_and_a_run_without_a_slot_says_that_it_wai
     page.get_by_role("button", name="Pause").click()
     until(lambda: project.runs()[2].state == "running")
     page.get_by_role("button", name="Resume").click()
-    expect(part(page, "answer")).to_contain_text("It waits for a free slot")
+    expect(part(page, "answer")).to_contain_text("when a slot is free")
     page.get_by_role("link", name="Runs", exact=True).click()
     until(lambda: sorted(column(settled(page), "state")) == ["failed", "interrupted", "running"])

@@ -54,7 +54,7 @@ def test_the_terminal_says_which_is_better_and_what_was_left_out(mixed):
     text = formats.as_terminal(ranked(mixed))
     for line in (
         "better comes first among the planned groups that have all their runs. It is better than base",
-        "Diverged, and in no mean: ragged,seed=1",
+        "Diverged, and not counted: ragged,seed=1",
         "Missing (its value is NaN): ragged,seed=3",
         "Missing (failed): ragged,seed=2",
         "Steered, and left out: ragged,seed=4",
@@ -92,7 +92,7 @@ def test_another_metric_has_its_own_direction_and_source(mixed, nasty):
         (["--metric", "scor"], 'Did you mean "score"?'),
         (["--baseline", "bas"], 'Did you mean "base"?'),
         (["--json", "--format", "csv"], "either"),
-        (["--html", "c.toml"], "is not a page"),
+        (["--html", "c.toml"], "is not an HTML file"),
     ],
 )
 def test_bad_input_exits_2(mixed, flags, message):
@@ -147,8 +147,8 @@ def test_a_run_that_is_valued_from_another_source_is_named(project):
     source = "def train(run):\n    run.log(acc=0.1)\n    return {'acc': 0.9} if run.seed else {}"
     project.function(source, "seeds = [0, 1, 2]").inline()
     text = formats.as_terminal(ranked(project))
-    assert "Counted by its last logged value: seed=0" in text
-    assert "1 by another source" in text
+    assert "Value taken from its last logged value: seed=0" in text
+    assert "1 from another source" in text
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-9, 0), (1e3, 1e12), (1e-6, 1)])

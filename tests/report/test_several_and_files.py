@@ -33,7 +33,7 @@ def test_campaigns_are_ranked_together_and_paired_by_seed(two):
     assert (found["comparisons"][0]["pairs"], found["comparisons"][0]["verdict"]) == (3, "better")
     two.cli("report", "a/runs", "b/runs")
     assert (two.root / "report.html").exists()
-    assert "name their folders" in two.cli("report", "c.toml", "c.toml", "--dir", "a/runs", status=2).stderr
+    assert "give their runs directories" in two.cli("report", "c.toml", "c.toml", "--dir", "a/runs", status=2).stderr
 
 
 def test_figures_are_saved_with_users_text_as_text(mixed, tmp_path):
@@ -56,16 +56,14 @@ def test_figures_of_a_recipe_and_of_nothing(project, tmp_path):
     saved = {path.name: path.read_bytes()[:4] for path in (project.root / "out").iterdir()}
     assert {"Heat.pdf", "Heat-2.pdf", "curves-loss.pdf"} <= saved.keys()
     assert set(saved.values()) == {b"%PDF"}
-    assert (
-        "Pass --figures with another place" in project.cli("report", "c.toml", "--figures", "c.toml", status=2).stderr
-    )
+    assert "Pass --figures with another path" in project.cli("report", "c.toml", "--figures", "c.toml", status=2).stderr
 
 
 def test_groups_with_another_goal_that_have_the_metric_are_named(project):
     project.function(
         "def train(run): return {'x': 1, 'y': 2}", "experiments = { a.goal = 'max x', b.goal = 'max y' }"
     ).inline()
-    assert "unless --metric names this one: b" in project.cli("report", "c.toml", "--format", "table").stdout
+    assert "(pass --metric to include them): b" in project.cli("report", "c.toml", "--format", "table").stdout
 
 
 def test_a_scripts_flags_are_its_settings(project):

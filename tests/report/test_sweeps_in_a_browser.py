@@ -115,7 +115,7 @@ def test_a_filter_that_cannot_work_says_why(visit, sixty):
     ):
         page.get_by_label("Search").fill(typed)
         expect(part(page, "runs")).to_contain_text(said)
-    expect(go(page, "Compare (1)").locator(".warnings")).to_contain_text("lacks 1 of")
+    expect(go(page, "Compare (1)").locator(".warnings")).to_contain_text("does not have 1 of")
 
 
 def test_the_sweep_follows_the_filter_and_opens_a_run(visit, sixty):

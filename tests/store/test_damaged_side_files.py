@@ -169,5 +169,5 @@ def test_a_run_that_loses_its_record_and_its_source_says_so_and_resumes(project,
     project.file.write_text(project.file.read_text() + "\n# Edited.")
     assert "missing or damaged" in project.cli("source", "c.toml", "-o", "old", status=1).stderr
     DAMAGE[how](*project.root.glob("runs/c/*/attempts/*/provenance.json"))
-    assert "lost its record" in project.cli("source", "c.toml", "-o", "old", status=2).stderr
+    assert "lost its provenance file" in project.cli("source", "c.toml", "-o", "old", status=2).stderr
     assert bits(project.done_inline()) == straight()

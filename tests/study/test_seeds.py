@@ -43,7 +43,7 @@ def test_seeds_are_added_for_those_that_can_still_come_first_until_one_is_best(p
 def test_equal_groups_get_the_most_seeds_and_no_winner(project):
     assert seeds_of(noisy(project, {"a": 0, "b": 0}).inline()) == {name: list(range(12)) for name in "ab"}
     text = project.cli("report", "c.toml", "--format", "table").stdout
-    assert ("No group is shown to be best after 12 seeds" in text, "hold at every look" in text) == (True, True)
+    assert ("No group is shown to be best after 12 seeds" in text, "Lai's sequential method" in text) == (True, True)
 
 
 def test_slots_and_drivers_change_no_round(project):

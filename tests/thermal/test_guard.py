@@ -265,7 +265,7 @@ def test_where_no_gpu_is_listed_the_evaluator_and_the_sensor_still_get_the_index
     project.write("old/1.pt", "1")
     done = project.cli(*EVALUATE, "--cuda", "1", "--sensor", "echo 4{gpu}", *QUICK)
     assert json.dumps(json.loads((project.root / "calls.jsonl").read_text())["config"]["cuda"]) == "1"
-    assert (status(project)["temperature"], "no such GPU was found" in done.stderr) == (41, True)
+    assert (status(project)["temperature"], "no matching GPU was found" in done.stderr) == (41, True)
 
 
 @pytest.mark.parametrize(
@@ -273,8 +273,8 @@ def test_where_no_gpu_is_listed_the_evaluator_and_the_sensor_still_get_the_index
     [
         (["--cuda", "4"], "has 4 GPUs"),
         (["--cuda", "1", "--gpu", "2"], "are different GPUs"),
-        (["--cuda", "0,1"], "the index of one GPU"),
-        (["--cuda", "-1"], "the index of one GPU"),
+        (["--cuda", "0,1"], "takes one GPU index"),
+        (["--cuda", "-1"], "takes one GPU index"),
     ],
 )
 def test_an_index_that_names_no_single_gpu_exits_2(gpus, monkeypatch, flags, named):

@@ -1,4 +1,4 @@
-"""Agents that need no network, and the way that any agent takes a turn."""
+"""The baseline agents, which need no network, and the function through which any agent acts."""
 
 import math
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def leave_defaults(episode: Episode, act: Act) -> Answer:
 
 
 def follow_rules(episode: Episode, act: Act) -> Answer:
-    """One sound start for every task, and then more regularisation whenever the model overfits."""
+    """Uses the same starting settings for every task, and adds regularisation whenever the model overfits."""
     dropout, strength, rounds = 0.2, 0.4, 6
     status = act(
         "configure_training",

@@ -15,7 +15,12 @@ from perdure.store import files, layout
 from perdure.store.records import State
 
 _RUN = {"run": {"type": "string", "maxLength": 1000, "description": "A run's name or id, or a unique prefix of one."}}
-_VALUES = {"values": {"type": "object", "description": "New values by the config's dotted field names."}}
+_VALUES = {
+    "values": {
+        "type": "object",
+        "description": 'New config values by field name, such as {"lr": 0.01}. Use dots for nested fields.',
+    }
+}
 _STEP = {"type": "integer", "minimum": 0}
 _PAGE = 100
 _BRIEF = ("id", "name", "state", "step", "steps", "stale", "steered", "error")
@@ -23,32 +28,50 @@ _BRIEF = ("id", "name", "state", "step", "steps", "stale", "steered", "error")
 TOOLS = (
     Tool(
         "list_runs",
-        f"The runs, {_PAGE} at a time, with their states and values of the goal, and what can be steered.",
+        (
+            f"List the runs, {_PAGE} at a time from `offset`, with each run's state and value of the goal metric. Also "
+            "lists the config fields that can be steered."
+        ),
         {"state": {"type": "string", "enum": [state.value for state in State]}, "offset": _STEP},
     ),
-    Tool("get_run", "All about one run: its config, results, errors and the changes made to it.", _RUN, ("run",)),
+    Tool(
+        "get_run", "Get the details of one run: its config, results, errors and the changes made to it.", _RUN, ("run",)
+    ),
     Tool(
         "get_metrics",
-        "A run's last logged rows, up to a step if one is given. `every` takes one row in so many.",
+        (
+            "Get the last `rows` rows of metrics that a run logged (50 by default), up to `until_step` if given. With "
+            "`every` = N, only every Nth row is taken."
+        ),
         _RUN
         | {"rows": {"type": "integer", "minimum": 1, "maximum": 500}, "until_step": _STEP}
         | {"every": {"type": "integer", "minimum": 1}},
         ("run",),
     ),
-    Tool("get_logs", "The end of the output of a run's latest attempt.", _RUN, ("run",)),
+    Tool("get_logs", "Get the last part of what a run's latest attempt printed.", _RUN, ("run",)),
     Tool(
         "steer_run",
-        "Change steerable values. Answers with the first step that uses them.",
+        "Change a run's steerable config values. Returns the first step that uses the new values.",
         _RUN | _VALUES,
         ("run", "values"),
     ),
-    Tool("pause_run", "Save a run, free its slot, and hold it until resume_run.", _RUN, ("run",)),
-    Tool("resume_run", "Lift a pause. It trains again under the user's `perdure run`.", _RUN, ("run",)),
+    Tool("pause_run", "Save a checkpoint and pause a run until resume_run. This frees its slot.", _RUN, ("run",)),
+    Tool(
+        "resume_run", "Resume a paused run. It trains only while the user's `perdure run` is running.", _RUN, ("run",)
+    ),
     Tool("save_run", "Write a checkpoint now.", _RUN, ("run",)),
-    Tool("stop_run", "End a run's training early, for good. It then counts as done, and steered.", _RUN, ("run",)),
+    Tool(
+        "stop_run",
+        "End a run's training early and permanently. The run then counts as done and as steered.",
+        _RUN,
+        ("run",),
+    ),
     Tool(
         "fork_run",
-        "Make a new run from a step of another, with any values changed. The user's next `perdure run` trains it.",
+        (
+            "Create a new run that continues from step `at` of another run, optionally with changed config `values`. "
+            "The user's next `perdure run` trains it."
+        ),
         _RUN | _VALUES | {"at": {"type": "integer", "minimum": 1}},
         ("run",),
     ),
@@ -73,7 +96,7 @@ class CampaignTools:
         if not futures.wait([work], max(0, CALL_SECONDS - waited) + 3).done:
             return {
                 "pending": True,
-                "message": "It is still at work. Look for its effect with list_runs, or ask for less.",
+                "message": "The call is still running. Check its effect with list_runs, or ask for less data.",
             }
         return work.result()
 
@@ -97,7 +120,10 @@ class CampaignTools:
             return {"step": campaign.resume(run.id, by="mcp")}
         control = getattr(campaign, name.removesuffix("_run"))
         step = control(run.id, *given.values(), by="mcp", wait=wait)
-        waiting = "The run is in a long step, and will do this at its end. Do not repeat it: watch get_run."
+        waiting = (
+            "The run is in a long step, and will apply this when the step ends. Do not repeat the call. Check with "
+            "get_run."
+        )
         return {"pending": True, "message": waiting} if step is None else {"step": step}
 
     def close(self) -> None:

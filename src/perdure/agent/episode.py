@@ -46,9 +46,9 @@ STATUS, SUBMIT = "get_training_status", "submit_model"
 TOOLS = (
     Tool(
         "configure_training",
-        "Change any settings, from the next epoch on. What was learned is kept. The defaults are adam at 0.001, "
-        "batches of 64, a constant schedule, and no weight decay, dropout or augmentation. A schedule spans the "
-        "whole epoch budget, and scales the learning rate.",
+        "Change any settings, from the next epoch on. The model's weights are kept. The defaults are adam with a "
+        "learning rate of 0.001, batches of 64, a constant schedule, and no weight decay, dropout or augmentation. "
+        "A schedule spans the whole epoch budget, and scales the learning rate.",
         SETTINGS,
     ),
     Tool(
@@ -59,15 +59,21 @@ TOOLS = (
     Tool("adjust_learning_rate", "Set the learning rate.", {"new_lr": SETTINGS["learning_rate"]}, ("new_lr",)),
     Tool(
         "toggle_augmentation",
-        "Turn augmentation on or off, and optionally set its strength. By default it is turned on, at 0.5.",
+        "Turn augmentation on or off, and optionally set its strength. With no arguments, turns it on at strength 0.5.",
         {"enabled": SETTINGS["augmentation"], "strength": SETTINGS["augmentation_strength"]},
     ),
-    Tool(STATUS, 'The metrics so far, which every other tool also gives. After a "pending" answer, it waits for free.'),
+    Tool(
+        STATUS,
+        (
+            "Get the metrics so far, which every other tool also returns. This costs an action, except after a "
+            '"pending" answer: then it waits for the pending action.'
+        ),
+    ),
     Tool(SUBMIT, "End the episode, and score the best weights on test data."),
 )
 _PENDING = (
-    "An action is still under way, and these metrics are from before it. "
-    f"Call {STATUS} until it answers without pending; that costs no action."
+    "An action is still running, and these metrics are from before it. "
+    f"Call {STATUS} until the answer is no longer pending. Those calls cost no action."
 )
 
 
@@ -106,10 +112,10 @@ class Episode:
         deadline = time.monotonic() + self._patience - waited
         # OpenEnv's HTTP route can bring a session a second call during the first.
         if not self._turn.acquire(blocking=False):
-            raise BadInput("Another call is under way. Send one at a time.")
+            raise BadInput("Another call is still running. Send one at a time.")
         try:
             carried = 0.0
-            # A client that acts without having waited does not know "pending", and would miss its answer again.
+            # A client that acts again without waiting does not understand "pending", so block until it has its answer.
             unaware = self._owed is not None and name != STATUS
             if self._owed is not None and unaware:
                 if self._owed.exception() is not None or (self.done and name == SUBMIT):

@@ -1,4 +1,4 @@
-"""Who may reach a server."""
+"""Access control for the OpenEnv server."""
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse

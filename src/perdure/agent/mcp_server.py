@@ -18,7 +18,7 @@ from perdure.formatting import strict_json
 
 
 def serve_stdio(toolbox: Toolbox) -> None:
-    """Until the client leaves."""
+    """Serves until the client disconnects."""
     server: Server[Any, Any] = Server("perdure", perdure.__version__, toolbox.instructions)
     # Models send several calls at once and mean them in order. This lock is first come, first served.
     turn = asyncio.Lock()

@@ -23,7 +23,7 @@ def ask_model(episode: Episode, act: Act, *, base_url: str, model: str, key: str
             reply = client.chat.completions.create(model=model, messages=messages, tools=tools).choices[0].message
         except (openai.OpenAIError, AttributeError, IndexError, TypeError) as error:
             said = str(error).replace(key, "(the key)") if key else str(error)
-            raise Damaged(f"{base_url} gave no answer for {model}: {said[:500]}") from None
+            raise Damaged(f"{base_url} did not return a reply from {model}: {said[:500]}") from None
         messages.append(reply.model_dump(include={"role", "content", "tool_calls"}, exclude_none=True))
         for call in reply.tool_calls or []:
             answer = _do(episode, act, call)

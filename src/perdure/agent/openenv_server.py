@@ -75,7 +75,7 @@ class TuningEnvironment(Environment):  # type: ignore[misc]
             if options:
                 raise BadInput(f'reset takes seed, episode_id and task or task_id, not "{next(iter(options)):.80}".')
             if others and others != [name]:
-                raise BadInput("task and task_id mean the same, and name different tasks here. Pass only one.")
+                raise BadInput("task and task_id are synonyms, but were given different values. Pass only one.")
             episode = Episode(self._setup, task_named(name), seed, patience=self._patience)
         except BadInput as error:
             raise _Refused(str(error)) from None
@@ -90,7 +90,7 @@ class TuningEnvironment(Environment):  # type: ignore[misc]
             return mcp.ListToolsObservation(tools=tools)
         try:
             if self._episode is None:
-                raise BadInput("Call reset first. An episode lives in one session on the WebSocket /ws.")
+                raise BadInput("Call reset first. All calls of an episode must use one session on the WebSocket /ws.")
             answer = self._episode.call(action.tool_name, action.arguments)
         except BadInput as refusal:
             known = any(tool.name == action.tool_name for tool in TOOLS)
@@ -133,7 +133,9 @@ class _Refused(HTTPException):
 
 def serve(setup: Setup, task: str, host: str, port: int, token: str | None, max_episodes: int, patience: float) -> None:
     if token is None and not is_loopback(host):
-        raise BadInput(f"Others could reach {host}, and train on this machine. Set PERDURE_TOKEN to a secret first.")
+        raise BadInput(
+            f"Anyone who can reach {host} could start training on this machine. Set PERDURE_TOKEN to a secret first."
+        )
     if token is not None and len(token) < MIN_TOKEN_LENGTH:
         raise BadInput(f"PERDURE_TOKEN needs at least {MIN_TOKEN_LENGTH} characters.")
     app = create_fastapi_app(

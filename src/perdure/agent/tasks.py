@@ -28,14 +28,16 @@ class TuningTask:
     def describe(self) -> str:
         also = {
             "easy": "",
-            "medium": " A gap between training and validation accuracy at the best epoch lowers it.",
-            "hard": " Epochs spent past the best, and a validation loss that is unsteady at the end, lower it.",
+            "medium": " A gap between training and validation accuracy at the best epoch lowers the score.",
+            "hard": (
+                " Training past the best epoch lowers the score, and so does an unsteady validation loss at the end."
+            ),
         }
         return (
             f"Train the best {self.model} that you can on {self.data}, aiming for a validation accuracy of "
             f"{self.target}. You have {self.epochs} epochs and {MAX_ACTIONS} actions; after the last action the model "
-            "is submitted for you. The score, from 0 to 1, comes from the accuracy on unseen test data of the weights "
-            f"with the best validation accuracy.{also[self.difficulty]}"
+            "is submitted for you. The score, from 0 to 1, is based on the weights with the best validation "
+            f"accuracy, measured on unseen test data.{also[self.difficulty]}"
         )
 
 

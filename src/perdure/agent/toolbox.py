@@ -26,7 +26,7 @@ class Tool:
         return schema | {"required": list(self.required)}
 
     def checked(self, arguments: object) -> dict[str, Any]:
-        """All of them or none. A null stands for one that was left out, as models often send it."""
+        """Validates every argument. A null counts as an omitted argument, since models often send it that way."""
         if not isinstance(arguments, Mapping):
             raise BadInput(f"The arguments of {self.name} must be an object.")
         takes = listing(f"{name} ({allowed(schema)})" for name, schema in self.arguments.items())

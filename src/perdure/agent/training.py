@@ -24,7 +24,7 @@ from perdure.store.layout import CampaignFolder
 from perdure.store.records import State
 
 RECIPE = "perdure.recipes.classify:train"
-#: What whoever starts a server may set for a task. An agent can set none of it.
+#: What the operator of a server may set for a task. An agent can set none of these.
 OPERATOR_KEYS = {"data_dir": str, "train_size": int, "val_size": int}
 
 
@@ -44,7 +44,7 @@ class Setup:
         for dotted, value in assignments.items():
             prefix, _, key = dotted.rpartition(".")
             if key not in OPERATOR_KEYS:
-                raise BadInput(f'--set has "{key}", which a task does not let you set. {suggest(key, OPERATOR_KEYS)}')
+                raise BadInput(f'--set has "{key}", which cannot be set for a task. {suggest(key, OPERATOR_KEYS)}')
             if not prefix and task is None:
                 raise BadInput(f"--set needs the task's name too, as in easy_mnist.{key}={value}.")
             if key == "data_dir":
@@ -52,12 +52,12 @@ class Setup:
                 if not Path(value).is_dir():
                     raise BadInput(f'--set has "data_dir" = {value}, which is not a folder.')
             elif type(value) is not int or value < 1:
-                raise BadInput(f'--set has "{key}" = {value}, but it should be a whole number from 1.')
+                raise BadInput(f'--set has "{key}" = {value}, but it should be a positive integer.')
             overrides[task_named(prefix or task).name][key] = value
         try:
             files.make_folder(folder.resolve())
         except OSError as error:
-            raise BadInput(f"Episodes cannot be kept in {folder}: {error.strerror}. Pass --dir.") from None
+            raise BadInput(f"Episodes cannot be stored in {folder}: {error.strerror}. Pass another --dir.") from None
         return cls(folder.resolve(), overrides, gpus)
 
 
@@ -112,7 +112,7 @@ class EpisodeTraining:
         session = self._started()
         session.drive(LocalBackend(session.file, 1), session.runs(), pause_after=pause_after)
         if (run := self.record()).state not in (State.PAUSED, State.DONE, State.DIVERGED):
-            raise Damaged(f"The training {run.state}: {run.error}")
+            raise Damaged(f"The run's state is {run.state}: {run.error}")
         return run
 
     def interrupt(self) -> None:

@@ -1,1 +1,1 @@
-"""`perdure clean`: where a campaign's space is, and what may be deleted."""
+"""`perdure clean`: what uses a campaign's disk space, and what may be deleted."""

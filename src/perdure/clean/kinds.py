@@ -1,4 +1,4 @@
-"""What can be deleted, and what can no longer be done once it is."""
+"""The kinds of file that can be deleted, and the consequence of deleting each."""
 
 from dataclasses import dataclass
 
@@ -9,27 +9,27 @@ class Kind:
     name: str
     what: str
     afterwards: str
-    #: Whether results and final weights go with it, so that it is deleted only if it is named.
+    #: Whether results and final weights are deleted too. Such a kind is deleted only if its flag is given.
     is_whole_runs: bool = False
 
 
-_GONE = "Their results, rows and weights are gone for good."
+_GONE = "Their results, logged metrics and weights are lost permanently."
 
 CHECKPOINTS = Kind(
     "checkpoints",
-    "finished runs' earlier checkpoints",
-    "A fork at an earlier step, and --fill-missing, will train those runs again from step 0.",
+    "earlier checkpoints of finished runs",
+    "Forking those runs at an earlier step, or using --fill-missing, will train them again from step 0.",
 )
 WINDOWS = Kind(
     "windows",
     "final-window snapshots that have been evaluated",
-    "The scores stay. Another evaluator, or eval --force, will need --fill-missing, which trains the runs again.",
+    "The scores are kept. A new evaluator or eval --force will need --fill-missing, which trains the runs again.",
 )
 LEFTOVERS = Kind(
-    "leftovers", "caches, and files that a kill left half written", "The next report will take longer to make."
+    "leftovers", "caches, and half-written files left by killed processes", "The next report will take longer to make."
 )
-SET_ASIDE = Kind("set-aside", "runs and evaluations that were replaced", _GONE, is_whole_runs=True)
-OUTSIDE = Kind("outside", "runs of --set, and runs that have left the plan", _GONE, is_whole_runs=True)
-FORKS = Kind("forks", "runs of perdure fork", _GONE, is_whole_runs=True)
+SET_ASIDE = Kind("set-aside", "runs and evaluations that were set aside", _GONE, is_whole_runs=True)
+OUTSIDE = Kind("outside", "runs made with --set, and runs that are no longer in the plan", _GONE, is_whole_runs=True)
+FORKS = Kind("forks", "runs made with perdure fork", _GONE, is_whole_runs=True)
 
 KINDS = (CHECKPOINTS, WINDOWS, LEFTOVERS, SET_ASIDE, OUTSIDE, FORKS)

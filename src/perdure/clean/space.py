@@ -11,7 +11,7 @@ from perdure.store import layout
 from perdure.store.layout import CampaignFolder
 
 _WEIGHTS = "final, best and pinned weights, and checkpoints that are needed"
-_OTHER = "rows, logs, scores and records"
+_OTHER = "metrics, logs, scores and records"
 #: By the first part of a file's path that is named here.
 _PARTS = {
     "output": "the runs' own files, in run.folder",
@@ -22,7 +22,7 @@ _PARTS = {
     layout.WINDOW: "final-window snapshots that are needed",
     layout.SOURCE: "the stored source",
     layout.FROM_PYTHON: "the stored source",
-    "report.html": "report.html, which perdure report makes again",
+    "report.html": "report.html, which perdure report can write again",
     "tensorboard": "TensorBoard's and W&B's files",
     "wandb": "TensorBoard's and W&B's files",
 }
@@ -59,7 +59,7 @@ class Space:
         return sum(self._sizes[key] for key, count in gone.items() if count >= self._links[key])
 
     def parts(self, without: Iterable[Path]) -> dict[str, int]:
-        """Of all else, largest first."""
+        """The size of each category of the remaining files, largest first."""
         gone, parts = set(self.files_in(without)), {}
         for path, key in self._files.items():
             if path not in gone and path.parent != self._top / layout.FROZEN:

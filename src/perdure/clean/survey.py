@@ -30,7 +30,7 @@ class Item:
     run: RunRecord | None
     #: Files and folders, in the order in which they are deleted.
     paths: list[Path] = field(default_factory=list)
-    #: Why it stays after all.
+    #: Why it must be kept, if it must.
     needed: str | None = None
 
 
@@ -55,10 +55,10 @@ class Survey:
             return []
         whole, parts = [], []
         behind = next(
-            (f"{each.name} is behind, so use perdure push" for each in self._ledgers if each.unsent(run.id, folder)),
+            (f"{each.name} is behind. Run perdure push first" for each in self._ledgers if each.unsent(run.id, folder)),
             None,
         )
-        busy = "it is being trained or evaluated" if _is_busy(run, folder) else None
+        busy = "training or evaluation is in progress" if _is_busy(run, folder) else None
         if self.index.plan is not None and run.id not in self.index.planned:
             needed = busy or behind or self._reason_to_keep(run)
             whole = [Item(FORKS if is_own_fork(run) else OUTSIDE, run, [folder.path], needed)]
@@ -66,7 +66,7 @@ class Survey:
             # What a damaged run needs is not known, and the user may put the damaged file back.
             with contextlib.suppress(Damaged):
                 history, window = stored(run).history(), stored(run).window
-                replay = "a replay for its window starts from one" if window and window.unsaved else None
+                replay = "the checkpoints are needed to replay missing snapshots" if window and window.unsaved else None
                 parts = [
                     Item(CHECKPOINTS, run, self._earlier_checkpoints(run, history), busy or behind or replay),
                     Item(WINDOWS, run, _evaluated(run), busy or behind or self._reason_to_keep_window(run)),
@@ -75,7 +75,7 @@ class Survey:
         return [item for item in (*parts, *whole) if item.paths]
 
     def _earlier_checkpoints(self, run: RunRecord, history: History) -> list[Path]:
-        """With the snapshots that they alone name. None unless the newest, which has the final weights, is whole."""
+        """Includes snapshots that only they refer to. Empty unless the newest checkpoint is complete."""
         found = history.checkpoints()
         if not found or not (found[-1].final or run.state == State.PRUNED):
             return []
@@ -95,15 +95,15 @@ class Survey:
     def _reason_to_keep_window(self, run: RunRecord) -> str | None:
         if self.index.changed:
             return _EDITED
-        return "its evaluator has changed since" if run.evaluation and run.evaluation["stale"] else None
+        return "the evaluator has changed since the evaluation" if run.evaluation and run.evaluation["stale"] else None
 
     def _reason_to_keep(self, run: RunRecord) -> str | None:
-        """Of one outside the plan."""
+        """Why a run outside the plan must be kept, if it must."""
         if self.index.changed:
             return _EDITED
         if self._is_driven:
-            return "the campaign is being run, perhaps with --set"
-        return "another run starts from it, or has read it" if run.id in self._used_by_others else None
+            return "the campaign is running, perhaps with --set"
+        return "used by another run, as its parent or its input" if run.id in self._used_by_others else None
 
     @functools.cached_property
     def _is_driven(self) -> bool:
@@ -146,7 +146,7 @@ def _is_at_work(run: RunRecord) -> bool:
 
 
 def _is_busy(run: RunRecord, folder: RunFolder) -> bool:
-    """One on another machine counts, since only its outcome shows that it has ended."""
+    """An attempt on another machine counts as busy, since only its outcome file shows that it has ended."""
     newest = [attempt for each in (*folder.evaluations(), *folder.replays()) for attempt in each.attempts()[-1:]]
     with contextlib.suppress(Damaged):
         return _is_at_work(run) or any(ending(attempt, read_start(attempt))[1] is not False for attempt in newest)

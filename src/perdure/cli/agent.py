@@ -18,34 +18,61 @@ app = typer.Typer(help="Let an agent tune a model, or steer your own runs.", no_
 
 _TASKS = "easy_digits, easy_mnist, medium_fashion or hard_cifar."
 EPISODES = Path("episodes")
-Episodes = Annotated[Path, typer.Option("--dir", help="Where episodes are kept.")]
-Seed = Annotated[int | None, typer.Option(help="In place of the task's own.")]
-Gpus = Annotated[float, typer.Option(min=0, max=1, help="1 trains on the first visible GPU.")]
+Episodes = Annotated[Path, typer.Option("--dir", help="The folder in which episodes are stored.")]
+Seed = Annotated[int | None, typer.Option(help="The random seed of the episode. By default, the task's own seed.")]
+Gpus = Annotated[
+    float, typer.Option(min=0, max=1, help="Pass 1 to train on the first visible GPU, or 0 to train on the CPU.")
+]
 Data = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="[TASK.]KEY=VALUE...", help="A task's data_dir, train_size or val_size."),
+    typer.Option(
+        "--set",
+        metavar="[TASK.]KEY=VALUE...",
+        help=(
+            "Set a task's data_dir (a folder that already has the data), train_size or val_size. perdure agent serve "
+            "needs the TASK prefix, as in easy_mnist.train_size=2000."
+        ),
+    ),
 ]
 
 
 @contextlib.contextmanager
 def _needing_the_extra() -> Iterator[None]:
-    # Libraries that OpenEnv brings call home unless they are told not to.
+    # OpenEnv's dependencies send telemetry unless it is turned off.
     quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_DISABLE_TELEMETRY": "1", "FASTMCP_CHECK_FOR_UPDATES": "off"}
     os.environ.update(quiet | dict(os.environ))
     try:
         yield
     except ModuleNotFoundError as error:
-        raise BadInput(missing_extra(f"This imports {error.name}, and so", "agent")) from None
+        raise BadInput(missing_extra(f"This command imports {error.name}, so it", "agent")) from None
 
 
 @app.command()
 def serve(
-    task: Annotated[str, typer.Option(help=f"For a reset that names none: {_TASKS}")] = "easy_digits",
-    host: Annotated[str, typer.Option(help="Any but loopback needs a secret in PERDURE_TOKEN.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    max_episodes: Annotated[int, typer.Option(min=1, max=64, help="How many may go on at once.")] = 4,
+    task: Annotated[
+        str, typer.Option(help=f"The task to use when a client's reset gives none: {_TASKS}")
+    ] = "easy_digits",
+    host: Annotated[
+        str,
+        typer.Option(
+            help=(
+                "The address to listen on. Any address other than loopback needs a secret of at least 16 characters "
+                "in PERDURE_TOKEN."
+            )
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free port.")] = 8000,
+    max_episodes: Annotated[
+        int, typer.Option(min=1, max=64, help="How many client sessions may be open at a time. Each plays one episode.")
+    ] = 4,
     call_seconds: Annotated[
-        float | None, typer.Option(help='How long a call trains before it answers "pending". [default: 20]')
+        float | None,
+        typer.Option(
+            help=(
+                'How many seconds a call may train before it answers "pending". Raise this for clients that expect '
+                "every answer to be final. [default: 20]"
+            )
+        ),
     ] = None,
     assignments: Data = None,
     gpus: Gpus = 0,
@@ -66,18 +93,32 @@ def serve(
 
 @app.command()
 def mcp(
-    task: Annotated[str | None, typer.Option(help=f"Play one episode of {_TASKS}")] = None,
-    campaign: Annotated[Path | None, typer.Option(help="Read and steer this campaign's runs.")] = None,
+    task: Annotated[str | None, typer.Option(help=f"Serve one episode of this tuning task: {_TASKS}")] = None,
+    campaign: Annotated[
+        Path | None, typer.Option(help="Serve tools that read and steer the runs of this campaign.")
+    ] = None,
     seed: Seed = None,
     assignments: Data = None,
     gpus: Gpus = 0,
-    dir: Annotated[Path | None, typer.Option(help="Where episodes are kept, or the campaign's folder of runs.")] = None,
+    dir: Annotated[
+        Path | None,
+        typer.Option(
+            help=(
+                "With --task, the folder in which episodes are stored (by default, episodes). With --campaign, the "
+                "runs directory."
+            )
+        ),
+    ] = None,
 ) -> None:
-    """Be an MCP server on standard input and output."""
+    """Run an MCP server on standard input and output.
+
+    Give either --campaign, to let an agent read and steer your own runs, or --task, to let it play one episode of the
+    tuning environment.
+    """
     if (task is None) == (campaign is None):
         raise BadInput("Give either --task TASK or --campaign CAMPAIGN.")
     if campaign is not None and (seed is not None or assignments or gpus):
-        raise BadInput("--seed, --set and --gpus belong to a task, not to --campaign.")
+        raise BadInput("--seed, --set and --gpus apply only to --task, not to --campaign.")
     with _needing_the_extra():
         from perdure.agent.mcp_server import serve_stdio
     from perdure.agent.campaign_tools import CampaignTools
@@ -96,18 +137,34 @@ def mcp(
 
 @app.command()
 def play(
-    task: Annotated[str, typer.Option(help=_TASKS)] = "easy_digits",
-    agent: Annotated[Literal["rules", "defaults"] | None, typer.Option(help="rules, unless --model is given.")] = None,
-    model: Annotated[
-        str | None, typer.Option(help="A model at --base-url. Its key is read from OPENAI_API_KEY.")
+    task: Annotated[str, typer.Option(help=f"The task to play: {_TASKS}")] = "easy_digits",
+    agent: Annotated[
+        Literal["rules", "defaults"] | None,
+        typer.Option(
+            help=(
+                'The baseline agent. "rules" adds regularization when the model overfits, and "defaults" changes '
+                'nothing. Without --model, the default is "rules".'
+            )
+        ),
     ] = None,
-    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible endpoint, ending in /v1.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help=(
+                "Let this language model at --base-url play instead of a baseline. The API key is read from "
+                "OPENAI_API_KEY."
+            )
+        ),
+    ] = None,
+    base_url: Annotated[
+        str | None, typer.Option(help="The OpenAI-compatible endpoint for --model, ending in /v1.")
+    ] = None,
     seed: Seed = None,
     assignments: Data = None,
     gpus: Gpus = 0,
     dir: Episodes = EPISODES,
 ) -> None:
-    """Play one episode with a baseline, and print its score as JSON."""
+    """Play one tuning episode, and print its score as JSON."""
     from perdure.agent import baselines
     from perdure.agent.episode import Episode
     from perdure.agent.tasks import task_named

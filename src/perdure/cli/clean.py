@@ -23,7 +23,7 @@ LARGEST = 5
 
 
 def _flag(kind: Kind) -> Any:
-    return typer.Option(f"--{kind.name}", help=f"Delete {kind.what}.")
+    return typer.Option(f"--{kind.name}", help=f"Delete {kind.what}. {kind.afterwards}")
 
 
 def clean(
@@ -34,14 +34,25 @@ def clean(
     set_aside: Annotated[bool, _flag(kinds.SET_ASIDE)] = False,
     outside: Annotated[bool, _flag(kinds.OUTSIDE)] = False,
     forks: Annotated[bool, _flag(kinds.FORKS)] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    yes: Annotated[
+        bool,
+        typer.Option(
+            "--yes",
+            "-y",
+            help=(
+                "Delete without asking: the kinds of file whose flags you pass, or by default checkpoints, windows "
+                "and leftovers."
+            ),
+        ),
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be deleted, and delete nothing.")] = False,
     dir: options.Dir = None,
 ) -> None:
-    """Show where the disk space is, and free some.
+    """Show what uses a campaign's disk space, and free some of it.
 
-    It asks before it deletes. With --yes and no other flag, it deletes checkpoints, windows and leftovers, which loses
-    no result and no final or best weights. Whole runs are deleted only if you name them.
+    In a terminal, asks before deleting each kind of file. With --yes and no other flag, deletes checkpoints, windows
+    and leftovers, which loses no results and no final or best weights. --yes deletes whole runs only together with
+    --set-aside, --outside or --forks.
     """
     folder = locate(campaign, dir)
     if not folder.path.is_dir():
@@ -60,7 +71,7 @@ def clean(
         return
     if asks and not sys.stdin.isatty():
         if named:
-            raise BadInput("Nothing was deleted, since there is no terminal in which to ask. Pass --yes.")
+            raise BadInput("Nothing was deleted, because there is no terminal to ask for confirmation. Pass --yes.")
         print(f"\nNothing was deleted. --yes deletes checkpoints, windows and leftovers. {_NAME_THEM}")
         return
     picked = [kind for kind in offered if _offer(kind, free[kind], space, asks=asks, dry_run=dry_run)]
@@ -75,7 +86,7 @@ def clean(
     print(f"\nFreed {decimal(max(0, space.total - left))}. The campaign now takes {decimal(left)}.")
 
 
-_NAME_THEM = "To delete whole runs, name them with --set-aside, --outside or --forks."
+_NAME_THEM = "To delete whole runs, pass --set-aside, --outside or --forks."
 
 
 def _paths(items: list[Item]) -> list[Path]:
@@ -90,7 +101,7 @@ def _show(survey: Survey, space: Space, items: list[Item], free: dict[Kind, list
     for kind in sorted((kind for kind in KINDS if free[kind]), key=lambda kind: not kind.is_whole_runs):
         before, counted = space.freed_by(counted), counted + _paths(free[kind])
         rows.append([decimal(space.freed_by(counted) - before), f"--{kind.name}", kind.what])
-    rows += [[decimal(size), "(stays)", part] for part, size in space.parts(counted).items()]
+    rows += [[decimal(size), "(kept)", part] for part, size in space.parts(counted).items()]
     print("\n" + table(["size", "flag", "files"], rows, right=[0]))
     sizes = {run.name: space.freed_by([folder.path]) for run in survey.index if (folder := stored(run).folder)}
     if len(sizes) > 1:
@@ -100,7 +111,7 @@ def _show(survey: Survey, space: Space, items: list[Item], free: dict[Kind, list
     for item in (item for item in items if item.needed and item.run):
         kept[item.kind, item.needed].append(item.run.name if item.run else "")
     for (kind, why), names in kept.items():
-        print(printable(f"--{kind.name} leaves {listing(names, 3, '; ')} alone: {why}."))
+        print(printable(f"--{kind.name} skips {listing(names, 3, '; ')}: {why}."))
 
 
 def _offer(kind: Kind, items: list[Item], space: Space, *, asks: bool, dry_run: bool) -> bool:

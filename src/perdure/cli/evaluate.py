@@ -28,41 +28,115 @@ def give_cuda_a_value(arguments: list[str]) -> list[str]:
 def evaluate(
     context: typer.Context,
     what: Annotated[
-        str | None, typer.Argument(metavar="CAMPAIGN|PATTERN", help="A pattern has {step}: 'runs/*/ep{step}.pt'.")
+        str | None,
+        typer.Argument(
+            metavar="CAMPAIGN|PATTERN",
+            help=(
+                "A campaign file or its runs directory, or a pattern for another trainer's checkpoints. A pattern "
+                "contains {step}, as in 'runs/*/ep{step}.pt'. Omit this with --stage."
+            ),
+        ),
     ] = None,
-    function: Annotated[str | None, typer.Option(help='The evaluator, such as "judge.py:evaluate".')] = None,
+    function: Annotated[str | None, typer.Option(help='The evaluator function, such as "judge.py:evaluate".')] = None,
     fraction: Annotated[
-        float | None, typer.Option("--window", "--fraction", help="The last share of the steps. [default: 0.1]")
+        float | None,
+        typer.Option(
+            "--window",
+            "--fraction",
+            help="The length of the final window, as a fraction of the run's steps. [default: 0.1]",
+        ),
     ] = None,
-    every: Annotated[int | None, typer.Option(help="Steps between snapshots, counted back from the last.")] = None,
-    episodes: Annotated[int | None, typer.Option("--eval-episodes", help="For each snapshot. [default: 8]")] = None,
-    seed: Annotated[int | None, typer.Option("--eval-seed", help="The evaluator's own. [default: 30000]")] = None,
-    slots: Annotated[int | None, typer.Option("--slots", "--max-workers", help="Evaluators at a time.")] = None,
+    every: Annotated[
+        int | None, typer.Option(help="The number of steps between snapshots, counted back from the last step.")
+    ] = None,
+    episodes: Annotated[
+        int | None, typer.Option("--eval-episodes", help="The number of episodes for each snapshot. [default: 8]")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option("--eval-seed", help="The random seed for the evaluator. [default: 30000]")
+    ] = None,
+    slots: Annotated[
+        int | None, typer.Option("--slots", "--max-workers", help="How many evaluators run at a time.")
+    ] = None,
     allow_missing: options.AllowMissing = False,
-    force: Annotated[bool, typer.Option("--force", help="Set the old scores aside, and evaluate anew.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Set all existing scores aside, and evaluate again.")] = False,
     stale: Annotated[
-        Literal["keep", "rerun", "accept"], typer.Option(help="What to do with scores whose code has changed since.")
+        Literal["keep", "rerun", "accept"],
+        typer.Option(
+            help=(
+                "What to do with scores whose evaluator's code has changed since: keep them marked as stale, evaluate "
+                "again, or accept them as current."
+            )
+        ),
     ] = "keep",
     fill_missing: options.FillMissing = False,
     groups: options.Groups = None,
     exp: options.Experiments = None,
     folds: options.Folds = None,
     seeds: options.Seeds = None,
-    inline: Annotated[bool, typer.Option("--inline", help="Evaluate in this process, for a debugger.")] = False,
+    inline: Annotated[
+        bool, typer.Option("--inline", help="Evaluate in this process, so that you can use a debugger.")
+    ] = False,
     dir: options.Dir = None,
-    stage: Annotated[list[str] | None, typer.Option(metavar="NAME=PATH", help="A folder with a status.json.")] = None,
+    stage: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=PATH",
+            help=(
+                "Evaluate the completed jobs of a stage: a folder whose status.json lists another trainer's jobs. May "
+                "be repeated."
+            ),
+        ),
+    ] = None,
     recovery_stage: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=PATH", help="Its completed jobs replace the stage's.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=PATH",
+            help=(
+                "A stage of retried jobs. Its completed jobs replace the jobs of the same name in --stage. May be "
+                "repeated."
+            ),
+        ),
     ] = None,
-    job_pattern: Annotated[str | None, typer.Option(metavar="REGEX", help="Only the jobs whose names have it.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, help="A pattern's last step. By default its highest.")] = None,
-    command: Annotated[str | None, typer.Option(help="An evaluator program, in place of --function.")] = None,
-    output_dir: Annotated[Path | None, typer.Option(help="For scores and status.json. [default: runs/eval]")] = None,
+    job_pattern: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REGEX",
+            help="With --stage, evaluate only the jobs whose names contain a match for this regular expression.",
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=1, help="With a pattern, the last step of each run. By default, the highest step found."),
+    ] = None,
+    command: Annotated[
+        str | None,
+        typer.Option(
+            help=(
+                "An evaluator program to use instead of --function. It is split into arguments as a shell would split "
+                "it, but no shell runs it."
+            )
+        ),
+    ] = None,
+    output_dir: Annotated[
+        Path | None, typer.Option(help="The folder for scores, logs and status.json. [default: runs/eval]")
+    ] = None,
     cuda: Annotated[
-        str | None, typer.Option(metavar="[N]", help="Give each evaluator a GPU, or the GPU cuda:N, and guard it.")
+        str | None,
+        typer.Option(
+            metavar="[N]",
+            help=(
+                "Evaluate on GPUs, under the temperature guard. Without N, the evaluators share the visible GPUs in "
+                "turn. With N, they all use cuda:N."
+            ),
+        ),
     ] = None,
-    timeout: Annotated[str | None, typer.Option(help='How long one may make no progress, such as "10m".')] = None,
-    retries: Annotated[int | None, typer.Option(min=0, help="Further tries after a crash. [default: 1]")] = None,
+    timeout: Annotated[
+        str | None, typer.Option(help='Stop an evaluator that shows no progress for this long, such as "10m".')
+    ] = None,
+    retries: Annotated[
+        int | None, typer.Option(min=0, help="How many times to retry an evaluator that crashes. [default: 1]")
+    ] = None,
     gpu: guard.Gpu = None,
     pause_at: guard.PauseAt = None,
     resume_at: guard.ResumeAt = None,
@@ -72,10 +146,13 @@ def evaluate(
     sensor: guard.SensorCommand = None,
     status_file: guard.GuardStatus = None,
 ) -> None:
-    """Evaluate final windows.
+    """Score the snapshots in each run's final window.
 
-    Give it a campaign, which takes its defaults from [evaluate], or checkpoints that another trainer wrote. The flags
-    from --stage on are only for such checkpoints.
+    Give a campaign, or checkpoints that another trainer wrote, by a pattern or with --stage. For a campaign,
+    --function, --window, --every, --eval-episodes and --eval-seed override [evaluate], for this command only.
+
+    --fill-missing, --groups, --exp, --folds, --seeds, --inline and --dir apply only to a campaign. --stage and all the
+    flags listed after it apply only to another trainer's checkpoints.
     """
     from perdure.campaign.evaluate import evaluate_campaign
     from perdure.config.grid import Selection
@@ -91,7 +168,7 @@ def evaluate(
         raise typer.Exit(_evaluate_external(given, settings))
     if not Path(what).exists() and not what.endswith(".toml"):
         raise BadInput(
-            f"{what}: no such campaign. A pattern of checkpoints has {{step}}, as in 'runs/*/ep{{step}}.pt'."
+            f"{what}: no such campaign. A pattern of checkpoints must contain {{step}}, as in 'runs/*/ep{{step}}.pt'."
         )
     _refuse(given, _EXTERNAL_ONLY, f"{what}, which is read as a campaign since it has no {{step}}")
     campaign = evaluate_campaign(
@@ -124,7 +201,7 @@ def _cuda_index(value: str | None) -> int | None:
         return None
     if not (match := re.fullmatch(r"(?:cuda:)?([0-9]{1,3})", value)):
         raise BadInput(
-            f'--cuda takes the index of one GPU, such as 1, or nothing; not "{value}". Without it, the CPU is used.'
+            f'--cuda takes one GPU index, such as 1, or no value, but got "{value}". To use the CPU, omit --cuda.'
         )
     return int(match[1])
 
@@ -139,7 +216,7 @@ def _evaluate_external(given: dict[str, Any], settings: dict[str, Any]) -> int:
 
     command = guard.command_words("--command", given["command"])
     if (command is None) == (settings["function"] is None):
-        raise BadInput('Name one evaluator: --function "judge.py:evaluate", or --command "python judge.py".')
+        raise BadInput('Give exactly one evaluator: --function "judge.py:evaluate", or --command "python judge.py".')
     evaluation = from_flags(WindowTable if command else Evaluate, settings, FLAGS).evaluation(command)
     try:
         timeout = None if given["timeout"] is None else parse_duration(given["timeout"]) or None

@@ -18,14 +18,25 @@ def source(
     campaign: options.CampaignPath,
     run: options.OnlyRun = None,
     *,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or an empty folder.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to. It must be new or empty.")
+    ],
     step: Annotated[
         int | None,
-        typer.Option(help="If its code changed on the way: the step whose code you want. By default, the last."),
+        typer.Option(
+            help=(
+                "If the code changed between attempts, write the version that trained this step. By default, the last "
+                "step."
+            )
+        ),
     ] = None,
     dir: options.Dir = None,
 ) -> None:
-    """Write out the code, the campaign file and the requirements that trained a run."""
+    """Write the source code that trained a run to a folder.
+
+    Writes the stored copies of your source files, the campaign file and the evaluator, and a requirements.txt that pins
+    the packages. Data is not included.
+    """
     from perdure.record.source import write_out
 
     _say("\n".join(write_out(index_of(load(campaign, dir=dir)).named_or_only(run), output, step)))
@@ -34,20 +45,41 @@ def source(
 def reproduce(
     campaign: options.CampaignPath,
     run: options.OnlyRun = None,
-    steps: Annotated[int | None, typer.Option(help="Train only this many steps, and compare the rows so far.")] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            help=(
+                "Stop after this many steps. Compares the logged metrics up to there, and also the state if the run "
+                "has a checkpoint at that step."
+            )
+        ),
+    ] = None,
     root: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The project's folder, with its data, if that has moved.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help=(
+                "The folder where the project's data is now, at the same relative paths. Use this if the project has "
+                "moved or was deleted."
+            ),
+        ),
     ] = None,
     data: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATH", help="A further file or folder in the project that the run only reads."),
+        typer.Option(
+            metavar="PATH",
+            help=(
+                "Another file or folder that the run needs, relative to the project's folder. It is linked, so the "
+                "run must only read it. May be repeated."
+            ),
+        ),
     ] = None,
     dir: options.Dir = None,
 ) -> None:
-    """Train a run again from its stored source, and check that it gives the same digest.
+    """Train a run again from its stored source, and compare the result.
 
-    It first lists the packages, inputs and hardware that differ. It trains in scratch space, and
-    leaves the run as it is.
+    First lists the packages, inputs and hardware that differ from the run's record. Then trains in a temporary folder,
+    without changing the run. Exits 0 if the final state has the same digest, and 1 if not.
     """
     from perdure.record import reproduce
 

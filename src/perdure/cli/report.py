@@ -22,45 +22,81 @@ if TYPE_CHECKING:
     from perdure.report.campaigns import Campaigns
 
 Several = Annotated[
-    list[Path], typer.Argument(metavar="CAMPAIGN...", help="A campaign file or its folder of runs, or several.")
+    list[Path], typer.Argument(metavar="CAMPAIGN...", help="One or more campaign files or runs directories, up to 50.")
 ]
 Metric = Annotated[
-    str | None, typer.Option(metavar="NAME", help='What to rank by, if not the goal. "min NAME" gives its direction.')
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help=(
+            'The metric to rank by. By default, the goal, or else the first result. Write "min NAME" or "max NAME" to '
+            "give the direction. Otherwise names such as loss and error are minimized."
+        ),
+    ),
 ]
-Baseline = Annotated[str | None, typer.Option(metavar="GROUP", help="Compare each group with this one alone.")]
-Steered = Annotated[bool, typer.Option("--steered", help="Count steered runs too.")]
-Partial = Annotated[bool, typer.Option("--allow-missing", help="Count windows that lack snapshots too.")]
+Baseline = Annotated[
+    str | None,
+    typer.Option(
+        metavar="GROUP", help="Compare every other group with this group only. Choose it before you see the results."
+    ),
+]
+Steered = Annotated[bool, typer.Option("--steered", help="Include steered runs in the statistics.")]
+Partial = Annotated[
+    bool, typer.Option("--allow-missing", help="Include runs whose final window is missing some snapshots.")
+]
 
 
 def report(
     campaigns: Several,
     json: options.Json = False,
     format: Annotated[
-        Literal["table", "csv", "markdown", "latex"] | None, typer.Option(help="Print this, and write no page.")
+        Literal["table", "csv", "markdown", "latex"] | None,
+        typer.Option(
+            help=(
+                "Print the ranking in this format, and write no HTML page unless --html is given. LaTeX output needs "
+                "the booktabs package."
+            )
+        ),
     ] = None,
     html: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE", help="Where the page goes. By default in the folder of runs, or with several, here."
+            metavar="FILE",
+            help=(
+                "Where to write the HTML page. By default, report.html in the runs directory, or in the current "
+                "folder if there are several campaigns."
+            ),
         ),
     ] = None,
     metric: Metric = None,
     baseline: Baseline = None,
-    comparisons: Annotated[bool, typer.Option("--comparisons", help="In CSV, these instead of the groups.")] = False,
+    comparisons: Annotated[
+        bool,
+        typer.Option(
+            "--comparisons", help="With --format csv, print the comparisons between groups instead of the groups."
+        ),
+    ] = False,
     steered: Steered = False,
     allow_missing: Partial = False,
     all: options.All = False,
     dir: options.Dir = None,
-    figures: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Save the figures there, as files.")] = None,
-    figure_format: Annotated[Literal["pdf", "svg", "png"], typer.Option(help="Of those files.")] = "pdf",
+    figures: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also save the figures as files in this folder. Needs the figures extra."),
+    ] = None,
+    figure_format: Annotated[Literal["pdf", "svg", "png"], typer.Option(help="The file format for --figures.")] = "pdf",
 ) -> None:
-    """Rank the experiments, with intervals and tests. It also writes a page of figures that opens offline."""
+    """Rank the groups of runs, and write an HTML report.
+
+    Prints each group's mean with a 95% confidence interval, and tests which differences are significant. The HTML page
+    adds figures and opens offline. Exits 0 whatever state the runs are in.
+    """
     if json and format is not None:
         raise BadInput("Give either --json or --format.")
     if comparisons and format != "csv":
-        raise BadInput("--comparisons belongs to --format csv. The other formats have them already.")
+        raise BadInput("--comparisons applies only to --format csv. The other formats always include the comparisons.")
     if html is not None and (html.is_dir() or (disk.exists(html) and html.suffix.lower() not in (".html", ".htm"))):
-        raise BadInput(f"--html {html} is there, and is not a page. Name a file such as report.html.")
+        raise BadInput(f"--html {html} already exists and is not an HTML file. Give a file name such as report.html.")
     if figures is not None and importlib.util.find_spec("matplotlib") is None:
         raise BadInput(missing_extra("--figures", "figures"))
     found = _read(campaigns, dir, all=all)
@@ -97,13 +133,13 @@ def _writing(path: Path, flag: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise BadInput(f"{path} cannot be written: {error.strerror}. Pass {flag} with another place.") from None
+        raise BadInput(f"{path} cannot be written: {error.strerror}. Pass {flag} with another path.") from None
 
 
 def _read(paths: list[Path], dir: Path | None, *, all: bool) -> "Campaigns":
     if dir is not None and len(paths) > 1:
         raise BadInput(
-            "--dir is one campaign's folder. With several, name their folders of runs in place of the files."
+            "--dir works with only one campaign. For several, give their runs directories instead of their files."
         )
     indexes = [read_runs(path, dir, all=all) for path in paths]
 
@@ -114,7 +150,12 @@ def _read(paths: list[Path], dir: Path | None, *, all: bool) -> "Campaigns":
 
 def ui(
     campaigns: Several,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help="By default 8470, or any that is free.")] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=65535, help="The port to listen on. By default 8470, or any free port if that is taken."
+        ),
+    ] = None,
     metric: Metric = None,
     baseline: Baseline = None,
     steered: Steered = False,
@@ -122,7 +163,11 @@ def ui(
     all: options.All = False,
     dir: options.Dir = None,
 ) -> None:
-    """Watch and steer a campaign in a browser. It listens on this machine alone."""
+    """Watch and steer a campaign in a browser.
+
+    Serves a live version of the report on 127.0.0.1, and prints the address to open. The dashboard trains nothing, and
+    stopping it does not stop any run.
+    """
     found = _read(campaigns, dir, all=all)
 
     from perdure.report import dashboard, groups, ranking
@@ -136,27 +181,63 @@ def ui(
     token, listener = secrets.token_urlsafe(24), dashboard.listen(port)
     # In the fragment, which a browser sends to no server and keeps out of Referer.
     print(f"http://127.0.0.1:{listener.getsockname()[1]}/#token={token}", flush=True)
-    print("Open that address. Its token allows changes. Ctrl-C ends the dashboard, and no run.", file=sys.stderr)
+    print(
+        "Open this address in a browser. Its token lets you steer runs. Ctrl-C stops only the dashboard, not the runs.",
+        file=sys.stderr,
+    )
     dashboard.serve(dashboard.Dashboard(current, choices, token), listener)
 
 
 def export(
     campaign: options.CampaignPath,
     run: options.OnlyRun = None,
-    best: Annotated[bool, typer.Option("--best/--last", help="At the goal's best, or at the end.")] = False,
-    pin: Annotated[str | None, typer.Option(metavar="NAME", help="Or those that the run has pinned.")] = None,
-    state: Annotated[str, typer.Option(metavar="NAME", help="Which of the state given to run.steps.")] = "model",
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A folder, or a .safetensors file. By default a new folder.")
+    best: Annotated[
+        bool,
+        typer.Option(
+            "--best/--last", help="Export the weights with the best value of the goal metric, or the last weights."
+        ),
+    ] = False,
+    pin: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Export the weights that the run pinned under this name.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace files that are there.")] = False,
+    state: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="Which object to export, by the name that it has in run.steps, such as an EMA of the model.",
+        ),
+    ] = "model",
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help=(
+                "The folder to write to, or a file that ends in .safetensors. By default, a new folder named after "
+                "the run."
+            ),
+        ),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite existing files.")] = False,
     dir: options.Dir = None,
     trainable: Annotated[
-        bool, typer.Option("--trainable", help="Only what training has changed; for a PEFT model, in PEFT's format.")
+        bool,
+        typer.Option(
+            "--trainable",
+            help="Export only the tensors that training has changed. A PEFT model is written in PEFT's adapter format.",
+        ),
     ] = False,
-    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Larger weights in a folder are split.")] = "5GB",
+    shard_size: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE", help="When writing to a folder, split weights that are larger than this into several files."
+        ),
+    ] = "5GB",
 ) -> None:
-    """Write a run's weights as plain safetensors. Its config goes beside them, as JSON."""
+    """Write a run's weights as a plain safetensors file.
+
+    The config that trained those weights is written beside them, as JSON.
+    """
     from perdure.results.export import export_weights
 
     record = read_runs(campaign, dir).named_or_only(run)

@@ -1,1 +1,1 @@
-"""Evaluating checkpoints that another trainer wrote. They are handed on by path, and never opened as pickles."""
+"""Evaluating checkpoints that another trainer wrote. They are passed on by path, and never unpickled."""

@@ -20,7 +20,7 @@ def timestamp(seconds: float) -> str:
 
 
 def process_fields(window: Window, state: str) -> dict[str, str | int | None]:
-    """Of its latest attempt, unless it is waiting for another."""
+    """The process and times of the task's latest attempt. All null while it waits for another attempt."""
     if state == "pending" or not (attempts := window.folder.attempts()):
         return _NO_PROCESS
     attempt = attempts[-1]
@@ -57,10 +57,10 @@ def summary_of(window: Window) -> Path | None:
     for attempt in window.folder.attempts()[-1:]:
         if len(own := Exchange(attempt, []).summaries()) == 1 and not window.todo and _scored_all(attempt, window):
             return own[0]
-    # An attempt that went on after a kill, or under another window, summarised only its own checkpoints.
+    # An attempt that continued after a kill, or had another window, summarised only its own checkpoints.
     models = [_labels(window.saved[step]) | means for step, means in window.means.items()]
     path = window.folder.path / "summary.json"
-    with contextlib.suppress(OSError):  # A full disk is the driver's to wait for.
+    with contextlib.suppress(OSError):  # The driver handles a full disk.
         files.write_json(path, {"models": models}, durable=False)
         return path
     return None

@@ -44,7 +44,7 @@ def load_config(path: Path) -> Values:
 
 
 def _without_python_tags(path: Path) -> bytes | None:
-    """None if it has none, or if they are not what is wrong with it."""
+    """Returns None if the file has no Python tags, or cannot be read for another reason."""
     with contextlib.suppress(OSError, yaml.YAMLError, RecursionError):
         if files.size_of(path) <= yamlfile.MAX_BYTES and (root := yaml.compose(path.read_bytes(), yaml.SafeLoader)):
             rewritten: dict[Node, Node] = {}

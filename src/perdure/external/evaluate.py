@@ -74,7 +74,7 @@ def evaluate_external(found: Found, evaluation: Evaluation, options: EvalOptions
     with Progress(bars=True) as progress, DriverSignals() as signals:
         placement = place(options.cuda, options.cuda_index, options.gpu)
         if options.cuda and not placement.used:
-            progress.say("warning: --cuda was given, but no such GPU was found")
+            progress.say("warning: --cuda was given, but no matching GPU was found")
         engine = local_engine(ServerSetup(str(root), evaluation.function, []), 1, progress.say, signals.check)
         with contextlib.closing(engine):
             code = _evaluator_code(root, evaluation, engine, signals)
@@ -87,7 +87,7 @@ def evaluate_external(found: Found, evaluation: Evaluation, options: EvalOptions
         errors |= {job.name: job.problem for job in found.jobs if job.problem}
         queue_status.finish(windows, errors)
         if signals.number is not None and any(window.todo for window in windows.values()):
-            progress.say(f"{episodes_line(windows.values())}. Run the same command to go on.")
+            progress.say(f"{episodes_line(windows.values())}. Run the same command to continue.")
             signals.check()
         _report(windows, errors, found, code, output, progress)
     missing = bool(found.unfinished) or any(window.missing for window in windows.values())
@@ -105,10 +105,13 @@ def _check(evaluation: Evaluation, options: EvalOptions, output: CampaignFolder)
         raise BadInput(f'--command begins with "{evaluation.command[0]}", which is not a program that can be run.')
     for script in (evaluation.command or [])[1:2]:
         if script.endswith((".py", ".sh")) and not os.path.exists(script):
-            raise BadInput(f"--command names {script}, which is not there.")
+            raise BadInput(f"--command refers to {script}, which does not exist.")
     check_replaceable(output.path / "status.json")
     if options.guard_status and options.guard_status.resolve() == (output.path / "status.json").resolve():
-        raise BadInput(f"--status-file is the guard's own file, and {options.guard_status} is taken by the results.")
+        raise BadInput(
+            f"--status-file is for the guard's status, but the results go to {options.guard_status}. Choose another "
+            "file."
+        )
 
 
 def _source(job: ExternalJob, output: CampaignFolder, evaluation: Evaluation, cuda: bool) -> ExternalWindow:
@@ -118,7 +121,7 @@ def _source(job: ExternalJob, output: CampaignFolder, evaluation: Evaluation, cu
 
 
 def _config_file(source: ExternalWindow) -> str | None:
-    """A copy, so that the evaluator gets what its scores are filed under even if the job's YAML is edited meanwhile."""
+    """Writes a copy, so that the evaluator gets the hashed config even if the job's YAML is edited meanwhile."""
     if source.job.config is None:
         return None
     path = (source.folder.path.parent.parent / f"config-{source.folder.path.name}.yaml").absolute()
@@ -198,12 +201,17 @@ def _report(
     for job in [job for job in found.jobs if job.empty][:MAX_LISTED]:
         progress.say(f"\nThe whole window of {job.name} is missing: {job.empty}")
     if unfinished := found.unfinished:
-        progress.say(f"\nNot finished, and so not evaluated: {listing(f'{n} ({s})' for n, s in unfinished.items())}")
+        progress.say(
+            f"\nNot evaluated, because they have not finished: {listing(f'{n} ({s})' for n, s in unfinished.items())}"
+        )
     if stale:
         progress.say(
             f"\nThe evaluator has changed since it scored {counted(len(stale), 'run')}. "
-            "Pass --stale rerun to evaluate anew, or --stale accept if the change does not matter."
+            "Pass --stale rerun to evaluate again, or --stale accept if the change does not matter."
         )
     if absent := sum(len(window.unsaved) for window in windows.values()):
-        progress.say(f"\n{counted(absent, 'checkpoint')} of the windows cannot be found. --allow-missing accepts that.")
-    progress.say(f"\nThe figures are in {output.path / 'status.json'}")
+        progress.say(
+            f"\n{counted(absent, 'checkpoint')} in the final windows cannot be found. Pass --allow-missing to accept "
+            "that."
+        )
+    progress.say(f"\nThe scores are in {output.path / 'status.json'}")

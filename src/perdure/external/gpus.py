@@ -12,7 +12,7 @@ from perdure.formatting import counted
 class Placement:
     #: The UUIDs that the workers share in turn. Empty on the CPU, and where NVML lists no such GPU.
     used: list[str] = field(default_factory=list)
-    #: What the guard watches if there are none of those.
+    #: The GPU that the guard watches if `used` is empty.
     watched: str = "0"
     #: With --cuda N: the UUIDs that the evaluator sees, among which its own is number N.
     numbered: list[str] = field(default_factory=list)
@@ -36,9 +36,11 @@ def _at_index(index: int, gpu: str | None) -> Placement:
         names = [str(n) for n in range(index + 1)] if visible is None else visible.replace(",", " ").split()
     if index >= len(names):
         within = "" if visible is None else f' within CUDA_VISIBLE_DEVICES="{visible}"'
-        raise BadInput(f"--cuda {index} names no GPU. This machine has {counted(len(names), 'GPU')}{within}, from 0.")
+        raise BadInput(
+            f"--cuda {index} is not a GPU. This machine has {counted(len(names), 'GPU')}{within}, numbered from 0."
+        )
     if gpu not in (None, names[index]) and choose(installed, gpu, by_bus=True) != [names[index]]:
         raise BadInput(
-            f"--cuda {index} and --gpu {gpu} are different GPUs. Leave --gpu out: the guard watches the evaluator's."
+            f"--cuda {index} and --gpu {gpu} are different GPUs. Omit --gpu: the guard watches the evaluator's GPU."
         )
     return Placement(numbered[index : index + 1], names[index], numbered)

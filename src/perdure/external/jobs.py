@@ -23,7 +23,7 @@ class ExternalJob:
     about: dict[str, str] = field(default_factory=dict)
     #: Why it has no checkpoint at all. Its whole window is then missing.
     empty: str | None = None
-    #: Why not even its window is known. Its task then fails.
+    #: Why its window cannot be determined. Its task then fails.
     problem: str | None = None
 
 

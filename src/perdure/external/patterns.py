@@ -61,9 +61,11 @@ def _fixed_name(pattern: str) -> str:
 
 
 def _nearest(pattern: str) -> str:
-    """How far along the path anything matches."""
+    """A hint that shows the deepest folder of the pattern that exists."""
     for folder in Path(STEP.sub("*", pattern)).parents:
         if found := next(glob.iglob(f"{folder}{os.sep}", recursive=True), None):
             example = next(glob.iglob(os.path.join(glob.escape(found), "*")), None)
-            return f" {found} is there" + (f", and has {os.path.basename(example)}." if example else ", but is empty.")
+            return f" {found} exists" + (
+                f", and contains {os.path.basename(example)}." if example else ", but is empty."
+            )
     return ""

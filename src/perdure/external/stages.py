@@ -32,7 +32,7 @@ def find_in_stages(
 ) -> Found:
     folders = _named("--stage", stages)
     if len(dict(folders)) < len(folders):
-        raise BadInput("Two stages have one name. Give each --stage a name of its own.")
+        raise BadInput("Two stages have the same name. Give each --stage a different name.")
     entries = {(stage, job): entry for stage, folder in folders for job, entry in _read_status(folder).items()}
     for stage, folder in _named("--recovery-stage", recoveries):
         # A recovery that has a stage's name belongs to that stage. Any other goes by the job's name alone.
@@ -42,7 +42,7 @@ def find_in_stages(
             if entry.state == COMPLETED and len(owners) > 1:
                 raise BadInput(
                     f'--recovery-stage {stage} has "{job}", and so do the stages {listing(owners)}. '
-                    "Give it the name of the stage that it recovers."
+                    "Give the recovery stage the name of the stage that it recovers."
                 )
             if entry.state == COMPLETED or not owners:
                 entries[owners[0] if owners else stage, job] = replace(entry, recovered=True)
@@ -87,14 +87,14 @@ def _read_status(folder: Path) -> dict[str, _Entry]:
 
 
 def _path(job: str, entry: _Entry, key: str) -> Path:
-    """A relative one is looked for beside the status file, and then in the working directory."""
+    """A relative path is looked up beside the status file, and then in the working directory."""
     given = entry.details.get(key)
     if not isinstance(given, str) or not given or "\0" in given:
         raise BadInput(f'{entry.status_file}: the job "{job}" has no "{key}" path.')
     for path in (entry.status_file.parent / Path(given).expanduser(), Path(given)):
         if disk.exists(path):
             return path.absolute()
-    raise BadInput(f'{entry.status_file}: the job "{job}" has the "{key}" {given}, which is not there.')
+    raise BadInput(f'{entry.status_file}: the job "{job}" has the "{key}" path {given}, which does not exist.')
 
 
 def _job(stage: str, job: str, entry: _Entry, fraction: float, every: int | None) -> ExternalJob:
@@ -120,7 +120,7 @@ def _job(stage: str, job: str, entry: _Entry, fraction: float, every: int | None
 
 def _total(config_file: Path, total: object) -> int:
     if isinstance(total, bool) or not isinstance(total, int | float) or not 1 <= total < 1e18 or total % 1:
-        raise BadInput(f'{config_file}: "max_train_episodes" should be a whole number from 1, not {total!r:.80}.')
+        raise BadInput(f'{config_file}: "max_train_episodes" should be a positive integer, not {total!r:.80}.')
     return int(total)
 
 

@@ -33,7 +33,9 @@ def check_replaceable(path: Path) -> None:
             return
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}. Use another --output-dir.") from None
-    raise BadInput(f"{path} is another program's, and would be overwritten. Move it, or use another --output-dir.")
+    raise BadInput(
+        f"{path} was written by another program, and would be overwritten. Move it, or use another --output-dir."
+    )
 
 
 def _is_ours(path: Path) -> bool:
@@ -72,14 +74,14 @@ class QueueStatus:
         self._due = 0.0
 
     def update(self, active: Mapping[str, int]) -> None:
-        """From the episodes so far of each task that is running. Only those, and those that just were, are read."""
+        """`active` has the episodes so far of each running task. Reads only tasks that are or just were running."""
         began, self._active = time.monotonic(), self._active | set(active)
         if began >= self._due:
             for key in self._active:
                 self._tasks[key] = self._task(key, self._sources[key].read(), "running" if key in active else None)
                 self._tasks[key]["completed_units"] = max(self._tasks[key]["completed_units"], active.get(key, 0))
             self._active = set(active)
-            with contextlib.suppress(OSError):  # A full disk is the driver's to wait for.
+            with contextlib.suppress(OSError):  # The driver handles a full disk.
                 self._write("running")
             self._due = began + max(1.0, (time.monotonic() - began) / TIME_SHARE)
 

@@ -1,4 +1,4 @@
-"""A mirror's process. Its driver writes it the campaign file, and later a line that asks it to finish."""
+"""A mirror's process. The driver sends it the campaign file on stdin, and later a line that asks it to finish."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def _open(mirror: Destination, *, pull: bool, only: str | None) -> None:
     try:
         mirror.check()
     except Unwritable as error:
-        mirror.say(f"warning: {mirror.ledger.title} will get no copy of the runs: {error}")
+        mirror.say(f"warning: {mirror.ledger.title} cannot be written to, so no runs will be uploaded: {error}")
     if pull and mirror.ledger.kind in REMOTES:
         assert isinstance(mirror, Uploader)
         pull_runs(mirror, only=only)

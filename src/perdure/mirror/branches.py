@@ -21,7 +21,7 @@ HOUR = 3600.0
 
 
 def budget_delay(commits: Sequence[float], now: float, per_hour: int, *, urgent: bool) -> float:
-    """Past a tenth of the budget, runs that are still training go at half its pace, and leave the rest to results."""
+    """After 10% of the budget is used, unfinished runs upload at half its rate, to leave room for results."""
     recent = sorted(min(at, now) for at in commits if now - at < HOUR)
     delay = recent[-per_hour] + HOUR - now if len(recent) >= per_hour else 0.0
     paced = not urgent and len(recent) >= per_hour / 10
@@ -89,7 +89,7 @@ class Branches:
         """A file that is to stay on the branch, but that an unfinished upload has replaced and this folder lacks."""
         path = self.fetch(upload.run.id, upload.head, name, upload.scratch) if upload.head else None
         if path is None:
-            raise Damaged(f"on the Hub {name} is missing")
+            raise Damaged(f"{name} is missing on the Hub")
         return path
 
     def _forecast(self, upload: Upload) -> None:
@@ -129,7 +129,7 @@ class Branches:
             if why_not is not None:
                 self.warn_once(
                     f"the history of the branch {self.repository.branch(id)} was not squashed, since {why_not}. The "
-                    "checkpoints in it count against your quota. perdure push --squash drops it all the same",
+                    "old checkpoints in it count against your quota. Use perdure push --squash to squash it anyway",
                     id,
                 )
         if (projection := self._quota.projection(id)) is not None:
@@ -142,7 +142,7 @@ class Branches:
         return self.head(id)
 
     def squash_all(self) -> int:
-        """Returns how many. An unfinished upload needs the commits before it."""
+        """Returns the number of branches squashed. Skips unfinished uploads, which need their earlier commits."""
         heads = self.repository.heads()
         whole = [id for id, head in heads.items() if not self.repository.unfinished(head).changed]
         for id in whole:

@@ -34,7 +34,7 @@ _OBJECT = re.compile(r"^([0-9]{1,12})-([0-9a-f]{64}(\.[0-9a-f]{16})?)$")
 
 
 class _Names(BaseModel):
-    """What a manifest has here and not on the Hub."""
+    """The part of a manifest that an object store has and the Hub does not."""
 
     #: By checksum.
     objects: dict[str, Annotated[str, Field(pattern=_OBJECT.pattern)]]
@@ -90,7 +90,7 @@ class Bucket:
         if is_ignored:
             raise Unwritable(
                 f"the server of {self._objects.address} ignores conditional writes (If-None-Match), so two machines "
-                "could overwrite each other's runs. Use a server that honours them."
+                "could overwrite each other's runs. Use a server that supports them."
             )
 
     def _manifests(self, id: str | None = None) -> dict[str, dict[int, Listed]]:
@@ -140,7 +140,7 @@ class Bucket:
             try:
                 return manifest, _Names.model_validate_json(path.read_bytes()).objects
             except ValidationError:
-                raise Damaged("its manifest is damaged: the names of its objects are not Perdure's") from None
+                raise Damaged("its manifest is damaged: the names of its objects are not in Perdure's format") from None
 
     def fetch(self, id: str, head: str, name: str, scratch: Path) -> Path | None:
         version, target = self._version(id, head), scratch / "object"
@@ -189,7 +189,7 @@ class Bucket:
         return names
 
     def _delete_dropped(self, id: str) -> str | None:
-        """Delete what the newest version has no use for. Returns its head."""
+        """Deletes the objects that the newest version does not need. Returns that version's head."""
         if not (versions := self._manifests(id).get(id)):
             return None
         *older, newest = sorted(versions)

@@ -32,7 +32,7 @@ MAX_BYTES = 10_000_000
 _PART = re.compile(r"[^./\\:\x00-\x1f\ud800-\udfff][^/\\:\x00-\x1f\ud800-\udfff]{0,254}")
 
 
-#: Logs stay behind, since programs print their secrets.
+#: Logs are not uploaded, because programs may print secrets.
 _OF_AN_ATTEMPT = (
     layout.START,
     layout.SOURCES,
@@ -119,7 +119,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def outline(run: RunRecord, history: History) -> Manifest:
-    """Without any files."""
+    """The run's manifest, without its files."""
     has_ended = run.state in (State.DONE, State.DIVERGED)  # Another search may go on with a pruned run.
     step = run.step if has_ended else history.resume_step()
     attempts = [f"{start.token}@{start.time!r}" for start in history.starts]
@@ -166,7 +166,9 @@ class RunBundle:
 
     def _place(self, path: Path) -> Path:
         if len(self.files) >= MAX_FILES:
-            raise BadInput(f"it has over {MAX_FILES:,} files, which is the limit. Set output = false under [mirror].")
+            raise BadInput(
+                f"the run has over {MAX_FILES:,} files, which is the limit. Set output = false under [mirror]."
+            )
         self.files[self._name(path)] = self._staging / str(len(self.files))
         return self.files[self._name(path)]
 
@@ -181,7 +183,7 @@ class RunBundle:
         return shutil.copyfile(path, place)
 
     def _take_outcome(self, attempt: AttemptFolder) -> Outcome | None:
-        """One that is still at work is given as interrupted, so that no other machine waits for its owner."""
+        """A running attempt is copied as interrupted, so that no other machine waits for its worker."""
         outcome, beat = attempt.outcome(), attempt.heartbeat() or Heartbeat()
         cut_off = Outcome(state=State.INTERRUPTED, cause=Cause.SIGNAL, steps=beat.steps, seconds=beat.seconds)
         self._place(attempt / layout.OUTCOME).write_text(json.dumps(dataclasses.asdict(outcome or cut_off)))
@@ -221,7 +223,7 @@ class RunBundle:
         return {name: there[name] for name in self._packs if name in there}
 
     def manifest(self, before: Manifest | None, keep: int) -> Manifest:
-        """With what stays of `before`, which is not uploaded again: older checkpoints, and perhaps the output."""
+        """Includes what is kept from `before` without a new upload: older checkpoints, and perhaps the output."""
         # A file of frozen tensors is named by its content, so it is read once and not at every push.
         known = {name: digest for name, digest in (before.files if before else {}).items() if is_frozen(name)}
         packs = self._take_packs(before.files if before else {})

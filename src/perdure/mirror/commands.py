@@ -1,4 +1,4 @@
-"""`perdure push` and `perdure pull`. Each returns whether it has done all that it was asked."""
+"""`perdure push` and `perdure pull`. Each returns whether it succeeded completely."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -20,20 +20,21 @@ from perdure.store.mirrors import HUB, REMOTES, STORE_VARIABLE, Ledger
 #: Failures in a row after which `push` gives up.
 TRIES = 4
 
-_ADD_ONE = 'Add one, as in [mirror] hub = "user/repo" or store = "s3://bucket/prefix".'
+_ADD_ONE = 'Add one under [mirror], such as hub = "user/repo" or store = "s3://bucket/prefix".'
 
 Say = Callable[[str], None]
 
 
 def _locate(path: Path, dir: Path | None) -> tuple[CampaignFile, CampaignFolder]:
-    """From a campaign file, a script, or the folder of runs of either."""
+    """`path` is a campaign file, a script, or the runs directory of either."""
     if path.is_dir() and (found := read_folder(locate(path)).file) is not None:
         path, dir = found, path
     if path.suffix != ".py" or not path.is_file():
         return locate_file(path, dir)
     if (file := campaign_of_script(path)) is None:
         raise BadInput(
-            f"{path} is a script, whose mirror is named by a variable. Set {STORE_VARIABLE}=s3://bucket/prefix."
+            f"{path} is a script, so its mirror comes from an environment variable. Set "
+            f"{STORE_VARIABLE}=s3://bucket/prefix."
         )
     return file, folder_for(file, dir)
 
@@ -42,9 +43,11 @@ def push(path: Path, dir: Path | None, say: Say, *, squash: bool, force: bool) -
     file, folder = _locate(path, dir)
     found = ledgers(file, folder)
     if squash and not file.settings.mirror.hub:
-        raise file.error('it has no mirror for this. --squash is for the Hub, as in [mirror] hub = "user/repo".')
+        raise file.error('--squash needs a mirror on the Hub. Add hub = "user/repo" under [mirror].')
     if not found or (force and not file.settings.mirror.holds_runs):
-        raise file.error(f"it has no mirror for this. {_ADD_ONE}")
+        raise file.error(
+            f"there is no {'Hub or store mirror for --force' if found else 'mirror to push to'}. {_ADD_ONE}"
+        )
     if not folder.runs():
         raise file.error(f"nothing has been run in {folder.path} yet.")
     done = []
@@ -81,7 +84,7 @@ def _push(file: CampaignFile, folder: CampaignFolder, ledger: Ledger, say: Say, 
 def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
     file, folder = _locate(path, dir)
     if not (found := [ledger for ledger in ledgers(file, folder) if ledger.kind in REMOTES]):
-        raise file.error(f"it has no Hub or store to pull from. {_ADD_ONE}")
+        raise file.error(f"there is no Hub or store mirror to pull from. {_ADD_ONE}")
     count, is_whole = 0, True
     for ledger in found:
         mirror = Uploader(file, folder, ledger)
@@ -110,4 +113,4 @@ def _plan(file: CampaignFile, folder: CampaignFolder, say: Say) -> None:
         with Progress(bars=False) as progress, Session.open(file, folder, progress, trains=False) as session:
             session.save_plan()
     except BadInput as error:
-        say(f"note: the campaign cannot be planned here, so commands need --all to show its runs. {error}")
+        say(f"note: the campaign's plan cannot be made on this machine, so pass --all to see the pulled runs. {error}")

@@ -33,7 +33,7 @@ WRITE_SECONDS = 120
 UNFINISHED = "unfinished-upload.json"
 
 _OF_ANY_RUN = re.compile(rf".+-[0-9a-f]{{{ID_LENGTH}}}")
-#: All that `commit_title` gives.
+#: Matches every title that `commit_title` returns.
 _OUR_TITLE = re.compile(rf"({'|'.join(state.capitalize() for state in State)}) at step \d+(, in part)?")
 
 
@@ -77,15 +77,15 @@ class Repository:
         except errors.HfHubHTTPError as error:
             status, limit = error.response.status_code, parse_ratelimit_headers(error.response.headers)
             wait = limit.reset_in_seconds if limit and status == 429 else 0
-            raise Unavailable(f"it answered {status} {error.server_message or ''}", wait, self._token) from None
+            raise Unavailable(f"the server answered {status} {error.server_message or ''}", wait, self._token) from None
         except (httpx2.HTTPError, OSError, RuntimeError, ValueError, KeyError) as error:
             raise Unavailable(f"{type(error).__name__}: {error.__cause__ or error}", 0, self._token) from None
 
     def open_for_writing(self) -> None:
-        """Make it, if it is new. Raises `BadInput` if this user cannot write to it."""
+        """Creates the repository if needed. Raises `BadInput` if this user cannot write to it."""
         if not self._token:
             raise BadInput('there is no token for the Hub. Set HF_TOKEN, or run "hf auth login".')
-        with self._calling(), self._refusing("may not write to"):
+        with self._calling(), self._refusing("write to"):
             try:
                 public = not self._api.repo_info(self.name).private
             except errors.RepositoryNotFoundError:
@@ -102,12 +102,12 @@ class Repository:
         except errors.HfHubHTTPError as error:
             if error.response.status_code not in (401, 403, 404):
                 raise
-            who = "the Hub's token is not valid, or" if self._token else "without a token for the Hub, you"
-            raise BadInput(f'{who} {right} {self.name}. Set HF_TOKEN, or run "hf auth login".') from None
+            who = "the Hub token is not valid, or is" if self._token else "without a Hub token, you are"
+            raise BadInput(f'{who} not allowed to {right} {self.name}. Set HF_TOKEN, or run "hf auth login".') from None
 
     def heads(self) -> dict[str, str]:
         """By the id of each of this campaign's runs, the newest commit of its branch. A new repository has none."""
-        with self._calling(), self._refusing("may not read"):
+        with self._calling(), self._refusing("read"):
             try:
                 branches = self._api.list_repo_refs(self.name).branches
             except errors.RepositoryNotFoundError as error:
@@ -118,7 +118,7 @@ class Repository:
         return {match[1]: branch.target_commit for branch in branches if (match := pattern.fullmatch(branch.name))}
 
     def unfinished(self, commit: str | None) -> Unfinished:
-        """Where no upload is under way, it has no changes. Raises `Damaged`."""
+        """The upload in progress at this commit. Without one, `changed` is empty. Raises `Damaged`."""
         if commit is None:
             return Unfinished(whole=None)
         if self._unfinished is None or self._unfinished[0] != commit:
@@ -146,7 +146,7 @@ class Repository:
                 return None
 
     def sizes(self, commit: str | None, names: list[str]) -> dict[str, int]:
-        """Of those that are there."""
+        """The sizes of those of the files that exist."""
         with self._calling():
             found = self._api.get_paths_info(self.name, names, revision=commit) if commit else []
         return {file.path: file.size for file in found if isinstance(file, hf.RepoFile)}
@@ -176,9 +176,9 @@ class Repository:
             users = [name for name, commits in theirs.items() if commit in commits]
             is_ours = _OUR_TITLE.fullmatch(title) or title.startswith(f"Super-squash branch '{self.branch(id)}'")
             if is_ours and users:
-                return f'"{users[0]}" has one of its commits'
+                return f'"{users[0]}" depends on one of its commits'
             if not is_ours and not users:  # What the branch began from stays in main.
-                return f'its commit "{title[:60]}" is not Perdure\'s'
+                return f'its commit "{title[:60]}" was not made by Perdure'
         return None
 
     def _history(self, revision: str) -> dict[str, str]:
@@ -214,9 +214,9 @@ def model_card(run: RunRecord, manifest: Manifest) -> bytes:
         "Final window": run.evaluation and run.evaluation["metrics"],
     }
     lines = ["---", "tags:", "- perdure", "- pytorch", "---", "", f"# Run {run.id}", ""]
-    lines += ["Trained with Perdure. `perdure pull` restores it, and `perdure export` then writes its weights."]
+    lines += ["Trained with Perdure. `perdure pull` restores this run, and `perdure export` then writes its weights."]
     if manifest.checkpoints:
-        lines += [f"They are the tensors under `model/` in `{RUN}/{manifest.checkpoints[-1].files[0]}`."]
+        lines += [f"The weights are the tensors under `model/` in `{RUN}/{manifest.checkpoints[-1].files[0]}`."]
     for title, values in sections.items():
         if values:
             lines += [

@@ -31,7 +31,7 @@ RETRY_TIME = timedelta(seconds=5)
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _ENDPOINT = re.compile(r"(?a)https?://([\w.-]+|\[[\da-fA-F:]+\])(:(?P<port>\d{1,5}))?(/[\w./-]*)?")
 _SOURCES_OF_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_")
-_NO_KEYS = "there are no keys for the store. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+_NO_KEYS = "there are no access keys for the store. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _BAD_KEYS = ("AuthorizationHeaderMalformed", "ExpiredToken", "InvalidToken")
 _SECRET_NAME = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
 
@@ -51,9 +51,9 @@ class Objects:
     @functools.cached_property
     def _store(self) -> "ObjectStore":
         if self.address.startswith("file:"):
-            # It is not made, since a drive that is not mounted would then pass for an empty store.
+            # Do not create it: a drive that is not mounted would then look like an empty store.
             if not os.path.isdir(folder := unquote(urlsplit(self.address).path)):
-                raise BadInput(f"{folder} is not a folder. Make it, or mount its drive.")
+                raise BadInput(f"{folder} is not a folder. Create it, or mount its drive.")
             return from_url(self.address)
         # Any `client_options` would replace all that the environment says, such as AWS_TIMEOUT.
         with processes.variables_set(_s3_variables() if self._is_s3 else {}):
@@ -70,33 +70,36 @@ class Objects:
             raise self._reworded(error, writing=writing) from None
 
     def _reworded(self, error: Exception, *, writing: bool) -> Exception:
-        """An answer's body may repeat the keys, so only its status and its code are shown."""
+        """A response's body may repeat the keys, so only its status and error code are shown."""
         text = str(error)
         status, code = _found(r"status code: (\d+)", text), _found(r"<Code>(\w{1,60})</Code>", text)
         answer = f"{status} {code}".strip()
-        if self._is_s3 and "/latest/api/token" in text:  # It has asked a cloud machine for that machine's own keys.
+        if self._is_s3 and "/latest/api/token" in text:  # The client fell back to the cloud machine's role.
             return Unavailable(_NO_KEYS)
         if code in ("NoSuchBucket", "ContainerNotFound") or (status == "404" and "list request" in text):
-            return BadInput(f"the bucket of {self.address} does not exist. Make it, or correct its name.")
+            return BadInput(f"the bucket of {self.address} does not exist. Create it, or correct its name.")
         if status in ("401", "403") or code in _BAD_KEYS:
             names = "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION" if self._is_s3 else "the environment"
             kind, right = (Unwritable, "write to") if writing else (BadInput, "read")
-            return kind(f"the keys are not valid, or may not {right} {self.address} ({answer}). Check {names}.")
+            return kind(
+                f"the access keys are not valid, or are not allowed to {right} {self.address} ({answer}). Check "
+                f"{names}."
+            )
         if status == "501" and writing:
-            return Unwritable(f"the server of {self.address} cannot do conditional writes ({answer}).")
+            return Unwritable(f"the server of {self.address} does not support conditional writes ({answer}).")
         if "incorrectly configured region" in text:
             return BadInput(f"the bucket of {self.address} is in another region. Set AWS_REGION.")
         if status:
-            return Unavailable(f"it answered {answer}")
+            return Unavailable(f"the server answered {answer}")
         if "TimedOut" in text:
-            return Unavailable("it did not answer in time")
+            return Unavailable("the server did not answer in time")
         if "HTTP error" not in text:
             return Unavailable(_summary(error))
         cause = _found(r'message: "([^"]+)"', text) or _found(r"(InvalidCertificate|InvalidMessage|BadScheme)", text)
         return Unavailable("the connection failed" + (f" ({cause})" if cause else ""))
 
     def listing(self, folder: str) -> dict[str, Listed]:
-        """All that is in it, at any depth, by their names within it."""
+        """Every object under the folder, at any depth, by its relative name."""
         start = f"{self._prefix}/{folder}/"
         with self._calling() as store:
             found = store.list(start).collect()
@@ -109,7 +112,7 @@ class Objects:
             store.put(f"{self._prefix}/{name}", content, chunk_size=part, max_concurrency=PARTS_AT_ONCE)
 
     def create(self, name: str, content: bytes) -> bool:
-        """False if there is one already. Of several that try at once, one succeeds."""
+        """Returns False if the object already exists. Of several concurrent calls, exactly one succeeds."""
         with self._calling(writing=True) as store, contextlib.suppress(exceptions.AlreadyExistsError):
             store.put(f"{self._prefix}/{name}", content, mode="create")
             return True
@@ -121,7 +124,7 @@ class Objects:
         return None
 
     def download(self, name: str, size: int, target: Path) -> bool:
-        """False if it is not there."""
+        """Returns False if the object does not exist."""
         target.parent.mkdir(parents=True, exist_ok=True)
         step = PART_BYTES * PARTS_AT_ONCE
         with target.open("wb") as file, self._calling() as store, contextlib.suppress(FileNotFoundError):
@@ -142,14 +145,16 @@ def _s3_variables() -> dict[str, str]:
     has_keys = any(value and name.startswith(_SOURCES_OF_KEYS) for name, value in os.environ.items())
     if not has_keys and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
         raise BadInput(f"{_NO_KEYS}.")
-    # The client would end in a panic over these.
+    # These would make the client panic.
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
         if not re.fullmatch(r"[!-~]*", os.environ.get(name, "")):
-            raise BadInput(f"{name} has a space, a line end or another stray character in it.")
+            raise BadInput(f"{name} contains a space, a line break or another invalid character.")
     endpoints = {name: os.environ[name] for name in _ENDPOINTS if name in os.environ}
     for name, endpoint in endpoints.items():
         if not (match := _ENDPOINT.fullmatch(endpoint)) or int(match["port"] or 0) > 65535:
-            raise BadInput(f'{name} should be like "https://host" or "http://host:9000", without keys.')
+            raise BadInput(
+                f'{name} should look like "https://host" or "http://host:9000", and must not contain credentials.'
+            )
     is_plain = any(endpoint.startswith("http:") for endpoint in endpoints.values())
     return {"AWS_ALLOW_HTTP": os.environ.get("AWS_ALLOW_HTTP", "true")} if is_plain else {}
 

@@ -42,7 +42,7 @@ def source_packs(attempts: Iterable[AttemptFolder], store: SourceStore) -> dict[
 
 
 def _packs(folder: str, paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """The files of each, by its path in the run's folder."""
+    """The files of each pack, by the pack's path in the run's folder."""
     packs: list[list[Path]] = []
     size = PACK_BYTES
     for path in dict.fromkeys(paths):
@@ -62,7 +62,7 @@ def write_pack(paths: Iterable[Path], target: Path) -> None:
 
 
 def unpack_images(path: Path) -> None:
-    """Put its images in its place."""
+    """Replaces a pack with the images in it."""
     for name, content in _unpacked(path, IMAGE_NAME, "images"):
         path.with_name(name).write_bytes(content)
 
@@ -82,7 +82,7 @@ def _unpacked(path: Path, names: re.Pattern[str], what: str) -> Iterator[tuple[s
                 names.fullmatch(each.filename) and each.compress_type == zipfile.ZIP_STORED for each in members
             )
             if not are_plain or sum(each.file_size for each in members) > files.size_of(path):
-                raise zipfile.BadZipFile(f"it has other things than {what}")
+                raise zipfile.BadZipFile(f"it contains something other than {what}")
             for member in members:
                 yield member.filename, pack.read(member)
     except (zipfile.BadZipFile, EOFError, RuntimeError) as error:

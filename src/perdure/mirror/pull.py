@@ -23,7 +23,7 @@ TRIES = 3
 
 class Pulled(NamedTuple):
     fetched: int
-    #: Runs that were left, since the two places hold different trainings of them.
+    #: Runs that were not pulled, because the local and the remote version conflict.
     conflicts: int
 
 
@@ -32,7 +32,7 @@ class _Conflict(Exception):
 
 
 def pull_runs(mirror: Uploader, *, force: bool = False, only: str | None = None) -> Pulled:
-    """Fetch the runs that are missing here, or further on there; or `only` one. Raises `Damaged` after the rest."""
+    """Fetches missing or newer runs, or `only` one. Raises `Damaged` only after it has fetched the intact runs."""
     remote, folder = mirror.remote, mirror.folder
     heads = {id: head for id, head in remote.heads().items() if only in (None, id)}
     campaign = read_folder(folder) if folder.runs() else None
@@ -41,7 +41,7 @@ def pull_runs(mirror: Uploader, *, force: bool = False, only: str | None = None)
         try:
             count += _pull_newest(mirror, campaign, id, head, force)
         except _Conflict as conflict:
-            mirror.say(f"warning: {conflict}. This one stays; perdure pull --force takes that one.")
+            mirror.say(f"warning: {conflict}. The local run was kept. Use perdure pull --force to replace it.")
             conflicts += 1
         except Damaged as error:
             damage.append(f"{remote.place(id)}: {error}")
@@ -59,7 +59,7 @@ def _pull_newest(mirror: Uploader, campaign: RunIndex | None, id: str, head: str
             if (newest := mirror.remote.head(id)) is None or newest == head:
                 raise
             head = newest
-    raise Damaged("another machine replaces it faster than it can be fetched. Stop the training there")
+    raise Damaged("another machine uploads this run faster than it can be fetched. Stop the training on that machine")
 
 
 def _pull(mirror: Uploader, campaign: RunIndex | None, id: str, head: str, force: bool) -> bool:
@@ -91,12 +91,12 @@ def _replaces(mirror: Uploader, campaign: RunIndex, id: str, theirs: Manifest, f
     if run.state == State.RUNNING:
         return False
     if not (force or theirs.goes_on_from(ours)):
-        raise _Conflict(f"{ledger.name} has another training of {run.name}, {theirs.progress_text}")
+        raise _Conflict(f"{ledger.name} has a conflicting version of {run.name}, {theirs.progress_text}")
     return True
 
 
 def _fetch(mirror: Uploader, id: str, head: str, manifest: Manifest) -> RunFolder | None:
-    """None if it is of another function or command, so that nothing from a mirror chooses what is run here."""
+    """Returns None for a run of another function or command, so that a mirror never chooses what code runs here."""
     file, folder = mirror.file, mirror.folder
     files.make_folder(folder.path)
     files.sweep(folder.path, shared=True)

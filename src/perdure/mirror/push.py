@@ -21,7 +21,7 @@ class Uploader(Destination):
         # Each is imported when it is needed, since each needs its own extra.
         module, name = {HUB: ("branches", "Branches"), STORE: ("bucket", "Bucket")}[ledger.kind]
         self.remote: Remote = getattr(importlib.import_module(f"perdure.mirror.{module}"), name)(self)
-        #: Whether to replace a training there that this folder's does not go on from.
+        #: Whether to overwrite a remote run that the local run does not continue.
         self._force = False
         self._table = file.settings.mirror
         self._staging = ledger.path / "staging"
@@ -56,7 +56,7 @@ class Uploader(Destination):
         self.record(run.id, stamp, head, manifest)
 
     def record(self, id: str, stamp: str | None, head: str | None, manifest: Manifest) -> None:
-        """That the remote and this folder now have the same version of the run."""
+        """Records that the remote and the runs directory now have the same version of the run."""
         parts = self._table.optional_parts
         self.ledger.record(id, stamp=stamp, step=manifest.step, commit=head, manifest=manifest.hashed(), parts=parts)
 
@@ -66,7 +66,7 @@ class Uploader(Destination):
             staging.mkdir()
             with contextlib.suppress(FileNotFoundError):  # The run has just pruned it, and so has a newer one.
                 return RunBundle(run, staging, output=self._table.output, source=self._table.source)
-        raise Damaged("a file that its checkpoint names is missing")
+        raise Damaged("a file that the run's checkpoint refers to is missing")
 
     def _read(self, id: str, head: str | None) -> tuple[Manifest | None, bool]:
         """The manifest, and whether that version is damaged. Only `--force` gets past damage."""
@@ -77,12 +77,14 @@ class Uploader(Destination):
                 return None, True
             if self.remote.head(id) != head:  # Another machine has just replaced that version.
                 raise Postponed from None
-            raise Damaged(f"on {self.ledger.name} {error}. perdure push --force replaces it") from None
+            raise Damaged(
+                f"the copy on {self.ledger.name} is unusable: {error}. Use perdure push --force to replace it"
+            ) from None
 
     def _refuse_to_lose(self, id: str, before: Manifest | None, manifest: Manifest) -> None:
         sent = self.ledger.sent(id)
         if before and not (self._force or manifest.goes_on_from(before) or (sent and sent.manifest == before.hashed())):
             raise BadInput(
-                f"{self.ledger.name} has another training of it, {before.progress_text}. perdure pull --force takes "
-                "that one, and perdure push --force replaces it"
+                f"{self.ledger.name} has a conflicting version of this run, {before.progress_text}. "
+                "Use perdure pull --force to take that version, or perdure push --force to replace it"
             )

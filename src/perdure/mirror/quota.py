@@ -51,7 +51,7 @@ class Quota:
         self._first_checkpoint: Mapping[str, int] | None = None
 
     def _read(self) -> _Replaced:
-        """Anew each time, since another driver's mirror may have served. If it is lost, the count begins again."""
+        """Reads the file every time, since another driver's mirror may write it. A lost file resets the count."""
         found, now = _Replaced(), self._clock()
         with contextlib.suppress(Damaged):
             found = _Replaced.read(self._file) or found
@@ -79,7 +79,7 @@ class Quota:
         return id in held and (held[id] >= WORTH_SQUASHING * self._limit or sum(held.values()) >= self._limit / 2)
 
     def _pace(self, found: _Replaced) -> float:
-        """The bytes a second that can be replaced for ever."""
+        """The rate, in bytes per second, at which files can be replaced indefinitely."""
         return max(0.0, (1 - BURST) * self._limit - sum(found.in_history.values())) / FREED_AFTER
 
     def delay(self, id: str) -> float:
@@ -97,17 +97,18 @@ class Quota:
         return math.inf if total > self._limit else max(0.0, until - now)
 
     def projection(self, id: str) -> str | None:
-        """Once it holds this run back: what the quota would come to otherwise, and what happens instead."""
+        """A warning for a run whose uploads are delayed: the projected use of quota, and the next upload."""
         if self._first_upload is None or not (delay := self.delay(id)):
             return None
         rate = self._replaced_since / max(1.0, self._clock() - self._first_upload)
         if rate <= self._pace(self._read()):
             return None
-        when = "only when it stops" if delay == math.inf else f"next in {duration(delay)}, and when it stops"
+        when = "only when the run stops" if delay == math.inf else f"in {duration(delay)}, or when the run stops"
         return (
-            f"new checkpoints replace {_gigabytes(3600 * rate)} an hour there. It takes 36 hours to free them, so they "
-            f"would come to {_gigabytes(FREED_AFTER * rate)} of your quota. To stay within history_gb = "
-            f"{self._limit / GB:g} under [mirror], a run that is training is sent less often: {when}"
+            f"new checkpoints replace {_gigabytes(3600 * rate)} an hour. The Hub takes 36 hours to free "
+            f"replaced files, so they would use {_gigabytes(FREED_AFTER * rate)} of your quota. To stay within "
+            f"history_gb = {self._limit / GB:g} under [mirror], runs that are training are uploaded less often. "
+            f"The next upload is {when}"
         )
 
     def forecast(self, checkpoint: Mapping[str, int], runs: int, keep: int) -> str | None:
@@ -121,7 +122,7 @@ class Quota:
         if total <= FREE_QUOTA / 2:
             return None
         return (
-            f"{counted(runs, 'run')} with keep = {keep} under [mirror] will take about {_gigabytes(total)} there, and "
+            f"{counted(runs, 'run')} with keep = {keep} under [mirror] will use about {_gigabytes(total)}, and "
             f"replaced checkpoints up to {_gigabytes(self._limit)} more. A free account has {_gigabytes(FREE_QUOTA)}"
         )
 

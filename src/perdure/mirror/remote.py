@@ -1,4 +1,4 @@
-"""What pushing and pulling need of a place that holds whole runs: the Hub, or an object store."""
+"""The interface of a place that stores whole runs: the Hub or an object store."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from perdure.results.record import RunRecord
 
 
 def campaign_name(file: CampaignFile) -> str:
-    """What tells its runs from those of other campaigns in the same place."""
+    """The name that separates this campaign's runs from those of others in the same place."""
     return re.sub(r"[^A-Za-z0-9_]+", "-", file.path.stem).strip("-")[:60] or "campaign"
 
 
@@ -41,12 +41,12 @@ class Remote(Protocol):
         """Before the first `write`."""
 
     def heads(self) -> dict[str, str]:
-        """By the id of each of this campaign's runs."""
+        """The head of each of this campaign's runs, by run id."""
 
     def head(self, id: str) -> str | None: ...
 
     def place(self, id: str) -> str:
-        """Where a user finds the run."""
+        """The run's location, for messages."""
 
     def manifest(self, id: str, head: str) -> Manifest | None:
         """None if no upload had been finished by then. Raises `Damaged`."""
@@ -55,7 +55,7 @@ class Remote(Protocol):
         """A file that the manifest lists, unchecked. None if it is missing."""
 
     def delay(self, run: RunRecord, *, finishing: bool) -> Delay:
-        """Until it takes this run."""
+        """How long to wait before this run may be uploaded."""
 
     def write(self, upload: Upload) -> str | None:
         """Returns the new head. Readers get all of it or none, and none if the head has moved meanwhile.

@@ -1,4 +1,4 @@
-"""A run's figures as dashboards take them."""
+"""A run's metrics and config, in the form that TensorBoard and W&B accept."""
 
 import json
 from collections.abc import Container, Mapping
@@ -21,7 +21,7 @@ def media_tag(medium: Medium, metrics: Container[str]) -> str:
 
 
 def settings(run: RunRecord) -> dict[str, bool | int | float | str]:
-    """Its config by dotted name, and what else tells it from the campaign's other runs."""
+    """The run's config by dotted name, with its experiment, seed and fold."""
     own = {"run.experiment": run.experiment, "run.seed": run.seed} | (
         {} if run.fold is None else {"run.fold": run.fold}
     )

@@ -20,7 +20,7 @@ class SharedObjects:
         self._objects = objects
 
     def add(self, checksum: str, path: Path, claim: Callable[[str], None]) -> str:
-        """The name of a copy that stays for as long as its claim does. It uploads the file only if there is none."""
+        """Returns the name of a copy, which is kept while it is claimed. Uploads the file only if no copy exists."""
         there = self._objects.listing(SHARED)
         for copy in there:
             if copy.partition(".")[0] == checksum and not copy.endswith(_RETIRED) and copy + _RETIRED not in there:

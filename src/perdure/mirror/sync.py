@@ -1,4 +1,4 @@
-"""Keeping one mirror up with a campaign."""
+"""Keeping one mirror up to date with a campaign."""
 
 import abc
 import contextlib
@@ -22,41 +22,42 @@ from perdure.store.layout import CampaignFolder
 from perdure.store.mirrors import REMOTES, TENSORBOARD, WANDB, Ledger
 
 LOOK_SECONDS = 0.5
-#: In a row. A single one is not worth a warning.
+#: Consecutive failures before a warning. A single failure is not worth one.
 FAILURES_TO_WARN = 2
 
 
 class Unavailable(Exception):
-    """The service has failed, and may do better later. The message holds no secret."""
+    """A failure of the service that may be temporary. The message contains no secret."""
 
     def __init__(self, error: object, seconds: float = 0.0, secret: str | None = None) -> None:
         text = re.sub(r"\?\S+", "", " ".join(str(error).split()))  # A signed address is a secret too.
         for value in filter(None, (secret, os.environ.get("HF_TOKEN"), os.environ.get("WANDB_API_KEY"))):
             text = text.replace(value.strip(), "[token]") if value.strip() else text
         super().__init__(text[:300] or type(error).__name__)
-        #: How long it has asked to be left alone.
+        #: How long the service has asked clients to wait.
         self.seconds = seconds
 
 
 class Unwritable(BadInput):
-    """It will take no run. It can be read, so training can go on without the risk of repeating what it holds."""
+    """The mirror accepts no uploads. It can still be read, so training does not risk repeating its runs."""
 
 
 class Postponed(Exception):
-    """The run is to be sent again when `delay` allows: only a part has gone, or another machine was first."""
+    """Retry the upload when `delay` allows: only a part was sent, or another machine uploaded first."""
 
 
 class Delay(NamedTuple):
     seconds: float = 0.0
-    #: The key under [mirror] that it waits for, if any.
+    #: The key under [mirror] whose limit causes the delay, if any.
     key: str = ""
 
     @property
     def reason(self) -> str:
         if self.seconds == math.inf:
-            return f"it waits until the run stops, for {self.key}"
+            return f"the next upload is when the run stops, to stay within {self.key}"
         form = "%H:%M" if self.seconds < 12 * 3600 else "%a %H:%M"
-        return f"it waits until {time.strftime(form, time.localtime(time.time() + self.seconds))}, for {self.key}"
+        when = time.strftime(form, time.localtime(time.time() + self.seconds))
+        return f"the next upload is at {when}, to stay within {self.key}"
 
 
 class Destination(abc.ABC):
@@ -74,14 +75,14 @@ class Destination(abc.ABC):
             self.say(f"warning: {self.ledger.title}: {text}.")
 
     def check(self) -> None:  # noqa: B027 - not all have credentials
-        """Raises `BadInput` if it could never send, and `Unavailable` if that cannot be checked now."""
+        """Raises `BadInput` if uploads can never work, and `Unavailable` if that cannot be checked now."""
 
     @abc.abstractmethod
     def review(self, *, force: bool) -> None:
-        """At the start: have the ledger forget whatever has been deleted or changed there since."""
+        """Called at the start. Drops the ledger's entries for runs that were deleted or changed in the mirror."""
 
     def delay(self, run: RunRecord, *, finishing: bool) -> Delay:
-        """Until it may send this run."""
+        """How long to wait before this run may be uploaded."""
         return Delay()
 
     @abc.abstractmethod
@@ -89,11 +90,11 @@ class Destination(abc.ABC):
         """Raises `Unavailable`, or `BadInput` if trying again would not help."""
 
     def close(self) -> None:  # noqa: B027
-        """Only after it has finished. A mirror may be killed at any moment instead."""
+        """Called only after a clean finish. A mirror may instead be killed at any moment."""
 
 
 def mirror_of(file: CampaignFile, folder: CampaignFolder, ledger: Ledger, say: Callable[[str], None]) -> Destination:
-    """Each is imported when it is needed, since each needs its own extra."""
+    """Imports the mirror's module on demand, because each needs its own extra."""
     homes = dict.fromkeys(REMOTES, "push.Uploader") | {TENSORBOARD: "tensorboard.EventFiles", WANDB: "wandb.Tracker"}
     module, _, name = homes[ledger.kind].partition(".")
     mirror: Destination = getattr(importlib.import_module(f"perdure.mirror.{module}"), name)(file, folder, ledger)
@@ -109,20 +110,20 @@ class MirrorSync:
         #: By run: its stamp when it was refused, and why.
         self._refused: dict[str, tuple[str, str]] = {}
         self._tried: dict[str, float] = {}
-        #: Failures in a row; the runs whose last try failed; and until when the service has asked for quiet.
+        #: Consecutive failures; the runs whose last upload failed; and until when the service has asked us to wait.
         self._failures = 0
         self._failed: set[str] = set()
         self._quiet_until = 0.0
 
     def serve(self, finishing: Callable[[], bool], tries: int | None = None) -> None:
-        """Once `finishing`, it sends what is behind then and returns; or gives up after `tries` failures in a row."""
+        """Uploads until `finishing`, then sends what is left and returns. Gives up after `tries` failures in a row."""
         files.make_folder(self._ledger.path)
         lock, left = filelock.FileLock(self._ledger.path / "lock"), None
         while tries is None or self._failures < tries:
             began, last = time.monotonic(), finishing()
             behind = {id: at for id, at in self._ledger.behind().items() if self._refused.get(id, [""])[0] != at}
             if last:
-                if left is None:  # The wait at the end is short, so the back-off begins anew.
+                if left is None:  # The final wait is short, so reset the back-off.
                     left, self._failures = set(behind), 0
                 left &= set(behind)
                 if not left:
@@ -139,7 +140,7 @@ class MirrorSync:
         lock.release()
 
     def _send(self, behind: dict[str, str], finishing: bool) -> tuple[set[str], float]:
-        """Those that have ended go first, then those that have waited longest. Returns the seconds to back off too."""
+        """Sends finished runs first, then those that waited longest. Returns the ids sent and the seconds to wait."""
         sent: set[str] = set()
         waits: list[Delay] = []
         campaign = read_folder(self._mirror.folder)
@@ -154,22 +155,22 @@ class MirrorSync:
                 continue
             self._tried[run.id] = time.monotonic()
             try:
-                # Read anew, since it may have gone on while others were sent.
+                # Read the run again: it may have advanced while others were uploaded.
                 if stamp := self._ledger.unsent(run.id, campaign.run_folders[run.id]):
                     self._mirror.send(campaign.on_disk(run.id), stamp, finishing=finishing)
             except Postponed:
                 continue
             except (BadInput, Damaged) as error:
                 self._refused[run.id] = behind[run.id], f"{run.name}: {error}"
-                if not finishing:  # Otherwise it is about to be told what is left.
-                    self._mirror.warn_once(f"{run.name} was not sent: {str(error).rstrip('.')}", str(error))
+                if not finishing:  # At the end, the summary reports it instead.
+                    self._mirror.warn_once(f"{run.name} was not uploaded: {str(error).rstrip('.')}", str(error))
             except (Unavailable, OSError) as error:
                 self._failures += 1
-                self._failed.add(run.id)  # So that one that the service will never take holds up no other.
+                self._failed.add(run.id)  # So that a run that always fails does not block the others.
                 self._quiet_until = time.monotonic() + getattr(error, "seconds", 0)
                 self._note(str(error))
                 if self._failures == FAILURES_TO_WARN and not finishing:
-                    self._mirror.warn_once(f"{error}. Training goes on, and the mirror keeps trying", "unavailable")
+                    self._mirror.warn_once(f"{error}. Training continues, and the mirror keeps retrying", "unavailable")
                 return sent, backoff(self._failures)
             else:
                 self._refused.pop(run.id, None)

@@ -1,4 +1,4 @@
-"""TensorBoard's mirror: one event file for each run, written anew whenever its history changes."""
+"""TensorBoard's mirror: one event file for each run, rewritten whenever the run's history changes."""
 
 import io
 import os
@@ -78,7 +78,7 @@ class EventFiles(Destination):
             if media := media_tail.new_media(history):
                 began = time.monotonic()
                 self._append(written.path, _media_events(media, written))
-                # A run with no loop is written anew at each row, with all its images. That gets a tenth of the time.
+                # A run with no loop is rewritten at each row, with all its images. Limit that to a tenth of the time.
                 self._rests_until[run.id] = began + 10 * (time.monotonic() - began)
             self._open[run.id] = tail, media_tail, written
         self.ledger.record(run.id, stamp=stamp, step=run.step)

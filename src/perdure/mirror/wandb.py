@@ -35,14 +35,14 @@ from perdure.store.records import State
 from perdure.store.tail import RowTail
 
 ANSWER_SECONDS = 30
-#: How often it asks whether a run that it follows is still there. The client drops the rows of one that is not.
+#: How often to check that a W&B run still exists. The client silently drops the rows of a deleted run.
 ASK_SECONDS = 60
 #: The service refuses a deleted run's id for good: with 410, or with 409, which the client retries until it times out.
 _WAS_DELETED = "previously created and deleted"
 MAX_DELETED = 20
 _WITH_FILES = (wandb.Image, wandb.Html)
 
-#: All that it would record of this process, which is not the one that trains.
+#: Turns off what the client would record about this process, which is not the one that trains.
 _NOTHING_OF_OURS: dict[str, Any] = {
     "console": "off",
     "disable_code": True,
@@ -64,7 +64,7 @@ def _calling() -> Iterator[None]:
 
 
 class Tracked:
-    """One of W&B's runs, which takes each step once: it knows the step that it has reached."""
+    """One W&B run. W&B accepts each step only once, so this tracks the step that it has reached."""
 
     def __init__(self, target: str, run: RunRecord, id: str, folder: Path, *, resume: bool, confirmed: int = 0) -> None:
         """W&B is known to have all files of the steps before `confirmed`."""
@@ -94,7 +94,7 @@ class Tracked:
         self._path, self._asked_at = f"{self._run.entity}/{self._run.project}/{id}", time.monotonic()
 
     def is_gone(self, *, now: bool) -> bool:
-        """Unless it is asked `now`, it may take a while to notice. If W&B cannot say, it is not gone."""
+        """Whether the run was deleted in W&B. Without `now`, asks only every ASK_SECONDS. False if unknown."""
         if not now and time.monotonic() - self._asked_at < ASK_SECONDS:
             return False
         self._asked_at = time.monotonic()
@@ -196,14 +196,16 @@ class Tracker(Destination):
 
     def check(self) -> None:
         if self._mode == "disabled":
-            raise BadInput('W&B is disabled here. Remove "wandb", or set WANDB_MODE to online or offline.')
+            raise BadInput(
+                'W&B is disabled on this machine. Remove the "wandb" key, or set WANDB_MODE to online or offline.'
+            )
         if self._online:
             with _calling():
                 try:
                     wandb.login(verify=True)
                 except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
                     hint = 'Set WANDB_API_KEY, run "wandb login", or set WANDB_MODE=offline.'
-                    raise BadInput(f"W&B has no key that it takes ({Unavailable(error)}). {hint}") from None
+                    raise BadInput(f"there is no valid API key for W&B ({Unavailable(error)}). {hint}") from None
 
     def review(self, *, force: bool) -> None:
         if not self._online:
@@ -223,7 +225,7 @@ class Tracker(Destination):
         return sent.deleted if (sent := self.ledger.sent(run.id)) else []
 
     def _id(self, run: RunRecord, history: History) -> str:
-        """The same on every machine, so that one which has lost its ledger finds the run again."""
+        """The W&B id. It is the same on every machine, so a machine that has lost its ledger finds the run again."""
         first, deleted = f"{run.id}-{origin(history)}", self._deleted(run)
         ids = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
         return next(id for id in ids if id not in deleted)
@@ -240,11 +242,11 @@ class Tracker(Destination):
                 if _WAS_DELETED not in str(error):
                     raise
             self.ledger.record(run.id, stamp=None, deleted=[*self._deleted(run), id])
-            self.warn_once(f"{run.name} has been deleted there, so it is sent again, as {self._id(run, history)}", id)
-        raise BadInput(f"W&B has refused {MAX_DELETED} ids for it as deleted. Use another project")
+            self.warn_once(f"{run.name} was deleted, so it is uploaded again as {self._id(run, history)}", id)
+        raise BadInput(f"this run has been deleted in W&B {MAX_DELETED} times, which is the limit. Use another project")
 
     def _follow(self, run: RunRecord, history: History, finishing: bool) -> bool:
-        """Whether W&B is known to have all of it."""
+        """Uploads what is new. Returns whether W&B is known to have the whole run."""
         tracked, goes_on = self._open.pop(run.id, None), run.state == State.RUNNING and not finishing
         if tracked is not None and (tracked.id != self._id(run, history) or tracked.is_gone(now=not goes_on)):
             tracked.finish()
@@ -253,7 +255,7 @@ class Tracker(Destination):
         if not _may_be_setting_up(run, history):
             tracked.follow(history, has_ended=is_finished(run) or run.state == State.FAILED)
         if late := tracked.too_late:
-            text = f'{run.name} logged "{late.name}" for step {late.step} after a later step, so it is left out there'
+            text = f'{run.name} logged "{late.name}" for step {late.step} after a later step, so it is not uploaded'
             self.warn_once(text, f"late-{run.id}")
         if goes_on:
             self._open[run.id] = tracked

@@ -1,1 +1,1 @@
-"""A run's record, long after: its source, what has changed since, and training it again."""
+"""Using a run's provenance: writing out its source, listing what has changed, and training it again."""

@@ -33,7 +33,7 @@ class Unfinished(Exception):
 
 
 def distinct(stages: list[Stage], *, every_resume: bool) -> list[tuple[Stage, float]]:
-    """The stages at which the code or the set-up changes, each with its last step. Exact resumes are left out."""
+    """The stages at which the code or the launch settings change, each with its last step. Skips exact resumes."""
     found: list[tuple[Stage, float]] = []
     for stage in stages:
         is_same = bool(found) and not every_resume and _adds_nothing(found[-1][0].provenance, stage.provenance)
@@ -57,7 +57,7 @@ class Retraining:
     progress: Progress
 
     def train(self, limit: float) -> History:
-        """To its end, or to a checkpoint at step `limit`. Raises `Unfinished`."""
+        """Trains to the end, or to a checkpoint at step `limit`. Raises `Unfinished`."""
         spec = self.original.run.spec()
 
         def fill(prepared: RunFolder) -> None:
@@ -76,7 +76,7 @@ class Retraining:
             is_planned = outcome and outcome.state is State.INTERRUPTED and outcome.cause in (Cause.PAUSE, Cause.FORK)
             if not is_planned or step == (step := History(run).resume_step()):
                 tail = files.tail(attempt / layout.LOG, 3000).decode(errors="replace").rstrip()
-                raise Unfinished(tail or "Its process ended without a word.")
+                raise Unfinished(tail or "The process exited without any output.")
         return History(run)
 
     def _identity(self, identity: Identity) -> Identity:
@@ -117,7 +117,7 @@ class Retraining:
         )
 
     def _import_paths(self, stage: Stage) -> list[str]:
-        """Those that led to the user's files by a way that scratch space lacks, such as an editable install."""
+        """Import paths to the user's files that scratch space lacks, such as those of an editable install."""
         return [each for each in stage.provenance.import_paths if each != "."]
 
     def _do(self, job: TrainJob, stage: Stage) -> None:

@@ -20,9 +20,9 @@ from perdure.worker.torch_setup import describe_machine
 def in_packages(stage: Stage, root: Path | None) -> Iterator[str]:
     made = stage.provenance
     if made.python not in (None, platform.python_version()):
-        yield f"Python was {made.python}, and is {platform.python_version()}"
+        yield f"Python was {made.python}, and is now {platform.python_version()}"
     for name, (then, now) in changes_since(made, str(root or made.root)).items():
-        yield f"the package {name} was {then}, and is {now}"
+        yield f"the package {name} was {then}, and is now {now}"
 
 
 def in_hardware(stage: Stage, gpus: list[str]) -> Iterator[str]:
@@ -35,7 +35,7 @@ def in_hardware(stage: Stage, gpus: list[str]) -> Iterator[str]:
     now = describe_hardware(device)
     for name in ("processor", "device"):
         if then.get(name) != now[name]:
-            yield f"the {name} was {then.get(name)}, and is {now[name]}"
+            yield f"the {name} was {then.get(name)}, and is now {now[name]}"
 
 
 def in_inputs(identity: Identity, checkout: ScratchCheckout) -> tuple[list[str], list[str]]:
@@ -55,13 +55,13 @@ def in_data(stage: Stage, checkout: ScratchCheckout) -> Iterator[str]:
     changed = [name for name, path in found.items() if path and name in then and data_fingerprint(path) != then[name]]
     for names, what in ((missing, "missing"), (changed, "changed")):
         if names:
-            yield f"of the data that it read, {counted(len(names), 'file')} {what}: {listing(names, 5)}"
+            yield f"{what} data that the run read ({counted(len(names), 'file')}): {listing(names, 5)}"
 
 
 def in_what_else_it_read(stage: Stage, root: Path | None) -> Iterator[str]:
     sources = stage.made.attempt.sources()
     for name in changed_variables(sources):
-        yield f"the environment variable {name} has another value"
+        yield f"the environment variable {name} has a different value"
     of_runs = {name: sources[name] for name in read_campaigns(sources)}
     for name in CurrentSources(root, {}).changes(of_runs):
-        yield f"{describe_source(name)} has been trained anew"
+        yield f"{describe_source(name)} has been trained again since"

@@ -1,4 +1,4 @@
-"""A run's code in scratch space, with the data beside it. Nothing that the run may write leads to the user's files."""
+"""A run's code in scratch space, with its data. No path that the run may write to links to the user's files."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ _NOT_DATA = frozenset({".git", "__pycache__"})
 
 
 class ScratchCheckout:
-    """It repeats the whole path of the original, so that a relative path means what it did."""
+    """Recreates the project's full path under `scratch`, so that relative paths keep their meaning."""
 
     def __init__(self, scratch: Path, stages: list[Stage], root: Path | None) -> None:
         """`root` is where the project is now, if anywhere."""
@@ -35,7 +35,7 @@ class ScratchCheckout:
         return self._looked_at <= MAX_LOOKED_AT
 
     def place(self, name: str) -> Path:
-        """Of a path from the root."""
+        """The location in scratch space of a path that is relative to the project's root."""
         original = self._first.original(name)
         return self._scratch / original.relative_to(original.anchor)
 
@@ -62,7 +62,7 @@ class ScratchCheckout:
             shutil.rmtree(place.parent / "__pycache__", ignore_errors=True)
 
     def put_data(self, only_read: Iterable[str], read: Iterable[str]) -> None:
-        """Once all stages' code has been put, so that no link stands in the place of a folder of code.
+        """Call this after `put_code` for every stage, so that no link takes the place of a folder of code.
 
         What is `only_read` is linked. A file that was `read` is copied if the run may have written it too.
         """

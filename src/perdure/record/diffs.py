@@ -18,7 +18,7 @@ MAX_LINES = 20_000
 
 
 def stale_diffs(index: RunIndex) -> Iterator[str]:
-    """Each change once, under the names of the runs that it has made stale."""
+    """Yields each change once, under the names of the runs that it made stale."""
     root = index.plan.find_root(index.file) if index.plan and index.file else None
     runs: dict[tuple[str, str | None], list[str]] = {}
     for run in (run for run in index if run.stale):
@@ -36,7 +36,7 @@ def stale_diffs(index: RunIndex) -> Iterator[str]:
 
 
 def _changes(run: RunRecord) -> list[tuple[str, str | None]]:
-    """The path and the stored copy of each source that was other than it is now."""
+    """The path and the stored copy of each source file that has changed since the run used it."""
     found: dict[tuple[str, str | None], None] = {}
     on_disk = stored(run)
     made = made_by(on_disk.history()) if on_disk.folder else []
@@ -53,7 +53,7 @@ def _changes(run: RunRecord) -> list[tuple[str, str | None]]:
 
 def _diff(name: str, then: bytes, path: Path) -> Iterator[str]:
     if not path.is_file():
-        yield f"{name} is no longer there."
+        yield f"{name} no longer exists."
         return
     with path.open("rb") as file:
         now = file.read(source.MAX_FILE_BYTES + 1)

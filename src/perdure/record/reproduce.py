@@ -30,8 +30,8 @@ from perdure.store.records import State
 from perdure.training.checkpoint.file import read_followers, read_saved
 from perdure.training.state.digest import part_hashes
 
-_NO_DIFFERENCE = "Its packages, inputs and hardware are the same here."
-_DATA_HINT = "If it lacked a file, say where the project's data is now with --root, or name the file with --data."
+_NO_DIFFERENCE = "The packages, inputs and hardware here match the run's record."
+_DATA_HINT = "If a file was missing, pass it with --data, or pass the project's current location with --root."
 
 
 def reproduce(
@@ -50,7 +50,7 @@ def reproduce(
         saved = listing(dict.fromkeys(each.step for each in history.checkpoints()))
         raise BadInput(
             f"{run.name} has logged nothing up to step {limit}, so there is nothing to compare. "
-            f"Give --steps a step that it has a checkpoint of: {saved}."
+            f"Pass --steps with a step that has a checkpoint: {saved}."
         )
     stages = [stage for stage in stages if stage.made.first < limit]
     root = present_root(stages[0], index.plan.find_root(index.file) if index.plan and index.file else None, root)
@@ -63,10 +63,11 @@ def reproduce(
         _fill(checkout, history, stages, data)
         differences = list(dict.fromkeys(_differences(history, stages, checkout, root, gpus)))
         say(f"{run.name} was trained from {stages[-1].commit_text()}.")
-        say("\n- ".join(["What differs here:", *differences]) if differences else _NO_DIFFERENCE)
+        say("\n- ".join(["Differences from the run's record:", *differences]) if differences else _NO_DIFFERENCE)
         parts = distinct(stages, every_resume=run.exactness in (Exactness.AT_RISK, Exactness.DIFFERS))
         until = "" if limit == math.inf else f" to step {limit:,}"
-        say(f"Training it again{until}{', steered as it was' * run.steered}.")
+        steering = ", with the same steering" if run.steered else ""
+        say(f"Training it again{until}{steering}.")
         training = Retraining(history, parts, checkout, CampaignFolder(Path(scratch, "runs")), gpus, signals, progress)
         try:
             again = training.train(limit)
@@ -74,14 +75,19 @@ def reproduce(
             return Verification(False, f"{run.name} could not be trained again:\n\n{error}\n\n{_DATA_HINT}")
         agrees, text = _compare(run, history, again, limit, state)
         if strays := _not_from_the_store(again, stages, Path(scratch).resolve()):
-            text += f"\nIt used {listing(strays, 5)} as it is now, by its absolute path, and not the stored copy."
+            text += (
+                f"\nThe code loads {listing(strays, 5)} by absolute path, so it used the current version instead of "
+                "the stored copy."
+            )
         if not agrees:
-            text += "\nWhat is listed above may be the cause." if differences else f"\n{_other_causes(stages[0])}"
+            text += (
+                "\nThe differences listed above may be the cause." if differences else f"\n{_other_causes(stages[0])}"
+            )
         return Verification(agrees, text)
 
 
 def _limit(run: RunRecord, history: History, steps: int | None) -> float:
-    """Infinite for the whole run. One that has not finished is compared at its newest checkpoint."""
+    """The step to train to, or infinity for the whole run. An unfinished run is compared at its newest checkpoint."""
     has_ended = run.state in (State.DONE, State.DIVERGED)
     if steps is not None and steps < 1:
         raise BadInput(f"--steps must be at least 1, not {steps}.")
@@ -96,7 +102,7 @@ def _limit(run: RunRecord, history: History, steps: int | None) -> float:
 
 
 def _gpus_for(stage: Stage) -> list[str]:
-    """Without enough of them it trains on the CPU, and the list of differences says so."""
+    """Without enough GPUs the run trains on the CPU, and the list of differences says so."""
     made = stage.provenance
     count = 0 if str(made.hardware.get("device")).startswith("cpu") else made.launch.gpus
     found = visible_gpus() if count else []
@@ -105,7 +111,7 @@ def _gpus_for(stage: Stage) -> list[str]:
 
 def _fill(checkout: ScratchCheckout, history: History, stages: list[Stage], data: Sequence[str]) -> None:
     if missing := [name for name in data if checkout.find(name) is None]:
-        raise BadInput(f"--data has {listing(missing)}, which is not there. Give its path from the project's folder.")
+        raise BadInput(f"--data: cannot find {listing(missing)}. Give the path relative to the project's folder.")
     for stage in reversed(stages):
         checkout.put_code(stage)
     campaigns = [place for stage in stages for place in read_campaigns(stage.made.attempt.sources()).values()]
@@ -121,8 +127,8 @@ def _differences(
     missing, changed = changes.in_inputs(history.run.spec().identity, checkout)
     if missing:
         raise BadInput(
-            f'Data is not stored with a run, and its "inputs" has {listing(missing)}, which is not there. '
-            "Name the folder that has it with --root."
+            f'Cannot find {listing(missing)}, which is in the campaign\'s "inputs". Data is not stored with a run. '
+            "Pass --root with the folder that contains it."
         )
     yield from changed
     for stage in stages:
@@ -133,7 +139,10 @@ def _differences(
     for stage in {str(stage.provenance.data): stage for stage in stages}.values():
         yield from changes.in_data(stage, checkout)
     if not checkout.has_looked_everywhere:
-        yield f"{root} has over {MAX_LOOKED_AT:,} files, the limit, so name any data that it needs with --data"
+        yield (
+            f"{root} has over {MAX_LOOKED_AT:,} files, so not all were linked. Pass any data that the run needs with "
+            "--data"
+        )
 
 
 def _state_at(history: History, step: float) -> dict[str, object] | None:
@@ -144,7 +153,7 @@ def _state_at(history: History, step: float) -> dict[str, object] | None:
                 first = read_saved(file.path)
                 ranks = [first, *(read_followers(file.path) if first.ranks > 1 else ())]
                 return {
-                    f"{f'rank {rank}: ' * bool(rank)}{path}": digest
+                    f"rank {rank}: {path}" if rank else path: digest
                     for rank, saved in enumerate(ranks)
                     for path, digest in part_hashes(saved.state)
                 }
@@ -169,7 +178,7 @@ def _compare(
         same = f"is reproduced up to step {limit:,}: its {what} are the same."
     elif run.digest is not None:
         agrees, same = run.digest == outcome.digest, f"is reproduced: its digest is {run.digest} again."
-        found += [] if agrees else [f"Its digest is {outcome.digest}, and was {run.digest}."]
+        found += [] if agrees else [f"The new digest is {outcome.digest}, and the original is {run.digest}."]
     elif run.results or any(run.rows()):
         agrees, same = (
             not found,
@@ -181,7 +190,7 @@ def _compare(
 
 
 def _not_from_the_store(again: History, stages: list[Stage], scratch: Path) -> list[str]:
-    """The source files that it has found outside scratch space, and that are not as they were."""
+    """The source files that the new run loaded from outside scratch space, and that have changed."""
     known = {digest for stage in stages for digest in stage.provenance.files.values()}
     used = [Stage(each, each.provenance, stages[0].store) for each in made_by(again) if each.provenance]
     paths = {each.original(name) for each in used for name, copy in each.provenance.files.items() if copy not in known}
@@ -190,4 +199,4 @@ def _not_from_the_store(again: History, stages: list[Stage], scratch: Path) -> l
 
 def _other_causes(stage: Stage) -> str:
     seeds = "seeds every random generator that it uses" if stage.provenance.launch.script else "is deterministic"
-    return f"Check that it {seeds}, with perdure verify, and that the data that it reads has not changed."
+    return f"Use perdure verify to check that your code {seeds}. Also check that its data has not changed."

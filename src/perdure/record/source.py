@@ -16,13 +16,13 @@ REQUIREMENTS = "requirements.txt"
 
 
 def write_out(run: RunRecord, target: Path, step: int | None) -> list[str]:
-    """Those that trained `step`, or else the last. Returns what to tell the user."""
+    """Writes the files that trained `step`, by default the last step. Returns the lines to print."""
     stages = stages_of(run)
     if step is not None and not 1 <= step <= run.step:
-        raise BadInput(f"--step is {step}, but {run.name} has trained the steps from 1 to {run.step}.")
+        raise BadInput(f"--step is {step}, but {run.name} has only trained steps 1 to {run.step}.")
     stage = next(each for each in stages if each is stages[-1] or (step is not None and step <= each.made.last))
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise BadInput(f"{target} is already there. Name a new or an empty folder with -o.")
+        raise BadInput(f"{target} already exists. Pass -o with a new or empty folder.")
     contents = _of_evaluators(run, stage) | stage.contents()
     places = {name: stage.original(name) for name in contents}
     top = Path(os.path.commonpath([stage.original("."), *(path.parent for path in places.values())]))
@@ -35,7 +35,7 @@ def write_out(run: RunRecord, target: Path, step: int | None) -> list[str]:
 
 
 def _of_evaluators(run: RunRecord, stage: Stage) -> dict[str, bytes]:
-    """The campaign file names them too, and cannot be run without them."""
+    """The evaluators' source files. The campaign file refers to them, and cannot run without them."""
     found: dict[str, bytes] = {}
     for attempt in (attempt for each in stored(run).history().run.evaluations() for attempt in each.attempts()):
         if (made := read_provenance(attempt)) is not None:
@@ -50,17 +50,17 @@ def _requirements(made: Provenance) -> str:
     lines = [f"# The packages that the run imported, on Python {made.python}."]
     for name, version in made.packages.items():
         number, _, remark = version.partition(" ")
-        lines.append(f"{name}=={number}" + f"  # {remark.strip('()')}" * bool(remark))
+        lines.append(f"{name}=={number}  # {remark.strip('()')}" if remark else f"{name}=={number}")
     return "".join(" ".join(line.splitlines()) + "\n" for line in lines)
 
 
 def _about(stage: Stage, root: Path) -> Iterator[str]:
     made = stage.provenance
-    yield f"It was trained from {stage.commit_text()}."
+    yield f"The run was trained from {stage.commit_text()}."
     if root.parts:
-        yield f"It used code from outside its own folder, which is {root} there."
+        yield f"The run also used code from outside the project, so the project itself is in the subfolder {root}."
     if made.data:
-        yield f"Data is not stored. It read {listing(made.data, 5)}."
+        yield f"Data is not stored. The run read {listing(made.data, 5)}."
 
 
 def _other_code(stage: Stage, stages: list[Stage]) -> Iterator[str]:
@@ -70,11 +70,14 @@ def _other_code(stage: Stage, stages: list[Stage]) -> Iterator[str]:
         if changed and changed not in told:
             told.append(changed)
             first = other.made.first + 1
-            yield f"Step {first} was trained with another version of {listing(changed, 5)}: pass --step {first} for it."
+            yield (
+                f"Step {first} was trained with another version of {listing(changed, 5)}. Pass --step {first} to get "
+                "it."
+            )
 
 
 def gaps(stage: Stage) -> Iterator[str]:
-    """Where the stored source may not be all that ran."""
+    """The ways in which the stored source may differ from the code that ran."""
     for name, why in list(stage.provenance.left_out.items())[:10]:
         yield f"{name} has no stored copy, since {why}"
     for name, source in stage.made.attempt.sources().items():

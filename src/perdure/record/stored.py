@@ -22,7 +22,7 @@ class Stage:
     store: SourceStore
 
     def original(self, name: str) -> Path:
-        """Where a path from the root was when the run was trained."""
+        """The absolute path, at training time, of a path that is relative to the project's root."""
         return Path(os.path.abspath(os.path.join(self.provenance.root, name)))
 
     def contents(self) -> dict[str, bytes]:
@@ -40,7 +40,7 @@ class Stage:
         """Without a stored copy, as after a pull, the project's own file serves if it has the same checksum."""
         if (content := self.store.read(digest)) is not None:
             return content
-        # The second is the project of a folder of runs in its usual place, runs/<campaign>.
+        # The second is where the project is if the runs directory is in its default place, runs/<campaign>.
         for path in (self.original(name), self.store.campaign.parent.parent / name):
             with contextlib.suppress(OSError):
                 if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
@@ -53,13 +53,13 @@ class Stage:
         made = self.provenance
         if made.commit is None:
             return f"no known commit, since {made.no_commit}"
-        return f"commit {made.commit}{f' of {made.remote}' * bool(made.remote)}" + (
-            ", with changes that were not committed" if made.dirty else ""
-        )
+        remote = f" of {made.remote}" if made.remote else ""
+        changes = ", with uncommitted changes" if made.dirty else ""
+        return f"commit {made.commit}{remote}{changes}"
 
 
 def stages_of(run: RunRecord) -> list[Stage]:
-    """In order of step. Raises `BadInput` unless all that trained it was recorded."""
+    """The run's stages, in order of step. Raises `BadInput` unless every attempt has its provenance."""
     folder = stored(run).folder
     made = made_by(stored(run).history()) if folder else []
     if folder is None or not made:
@@ -68,7 +68,7 @@ def stages_of(run: RunRecord) -> list[Stage]:
         steps = "" if len(unknown) == len(made) else f" for its steps after {unknown[0].first}"
         raise BadInput(
             f"{run.name} has no stored source{steps}. It was trained by a version of Perdure that stored none, or "
-            f"attempt {unknown[0].attempt.number} has lost its record."
+            f"attempt {unknown[0].attempt.number} has lost its provenance file."
         )
     return [Stage(each, each.provenance, SourceStore(folder.campaign)) for each in made if each.provenance]
 

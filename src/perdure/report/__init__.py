@@ -1,1 +1,1 @@
-"""Which one is better: statistics, tables, the report's page, and the live dashboard."""
+"""Comparing runs: statistics, tables, the HTML report and the live dashboard."""

@@ -16,12 +16,12 @@ MAX_CAMPAIGNS = 50
 
 
 class Campaigns:
-    """With several, each name begins with its campaign's, as in "old/lr=0.1", and each id with its number."""
+    """With several campaigns, names get the campaign as a prefix, as in "old/lr=0.1", and ids get its number."""
 
     def __init__(self, indexes: Sequence[RunIndex]) -> None:
         self.indexes = list({index.folder.path: index for index in indexes}.values())
         if len(self.indexes) > MAX_CAMPAIGNS:
-            raise BadInput(f"That is {len(self.indexes):,} campaigns, and the limit is {MAX_CAMPAIGNS}.")
+            raise BadInput(f"You gave {len(self.indexes):,} campaigns, but the limit is {MAX_CAMPAIGNS}.")
         self.labels = [index.file.stem if index.file else index.folder.path.name for index in self.indexes]
         if len(set(self.labels)) < len(self.labels):
             shared = os.path.commonpath([index.folder.path.parent for index in self.indexes])

@@ -17,10 +17,10 @@ from perdure.store.history import History
 from perdure.store.metrics import Row
 from perdure.store.tail import RowTail
 
-#: Of one run, besides the one that is ranked by.
+#: The most metrics of one run that get a curve, besides the metric that is ranked by.
 MAX_METRICS = 40
 MAX_BUCKETS, MIN_BUCKETS = 500, 6
-#: Fewer rows than fill this are read as quickly as a cache would be.
+#: Smaller metrics files are read as quickly as a cache would be.
 WORTH_CACHING_BYTES = 1 << 18
 #: Small blocks are parsed the fastest, and large ones thinned.
 BLOCKS_AT_ONCE = 8
@@ -64,7 +64,7 @@ class Curves:
             self._save(cache)
 
     def _load(self, path: Path) -> None:
-        """One that is missing or damaged is made again."""
+        """A missing or damaged cache is ignored, and is written again later."""
         with contextlib.suppress(OSError, ValueError):
             content = path.read_bytes()
             if xxhash.xxh3_64_digest(content[8:]) == content[:8]:

@@ -40,7 +40,7 @@ HOSTS = ("127.0.0.1", "localhost", "::1")
 ANSWER_SECONDS = 5.0
 #: Reading the campaign may take at most this share of the time, however many pages are open.
 TIME_SHARE = 0.25
-#: Finished runs seldom change, so they are read only at every so many readings.
+#: Finished runs seldom change, so they are read only once in this many refreshes.
 FINISHED_PAUSES = 5
 #: Runs and groups that one page can draw together.
 MAX_SHOWN = 100
@@ -52,7 +52,7 @@ def refusal(method: str, headers: Headers, token: str) -> tuple[int, str] | None
     host = headers.get("host", "")  # On any port, for an SSH tunnel.
     foreign = any(origin != f"http://{host}" for origin in headers.getlist("origin"))
     if foreign or access.host_of(f"//{host}") not in HOSTS:
-        return 403, "The Host must be this machine, and the Origin this page."
+        return 403, "The Host header must be this machine, and the Origin header must be this page."
     if method in ("GET", "HEAD"):
         return None
     if not access.has_token(headers, token):
@@ -112,7 +112,7 @@ class Dashboard:
             return _unless_known(request, self._answers[asked])
 
     def _some(self, request: Request) -> Response:
-        """Of the runs and groups that are on show."""
+        """The details of the runs and groups that the page is showing."""
         keys, campaigns = request.query_params.get("keys", "").split(",")[:MAX_SHOWN], self._latest
         with self._campaign_lock:
             groups = [members for members in campaigns.members if key_of(members) in keys]
@@ -156,7 +156,7 @@ class Dashboard:
             return campaign.pause(id, by=by, wait=ANSWER_SECONDS)
         if command == "resume":
             return campaign.resume(id, by=by)
-        raise BadInput("The dashboard can steer, pause and resume.")
+        raise BadInput("The dashboard can only steer, pause and resume a run.")
 
 
 def _typed_values(body: bytes) -> dict[str, Any]:
@@ -164,7 +164,7 @@ def _typed_values(body: bytes) -> dict[str, Any]:
     try:
         return parse_assignments([f"{name}={text}" for name, text in json.loads(body).items()])
     except (ValueError, AttributeError, RecursionError):
-        raise BadInput('A change is a JSON object of texts, such as {"lr": "0.01"}.') from None
+        raise BadInput('A change must be a JSON object of strings, such as {"lr": "0.01"}.') from None
 
 
 def _unless_known(request: Request, text: str) -> Response:
@@ -179,7 +179,7 @@ def _error(request: Request, error: Exception) -> Response:
 
 
 def listen(port: int | None) -> socket.socket:
-    """Without a `port`, the usual one, or any if that is taken."""
+    """Without a `port`, uses the default port, or any free port if that is taken."""
     try:
         return socket.create_server((HOSTS[0], USUAL_PORT if port is None else port))
     except OSError as error:

@@ -23,10 +23,10 @@ BUCKETS = 100_000
 FIGURE_BYTES = 2_000_000
 #: Fewer than a run's own curve has, since a band of single noisy steps hides what it is drawn for.
 BAND_BUCKETS = 120
-#: The runs of which it remembers how far it has read their rows.
+#: How many runs' reading positions are remembered.
 MAX_FOLLOWED = 300
 
-_NO_ROOM = "The report has no room for it. perdure ui shows it."
+_NO_ROOM = "This figure was left out to keep the report small. Use perdure ui to see it."
 
 
 def key_of(members: Members) -> str:
@@ -61,8 +61,11 @@ class Details:
                     "window": _lines(window_curves(window, wanted).thinned(budget // 4)) if window else {},
                     "figures": figures,
                 }
-        notes = [f"Curves and run pages are here for {MAX_RUNS:,} runs. perdure ui has all."] * (len(begun) > MAX_RUNS)
-        notes += [f"Curves are shown for each run's first {MAX_METRICS} metrics."] * left_out
+        notes = []
+        if len(begun) > MAX_RUNS:
+            notes.append(f"This report has curves and pages for only {MAX_RUNS:,} runs. Use perdure ui to see all.")
+        if left_out:
+            notes.append(f"Curves are shown for each run's first {MAX_METRICS} metrics.")
         bands = {key_of(members): self._bands(members, thinned, budget) for members in groups if len(members.runs) > 1}
         return {"runs": details, "bands": bands, "notes": notes}
 

@@ -41,7 +41,7 @@ def as_terminal(ranking: Ranking) -> str:
 
 
 def as_csv(*rankings: Ranking, comparisons: bool) -> str:
-    """Every digit, with lists of ids joined by spaces."""
+    """Numbers have full precision, and lists of ids are joined by spaces."""
     columns = ["name", "planned", "n", "mean", "low", "high", "median", "iqm"]
     columns += ["missing", "diverged", "stale", "steered", "source"]
     if comparisons:

@@ -8,7 +8,7 @@ from typing import Any
 from perdure.config.values import Values, canonical
 
 MIN_TRIALS = 15
-#: Of a longer search, the first so many are used.
+#: Only this many of a search's first trials are used.
 MAX_TRIALS = 2000
 #: The share of the variance that the forest must explain, or its importances are noise.
 MIN_EXPLAINED = 0.15
@@ -46,7 +46,7 @@ def _importances(trials: str) -> list[tuple[str, float]]:
 
 
 def _ranks(values: list[Any]) -> list[int]:
-    """So a log range is as good as any other, and choices need no numbers."""
+    """Ranks make the scale of a range irrelevant, and give categorical values a number."""
     keys = values if all(type(value) in (int, float) for value in values) else list(map(canonical, values))
     order = {key: rank for rank, key in enumerate(sorted(set(keys)))}
     return [order[key] for key in keys]

@@ -9,12 +9,12 @@ from perdure.formatting import strict_json
 from perdure.store.history import History
 from perdure.store.media import Medium, read_image, read_media
 
-#: For all runs of a report together, and for one of them. In the dashboard a run has the first to itself.
+#: The limits for a whole report, and for one run in it. In the dashboard, one run gets the larger limit.
 ROOM_BYTES, RUN_BYTES = 4_000_000, 1_000_000
 
 
 def media_of(history: History, room: int, address: str | None = None) -> tuple[dict[str, Any], int]:
-    """And the bytes that they take. With an `address` for its images, the page asks for those as it shows them."""
+    """Returns the media and their size. With an `address`, images are linked instead of embedded."""
     by_name: dict[str, list[Medium]] = {}
     for medium in read_media(history):
         by_name.setdefault(medium.name, []).append(medium)
@@ -25,8 +25,8 @@ def media_of(history: History, room: int, address: str | None = None) -> tuple[d
         if (entry := _entry(medium, address)) and used + (size := len(strict_json(entry))) <= room:
             shown.append(entry)
             used += size
-    fix = "run.media() has them all." if address else "perdure ui shows more."
-    note = f"There is room for {len(shown):,} of its {total:,} images, texts and histograms. {fix}"
+    fix = "In Python, run.media() returns them all." if address else "Use perdure ui to see more."
+    note = f"Showing only {len(shown):,} of this run's {total:,} images, texts and histograms. {fix}"
     places = {name: place for place, name in enumerate(by_name)}
     shown.sort(key=lambda entry: (places[entry["name"]], entry["step"]))
     return {"media": shown, "mediaNote": note if len(shown) < total else None} if total else {}, used

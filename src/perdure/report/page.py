@@ -52,7 +52,10 @@ def render(title: str, view: dict[str, Any] | None) -> bytes:
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n<link rel="icon" href="data:,">',
         f"<title>{html.escape(printable(title))} · Perdure</title>\n<style>{_asset('page.css')}</style>",
-        '<body>\n<noscript>This page needs JavaScript. "perdure report --format markdown" gives its tables.</noscript>',
+        (
+            '<body>\n<noscript>This page needs JavaScript. "perdure report --format markdown" prints its '
+            "tables.</noscript>"
+        ),
         f'<script type="application/json" id="view">{data}</script>',
         *(f"<script>{script}</script>" for script in _scripts()),
     ]

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from perdure.formatting import printable
 from perdure.store import files
 
-#: Of a ranking, and with curves.
+#: The most groups in a ranking figure, and in a figure of curves.
 MAX_RANKED, MAX_DRAWN = 20, 8
 MAX_METRICS, MAX_SETTINGS = 12, 12
 #: Users' text is neither mathematics nor LaTeX, and stays text in the file.
@@ -132,7 +132,7 @@ def _against(metric: str, setting: View, points: dict[int, float]) -> Axes:
 
 
 def _curves(view: View, metric: str, groups: list[View]) -> Axes:
-    """A group's mean with its 95% interval, dotted where only some runs go on. Runs in no mean are dashed."""
+    """Each group's mean and 95% interval, dotted where only some runs continue. Excluded runs are dashed."""
     axes, lines, details = _axes("step", metric), {}, view["details"]
     for number, group in enumerate(groups):
         color, band = f"C{number}", details["bands"].get(group["key"], {}).get(metric)

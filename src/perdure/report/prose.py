@@ -18,18 +18,18 @@ from perdure.store.records import State
 #: Runs that one note names. The JSON has them all.
 MAX_LISTED = 12
 MAX_ADVISED = 3
-#: A run in one of these states lacks a value for no reason but time.
+#: A run in one of these states has no value only because it has not finished yet.
 TO_COME = (State.PENDING, State.QUEUED, State.RUNNING)
 
 _SOURCES = {
     "result": "its result",
     "window": "the mean of its final window",
-    "partial window": "the mean of a final window that lacks snapshots",
+    "partial window": "the mean of an incomplete final window",
     "last": "its last logged value",
 }
 _INEXACT = {
     Exactness.DIFFERS: "Known to differ from an uninterrupted run",
-    Exactness.AT_RISK: "At risk of differing after a resume (its warnings say why)",
+    Exactness.AT_RISK: "At risk of differing after a resume (see the run's warnings)",
 }
 
 
@@ -82,8 +82,8 @@ def group_table(ranking: Ranking) -> Table:
 def _remarks(group: Group, usual: str | None) -> str:
     odd = [id for id, source in group.sources.items() if source != usual]
     to_come = [id for id, reason in group.missing.items() if reason in TO_COME]
-    lists = {"to come": to_come, "missing": [id for id in group.missing if id not in to_come]}
-    lists |= {"diverged": group.diverged, "stale": group.stale, "by another source": odd}
+    lists = {"unfinished": to_come, "missing": [id for id in group.missing if id not in to_come]}
+    lists |= {"diverged": group.diverged, "stale": group.stale, "from another source": odd}
     lists["steered and counted"] = [id for id in group.steered if id in group.values]
     lists["steered and left out"] = [id for id in group.steered if id not in group.values]
     lists |= {MARKS[kind]: group.with_exactness(kind) for kind in DOUBTS}
@@ -117,14 +117,14 @@ def conclusion(ranking: Ranking) -> str:
         named = f' for "{ranking.goal.metric}"' if ranking.goal else ""
         known = metric_names(run for group in groups for run in group.members.runs)
         if ranking.goal and known and ranking.goal.metric not in known:
-            return f"No run that is done has a value{named}. {suggest(ranking.goal.metric, known)}"
+            return f"No finished run has a value{named}. {suggest(ranking.goal.metric, known)}"
         return f"No run has a value{named} yet."
     first = groups[0]
     lacking = sum(not group.whole for group in groups)
-    caveat = f" Runs are left out of {counted(lacking, 'group')}." if lacking else ""
+    caveat = f" Some runs are not counted in {counted(lacking, 'group')}." if lacking else ""
     if not headline:
         mean = formatter(ranking)(first.estimate.mean)
-        return f"{first.name} has a mean of {mean}, and nothing to be compared with.{caveat}"
+        return f"{first.name} has a mean of {mean}. There is no other group to compare it with.{caveat}"
     by_baseline = ranking.choices.baseline is not None
     found: dict[str, list[str]] = {}
     for comparison in headline:
@@ -132,12 +132,12 @@ def conclusion(ranking: Ranking) -> str:
     if set(found) == {"too few runs"}:
         return f"{first.name} comes first, but there are too few runs for a test.{caveat}"
     if set(found) <= {"too few runs", "no spread"}:
-        return f"{first.name} comes first, but the runs do not vary, so there is nothing to test by.{caveat}"
+        return f"{first.name} comes first, but the runs do not vary, so no test is possible.{caveat}"
     words = {"better": "better than", "worse": "worse than", "not distinguishable": "not distinguishable from"}
     if by_baseline:
         words |= {"better": "worse than", "worse": "better than"}
-    words["too few runs"] = "untested, for lack of runs, against"
-    words["no spread"] = "untested, since the runs do not vary, against"
+    words["too few runs"] = "untested (too few runs) against"
+    words["no spread"] = "untested (the runs do not vary) against"
     parts = [f"{words[key]} {_some(found[key], len(headline), key)}" for key in words if key in found]
     among = " among the planned groups that have all their runs" if _is_outscored(ranking) else ""
     subject = f"The baseline, {ranking.choices.baseline}," if by_baseline else f"{first.name} comes first{among}. It"
@@ -151,7 +151,7 @@ def seeds_advice(ranking: Ranking) -> str:
         f"against {each.b.name}"
         for each in undecided[:MAX_ADVISED]
     ]
-    lead = "Seeds needed to show a difference that is as large as measured, which is a rough guess"
+    lead = "A rough estimate of the seeds needed to confirm the measured difference"
     return f"{lead}: {'; '.join(sentences)}." if sentences else ""
 
 
@@ -168,20 +168,20 @@ def _some(names: list[str], others: int, verdict: str) -> str:
 
 
 def warnings(ranking: Ranking, *, but: Collection[str] = ()) -> list[str]:
-    """Every run that does not count, or counts with a caveat, by name. `but` has states that are told elsewhere."""
+    """Lists every run that is not counted, or is counted with a caveat. Skips the states in `but`."""
     names = {run.id: run.name for group in ranking.groups for run in group.members.runs}
     found: dict[str, list[str]] = {}
     usual = ranking.usual_source
     for group in ranking.groups:
         kinds = [(f"Missing ({reason})", id) for id, reason in group.missing.items() if reason not in but]
-        kinds += [("Diverged, and in no mean", id) for id in group.diverged]
+        kinds += [("Diverged, and not counted", id) for id in group.diverged]
         kinds += [(f"Steered, and {'counted' if id in group.values else 'left out'}", id) for id in group.steered]
         kinds += [
             ("Stale (its code or data has changed since), and counted", id) for id in group.stale if id in group.values
         ]
         odd = ((id, source) for id, source in group.sources.items() if source != usual or source == "partial window")
-        kinds += [(f"Counted by {_SOURCES[source]}", id) for id, source in odd]
-        kinds += [("Only some of its episodes have the metric", id) for id in group.sparse]
+        kinds += [(f"Value taken from {_SOURCES[source]}", id) for id, source in odd]
+        kinds += [("Only some episodes have the metric", id) for id in group.sparse]
         kinds += [(words, id) for kind, words in _INEXACT.items() for id in group.with_exactness(kind)]
         for kind, id in kinds:
             found.setdefault(kind, []).append(names[id])
@@ -189,13 +189,13 @@ def warnings(ranking: Ranking, *, but: Collection[str] = ()) -> list[str]:
     if same := [group.name for group in ranking.groups if seed_has_no_effect(group.members.runs)]:
         lines.append(same_seeds_warning(listing(same, MAX_LISTED, "; ")))
     if any(group.whole for group in ranking.groups) and any(g.values and not g.whole for g in ranking.groups):
-        lines.append("Groups that lack runs are ranked last, since their means are of the survivors.")
+        lines.append("Incomplete groups are ranked last, because a mean of only the remaining runs may be biased.")
     if len({(g.members.folds, frozenset(run.fold for run in g.members.runs)) for g in ranking.groups if g.values}) > 1:
-        lines.append("The groups are planned on different folds, so go by the paired comparisons and not by the means.")
+        lines.append("The groups are planned on different folds, so rely on the paired comparisons, not on the means.")
     lines += [LUCK] if any(each.goal and not each.search.is_confirmed for each in ranking.searches) else []
     if ranking.apart:
         others = listing(ranking.apart, MAX_LISTED, "; ")
-        lines.append(f"Left out for having another goal, unless --metric names this one: {others}")
+        lines.append(f"Left out because they have another goal (pass --metric to include them): {others}")
     return lines + ranking.to_come
 
 
@@ -207,12 +207,18 @@ def method(ranking: Ranking) -> str:
     parts = [f"A run's value is {' or '.join(each) if len(each) > 1 else _SOURCES[next(iter(sources))]}."]
     if ranking.holds_at_any_look:
         adjusted = f", and p is adjusted for {ranking.family:,} comparisons" if ranking.family > 1 else ""
-        how = "Results decided the number of seeds, so intervals and tests are Lai's, which hold at every look."
+        how = (
+            "Seeds were added as results came in, so intervals and tests use Lai's sequential method, which stays "
+            "valid however often you check."
+        )
         return f"{parts[0]} {how} Tests are paired by seed{adjusted}."
     folded = any(group.sample.overlap for group in ranking.groups)
-    parts += ["Intervals are Student's" + (", corrected for overlapping folds (Nadeau and Bengio)." if folded else ".")]
+    parts += [
+        "Intervals use Student's t" + (", corrected for overlapping folds (Nadeau and Bengio)." if folded else ".")
+    ]
     if any(comparison.p is not None for comparison in ranking.comparisons):
         adjusted = f"; p is adjusted for {ranking.family:,} comparisons" if ranking.family > 1 else ""
-        unpaired = " unless marked" * any(each.p is not None and not each.tested.pairs for each in ranking.comparisons)
+        has_unpaired = any(each.p is not None and not each.tested.pairs for each in ranking.comparisons)
+        unpaired = " unless marked" if has_unpaired else ""
         parts += [f"Tests are paired by {'fold and seed' if folded else 'seed'}{unpaired}{adjusted}."]
     return " ".join(parts)

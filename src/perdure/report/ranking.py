@@ -36,7 +36,7 @@ class Comparison:
     a: Group
     b: Group
     tested: Difference
-    #: That a run of `a` is better than one of `b`.
+    #: The probability that a run of `a` is better than a run of `b`.
     probability: float
     #: After Holm's adjustment.
     p: float | None = None
@@ -58,10 +58,10 @@ class Ranking:
     choices: Choices
     groups: list[Group]
     comparisons: list[Comparison]
-    #: The tests that the adjustment is for.
+    #: The number of tests that `p` is adjusted for.
     family: int
     searches: list[SearchResult] = field(default_factory=list)
-    #: If its comparisons are those by which seeds were added.
+    #: Set if the comparisons are the ones that decided how many seeds to add.
     race: PlannedRace | None = None
     #: The groups that have its metric, but another goal.
     apart: list[str] = field(default_factory=list)
@@ -74,7 +74,7 @@ class Ranking:
 
     @property
     def headline(self) -> list[Comparison]:
-        """Those with the baseline, or else with the first."""
+        """The comparisons with the baseline, or else with the first group."""
         return [c for c in self.comparisons if self.choices.baseline is not None or self.race or c.a is self.groups[0]]
 
     @property

@@ -15,7 +15,7 @@ from perdure.store.provenance import made_by
 from perdure.store.reads import describe_source
 from perdure.store.records import State
 
-#: Of a config's or a result's value.
+#: The most characters shown of a config value or a result.
 MAX_TEXT = 200
 MAX_ROWS = 200
 LOG_BYTES = 1 << 16
@@ -72,13 +72,14 @@ def _marks(run: RunRecord, history: History) -> list[dict[str, Any]]:
 
 
 def _made_with(history: History) -> list[list[str]]:
-    """The machine, the versions and each source's fingerprint. One that has changed on the way has all its values."""
+    """The machine, the versions and each source's fingerprint. A value that changed lists all its versions."""
     found: dict[str, dict[str, None]] = {}
     for start in (segment.start for segment in history.segments):
         for name, value in (("host", start.owner.host), *start.environment.items()):
             found.setdefault(name, {})[value] = None
     for made in filter(None, (each.provenance for each in made_by(history))):
-        commit = {"commit": made.commit[:12] + ", with changes" * bool(made.dirty)} if made.commit else {}
+        changes = ", with changes" if made.dirty else ""
+        commit = {"commit": made.commit[:12] + changes} if made.commit else {}
         for name, value in (commit | made.packages).items():
             if name not in history.starts[-1].environment:
                 found.setdefault(name, {})[value] = None
@@ -89,7 +90,7 @@ def _made_with(history: History) -> list[list[str]]:
 
 
 def traceback_of(run: RunRecord) -> str | None:
-    """The last in the log of a run or an evaluation that has failed. The rest of a log stays out of a report."""
+    """The last traceback in the log of a failed run or evaluation. The rest of a log stays out of a report."""
     folder = stored(run).folder
     if folder is None or State.FAILED not in (run.state, (run.evaluation or {}).get("state")):
         return None
@@ -140,7 +141,7 @@ def log_tail(run: RunFolder) -> str:
     for title, path in reversed(logs.items()):
         if room > 0 and (size := files.size_of(path)):
             text = files.tail(path, room).decode(errors="replace")
-            cut = "[perdure logs has what came before]\n" if size > room else ""
+            cut = "[use perdure logs to see earlier output]\n" if size > room else ""
             parts.append((f"--- {title} ---\n" if len(logs) > 1 else "") + cut + text.removesuffix("\n"))
             room -= size
     return _as_shown("\n".join(reversed(parts)))

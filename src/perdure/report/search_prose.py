@@ -6,7 +6,7 @@ from perdure.report.ranking import Ranking
 from perdure.report.searches import SearchResult
 from perdure.results.studies import settings_of, trial_counts
 
-#: Of each search, besides those that are confirmed. The JSON has them all.
+#: The trials listed for each search, besides the confirmed ones. The JSON has them all.
 MAX_TRIALS = 5
 
 
@@ -18,7 +18,7 @@ def trial_table(ranking: Ranking) -> Table:
                 found = each.confirming.estimate if each.confirming and each.confirming.whole else None
                 confirmed = [shown(found.mean), interval(found.low, found.high, shown)] if found else ["-", "-"]
                 remark = f"pruned at step {each.trial.pruned_at}" if each.trial.pruned_at else ""
-                remark = "its confirmation lacks runs" if each.confirming and not found else remark
+                remark = "confirmation incomplete" if each.confirming and not found else remark
                 rows.append([each.members.name, settings_of(each.trial), shown(each.value), *confirmed, remark])
     header = ["trial", "settings", "in the search", "confirmed", "95% interval", ""]
     if any(result.search.is_confirmed for result in ranking.searches):
@@ -35,7 +35,7 @@ def search_notes(ranking: Ranking) -> list[str]:
             first, number = result.ranked[0], best.trial.number
             parts += [f"On new seeds trial {number} is best, with {shown(best.confirmed)}."]
             if first.value is not None and first.confirmed is not None:
-                own = f"The search's own favourite, trial {first.trial.number}, had {shown(first.value)} there"
+                own = f"The search's top trial, {first.trial.number}, scored {shown(first.value)} in the search"
                 parts += [f"{own}, and {shown(first.confirmed)} on new seeds."]
         notes.append(" ".join([*parts, *([_mattered(result)] if result.goal else [])]))
     return notes
@@ -43,7 +43,7 @@ def search_notes(ranking: Ranking) -> list[str]:
 
 def _mattered(result: SearchResult) -> str:
     if (shares := result.importances) is None:
-        return f"It takes {MIN_TRIALS} trials with a result to say which settings matter."
+        return f"At least {MIN_TRIALS} trials with a result are needed to tell which settings matter."
     if not shares:
-        return "No setting is shown to matter."
+        return "No setting has a detectable effect."
     return f"What mattered: {', '.join(f'{name} {share:.0%}' for name, share in shares.items())}."

@@ -17,13 +17,13 @@ from perdure.study.halving import best_first, places
 class JudgedTrial:
     members: Members
     trial: Trial
-    #: As the search has judged it at its end. None for one that has not come so far.
+    #: The trial's final value in the search. None if it did not get that far.
     value: float | None
     confirming: Group | None
 
     @property
     def confirmed(self) -> float | None:
-        """None unless all its confirming runs count, since a mean of the survivors would flatter it."""
+        """None unless all its confirmation runs count, since a mean of only the remaining runs may be biased."""
         return self.confirming.estimate.mean if self.confirming and self.confirming.whole else None
 
 
@@ -58,7 +58,7 @@ class SearchResult:
 
     @property
     def best(self) -> JudgedTrial | None:
-        """With `confirm`, by the confirming runs alone."""
+        """The best trial. With `confirm`, only the confirmation runs decide."""
         if self.goal is None or not self.search.is_confirmed:
             return next(iter(self.ranked), None)
         loss = self.goal.loss

@@ -26,7 +26,7 @@ class Sample:
     values: Mapping[Place, float]
     #: The count of folds. Fold 0 of 5 is not fold 0 of 10.
     folds: int | None = None
-    #: Whether all its runs were planned on one of them, and so speak of that fold alone.
+    #: Whether all its runs were planned on a single fold, and so describe only that fold.
     one_fold: bool = False
 
     @property
@@ -42,7 +42,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Estimate:
-    """One run gives no interval, and none gives nothing."""
+    """With one run there is no interval, and with no runs every field is None."""
 
     mean: float | None = None
     low: float | None = None
@@ -83,7 +83,7 @@ def _deviation(values: Collection[float]) -> float:
 def _error(sample: Sample) -> _Error | None:
     """None with too few runs, or without any spread.
 
-    Whether each seed splits the data anew is not known here. If it does, the runs are the units of the correction.
+    It is not known whether each seed has its own split of the data. If so, the runs are the units of the correction.
     If not, seeds on one fold are near copies, and the folds' means are. So the more cautious of the two is taken.
     """
     units = [list(sample.values.values())]
@@ -106,9 +106,9 @@ def estimate(sample: Sample) -> Estimate:
 
 
 def compare(a: Sample, b: Sample) -> Difference:
-    """`a` less `b`, paired by fold and seed. With fewer than two pairs it is Welch's test.
+    """`a` minus `b`, paired by fold and seed. With fewer than two pairs, Welch's test is used.
 
-    So it is if all pairs differ by the same amount, which is common with accuracies, and would give a p of 0.
+    It is also used if all pairs differ by the same amount, which is common with accuracies and would give a p of 0.
     """
     gaps = {place: a.values[place] - b.values[place] for place in a.values if place in b.values and a.folds == b.folds}
     gaps_vary = bool(gaps) and differences_vary(gaps.values(), (*a.values.values(), *b.values.values()))
@@ -146,7 +146,7 @@ def estimate_at_any_look(sample: Sample) -> Estimate:
 
 
 def compare_at_any_look(a: Sample, b: Sample) -> Difference:
-    """`a` less `b` on the seeds that both have, by the test that has decided how many those are."""
+    """`a` minus `b` on the seeds that both have, by the sequential test that decided the number of seeds."""
     first, second = _by_seed(a), _by_seed(b)
     ours, theirs = ([each[seed] for seed in first if seed in second] for each in (first, second))
     if len(ours) < 2:
@@ -159,7 +159,7 @@ def compare_at_any_look(a: Sample, b: Sample) -> Difference:
 
 
 def seeds_needed(tested: Difference, level: float) -> int | None:
-    """For a paired test at this level to show the difference with a probability of POWER. None if over MAX_NEEDED.
+    """The seeds that a paired test at this level needs to reach POWER. None if over MAX_NEEDED.
 
     It takes the difference and its spread to be as measured.
     """
@@ -191,7 +191,7 @@ def holm(ps: Sequence[float], family: int | None = None) -> list[float]:
 
 
 def probability_higher(a: Sample, b: Sample) -> float:
-    """That a run of `a` scores above one of `b` on the same fold, with a tie as half (Agarwal and others, 2021)."""
+    """The probability that a run of `a` beats one of `b` on its fold. A tie is half (Agarwal and others, 2021)."""
     first, second = _by_fold(a), _by_fold(b)
     strata = [(first[fold], second[fold]) for fold in first if fold in second and a.folds == b.folds]
     chances = []

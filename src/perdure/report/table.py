@@ -38,7 +38,7 @@ def row_of(run: RunRecord) -> dict[str, Any]:
 
 
 def _values(run: RunRecord) -> dict[str, float]:
-    """Those by which it is ranked, or until it is done, the last that it has logged."""
+    """The values that the run is ranked by, or its last logged values until it is done."""
     found: dict[str, Any] = {}
     if run.state == State.DONE:
         names = [*(run.evaluation or {}).get("metrics", {}), *(run.results or {}), *last_logged(run)]

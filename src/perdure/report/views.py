@@ -22,7 +22,7 @@ from perdure.store.figures import read_figures
 from perdure.store.forks import INHERITED
 from perdure.store.records import State
 
-#: Of a ranking's tables. The CSV has them all.
+#: The most rows in a ranking's tables. The CSV has them all.
 MAX_ROWS = 300
 #: The groups whose single runs are drawn in a ranking.
 MAX_DOTTED = 30
@@ -39,7 +39,7 @@ class Views:
         self._rows: dict[str, tuple[RunRecord, dict[str, Any]]] = {}
 
     def report(self, campaigns: Campaigns, rankings: list[Ranking]) -> dict[str, Any]:
-        """With all that the dashboard would be asked for later. Failed runs and the best groups' come first."""
+        """Includes all that the dashboard would fetch later. Failed runs and the best groups get room first."""
         most = next((count for size, count in RANKED_METRICS.items() if len(campaigns.runs) <= size), 2)
         metrics = [each.goal.metric for each in rankings if each.goal] + metric_names(campaigns.runs)
         goals = [Goal(name, up) for name in itertools.islice(dict.fromkeys(metrics), most) for up in (True, False)]
@@ -76,12 +76,12 @@ class Views:
             [*(r.goal.metric for r in rankings if r.goal), *(n for row in rows for n in row["values"])]
         )
         failed = itertools.islice((run for run in records if self._rows[run.id][1].get("error")), MAX_TRACEBACKS)
-        changed = "The campaign file has changed since it was last run. This is the plan from then."
+        changed = "The campaign file has changed since it was last run. This page shows the plan as it was then."
         return {
             "title": campaigns.title,
             "time": duration(sum(run.seconds for run in records)),
             "left": _time_left(campaigns),
-            "notes": [changed] * any(index.changed for index in campaigns.indexes),
+            "notes": [changed] if any(index.changed for index in campaigns.indexes) else [],
             "toCome": campaigns.to_come,
             "runs": rows,
             "groups": [self._group(members) for members in everyone],

@@ -5,13 +5,13 @@
 #   export PERDURE_TOKEN=$(openssl rand -hex 16)
 #   docker run --init -e PERDURE_TOKEN -p 127.0.0.1:8000:8000 perdure-tuning
 #
-# Clients send the token in the header "Authorization: Bearer ...". Without one, the server does not start.
+# Clients send the token in the header "Authorization: Bearer ...". Without a token, the server does not start.
 FROM python:3.12-slim
 
 COPY perdure-*.whl /wheels/
 RUN pip install --no-cache-dir "$(ls /wheels/perdure-*.whl)[agent]"
 
-# Episodes and downloaded data go under its home. Mount a volume there to keep them.
+# Episodes and downloaded data go under this user's home folder. Mount a volume there to keep them.
 RUN useradd --create-home tuning
 USER tuning
 WORKDIR /home/tuning

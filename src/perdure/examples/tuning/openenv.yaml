@@ -1,4 +1,4 @@
-# Perdure's tuning environment. `perdure agent serve` runs it here, and the Dockerfile runs it in a container.
+# Perdure's tuning environment. `perdure agent serve` runs it locally, and the Dockerfile runs it in a container.
 spec_version: 1
 name: perdure_tuning
 type: space
@@ -8,10 +8,10 @@ port: 8000
 # There is no `execution` block: the container needs a token, and `openenv validate` cannot pass one to it.
 validation:
   reward:
-    # One answer can carry two actions' rewards and the score.
+    # One answer can include the rewards of two actions, plus the final score.
     range: [-0.5, 1.5]
     floor_margin: 0.5
-  # Allowances for one episode, not measurements.
+  # Limits for one episode. These are not measured values.
   resources:
     cpu: 2
     memory_mb: 4096

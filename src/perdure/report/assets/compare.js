@@ -89,7 +89,7 @@ export function comparePage() {
   const lost = present(keys).length - items.length;
   const gone =
     lost > 0 &&
-    text("compare/lost", "p", "warnings", `This campaign lacks ${lost} of the runs or groups in the address.`);
+    text("compare/lost", "p", "warnings", `This campaign does not have ${lost} of the runs or groups in the URL.`);
   if (!items.length) return [gone, section("compare", "No run or group has been chosen", null, others)];
   for (const { key } of items) needed.add(key);
   const clear = button("compare/clear", "Clear", () => choose({ show: "", hide: "" }));

@@ -264,8 +264,8 @@ export function curveKey(key, items) {
   const marks = new Set(items.flatMap((item) => item.runs.flatMap((run) => run.marks.map((mark) => mark.kind))));
   const sentences = [
     bands.length > 0 && "A band is the 95% interval of a group's mean, and a triangle at the edge is one run's spike.",
-    items.some((item) => item.apart.length) && "A dashed line is a run that is in no mean.",
-    bands.some(({ n }) => n.at(-1) < Math.max(...n)) && "A dotted line is the mean of only some of its runs.",
+    items.some((item) => item.apart.length) && "A dashed line is a run that is not counted in the mean.",
+    bands.some(({ n }) => n.at(-1) < Math.max(...n)) && "A dotted line is the mean of only some of a group's runs.",
     hasGaps && "✕ The first steps at which a value was NaN or infinite.",
     marks.has("steered") && "◆ Steered.",
     marks.has("resumed") && "▶ Resumed.",

@@ -48,7 +48,7 @@ export function heatSection(points) {
   const names = settings.map(labelOf);
   const key = present([
     isShared && "Where other settings vary too, a cell shows the best group.",
-    labels.flat().some((cell) => cell.endsWith("*")) && "* Lacks runs.",
+    labels.flat().some((cell) => cell.endsWith("*")) && "* Incomplete group.",
   ]).join(" ");
   return section(
     "settings",

@@ -105,7 +105,7 @@ export function rankingSection(slotOf) {
   const hasIntervals = valued.slice(0, FIRST_GROUPS).some((group) => group.low !== null);
   const key = present([
     hasIntervals && "A bar is the mean's 95% interval, and a small dot is one run.",
-    valued.slice(0, FIRST_GROUPS).some((group) => !group.whole) && "A hollow mean lacks runs.",
+    valued.slice(0, FIRST_GROUPS).some((group) => !group.whole) && "A hollow dot is an incomplete group.",
   ]).join(" ");
   const title = `${hasIntervals ? "Means with 95% intervals" : "Values"}${valued.length > FIRST_GROUPS ? ` of the first ${FIRST_GROUPS}` : ""}`;
   const tested = { ...ranked.headline, rows: hasIntervals ? ranked.headline.rows : [] };

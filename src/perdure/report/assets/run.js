@@ -20,7 +20,7 @@ function bytes(size) {
 function logSection(run) {
   const pane = keep("log/pane", run.id, () => el("pre", { tabindex: 0 }));
   const isFollowing = pane.scrollTop + pane.clientHeight >= pane.scrollHeight - 4;
-  const content = run.log || "It has printed nothing.";
+  const content = run.log || "This run has printed nothing.";
   if (pane.textContent !== content) pane.textContent = content;
   if (isFollowing) requestAnimationFrame(() => pane.scrollTo(0, pane.scrollHeight));
   return section("log", "Log", null, pane);
@@ -113,12 +113,12 @@ export function runPage(id) {
       "grid",
       listed("config", run.steered ? "Config, before any change" : "Config", ["key", "value"], run.config),
       listed("results", "Results", ["name", "value"], run.results),
-      listed("made", "Made with", ["name", "value"], run.made),
+      listed("made", "Provenance", ["name", "value"], run.made),
     ),
     listed(
       "attempts",
       "Attempts",
-      ["attempt", "host", "began", "from step", "to step", "time", "ending"],
+      ["attempt", "host", "began", "from step", "to step", "time", "outcome"],
       attempts,
       [3, 4, 5],
     ),

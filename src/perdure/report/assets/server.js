@@ -46,7 +46,7 @@ async function askAll(always) {
     known.trouble = null;
   } catch (error) {
     known.trouble =
-      error instanceof RangeError ? error.message : "The dashboard has stopped answering, so this is no longer live.";
+      error instanceof RangeError ? error.message : "The dashboard is not answering, so this page is no longer live.";
   }
   if (always || [known.view, known.details, known.run, known.trouble].some((now, index) => now !== before[index]))
     redraw();
@@ -75,6 +75,6 @@ export async function command(run, name, values) {
     });
     return await response.json();
   } catch {
-    return { error: "The dashboard did not answer. Look under Changes before you send it again." };
+    return { error: "The dashboard did not answer. Check the Changes section before you try again." };
   }
 }

@@ -57,13 +57,13 @@ function runningCard() {
       ? "The time left is not known yet"
       : "Nothing is running";
   const sentences = [
-    waiting > 0 && `${plural(waiting, "run")} to come.`,
+    waiting > 0 && `${plural(waiting, "run")} still to train.`,
     view.toCome,
-    !running.length && "perdure run goes on with them.",
+    !running.length && "Use perdure run to continue.",
   ];
   return section(
     "now",
-    live || !running.length ? left : `${left}, when this was written`,
+    live || !running.length ? left : `${left} when this report was written`,
     null,
     box(
       "now/runs",

@@ -16,7 +16,7 @@ async function send(run, name, values, worded, endsWith = null) {
   answer = { id: run.id, words: "Sending…" };
   redraw();
   const { step, error } = await command(run, name, values);
-  const late = "Recorded. The run will take it at its next boundary.";
+  const late = "Recorded. The run will apply it before its next step.";
   await refresh(false);
   answer = { id: run.id, words: error ?? (step === null ? late : worded(step)), isRefused: Boolean(error), endsWith };
   isSending = false;
@@ -62,13 +62,13 @@ export function steeringSection(run) {
       "no-token",
       "p",
       "faint",
-      "To steer, pause or resume it, open the address that perdure ui printed, with its token.",
+      "To steer, pause or resume this run, open the address that perdure ui printed, with its token.",
     );
   }
   const waits = (step) =>
-    `It waits for a free slot, and then goes on from step ${step}. If no driver is at work, use perdure run.`;
+    `The run will continue from step ${step} when a slot is free. Start perdure run if it is not running.`;
   const held = (step) =>
-    run.state === "failed" ? "It stays failed, and is not tried again until it is resumed." : `Paused at step ${step}.`;
+    run.state === "failed" ? "The run stays failed until you resume it." : `Paused at step ${step}.`;
   // The second click of a double click would land on the opposite command.
   const flip = (event) =>
     event.detail < 2 && (run.held ? send(run, "resume", {}, waits, ["running", "done"]) : send(run, "pause", {}, held));

@@ -44,7 +44,7 @@ function hoverOf({ group, value, kind }) {
       ? ` when pruned at step ${group.trial.pruned}`
       : kind === "done"
         ? ""
-        : ", without all its runs finished and counted";
+        : ", but some runs are unfinished or not counted";
   return `${[group.name, ...settings].map(plain).join("<br>")}<br><b>${figures(value)}</b>${remark}`;
 }
 
@@ -220,7 +220,7 @@ export function sweepPage() {
   const hasEarly = chosen("final") || points.some(({ kind }) => kind !== "done");
   const key = present([
     "The best group is orange, and the others fade with their rank. Click a point to open it.",
-    points.some(({ kind }) => kind !== "done") && "Grey ones were pruned, have not finished, or lack runs.",
+    points.some(({ kind }) => kind !== "done") && "Grey groups are pruned, unfinished or incomplete.",
     points.length > MAX_LINES && `The first ${MAX_LINES} are drawn.`,
   ]).join(" ");
   const controls = [
@@ -257,7 +257,7 @@ export function sweepPage() {
     trials.length > 0 &&
       section(
         "trials",
-        "Over the trials",
+        "Search progress",
         null,
         chart("best", `${ranking().metric} by trial`, (shades) => trialsFigure(shades, trials)),
       ),

@@ -114,7 +114,7 @@ function failures(rows) {
     failed.length > 0 &&
     section(
       "why",
-      "Why",
+      "Errors",
       null,
       box(
         "why/runs",
@@ -204,7 +204,7 @@ export function runsPage() {
           "runs/key",
           "p",
           "faint",
-          "A value in italics is not final: it is the last that was logged, or of a group that lacks runs.",
+          "A value in italics is not final: it is the last logged value, or the mean of an incomplete group.",
         ),
     ),
     failures(rows),
