@@ -103,7 +103,7 @@ class Manifest(BaseModel, frozen=True):
     def progress_text(self) -> str:
         return f"{'finished' if self.progress[0] else 'saved'} at step {self.progress[1]}"
 
-    def goes_on_from(self, other: "Manifest") -> bool:
+    def continues(self, other: "Manifest") -> bool:
         return self.attempts[: len(other.attempts)] == other.attempts and self.progress >= other.progress
 
 

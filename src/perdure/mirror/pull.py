@@ -84,13 +84,13 @@ def _replaces(mirror: Uploader, campaign: RunIndex, id: str, theirs: Manifest, f
         ours = outline(run, stored(run).history())
     except Damaged:
         return force
-    if ours.goes_on_from(theirs):
+    if ours.continues(theirs):
         if ledger.sent(id) is None:  # It may have come from the other mirror, and `run --force` replaces it in both.
             ledger.record(id, stamp=None, step=theirs.step, manifest=theirs.hashed())
         return False
     if run.state == State.RUNNING:
         return False
-    if not (force or theirs.goes_on_from(ours)):
+    if not (force or theirs.continues(ours)):
         raise _Conflict(f"{ledger.name} has a conflicting version of {run.name}, {theirs.progress_text}")
     return True
 

@@ -83,7 +83,7 @@ class Uploader(Destination):
 
     def _refuse_to_lose(self, id: str, before: Manifest | None, manifest: Manifest) -> None:
         sent = self.ledger.sent(id)
-        if before and not (self._force or manifest.goes_on_from(before) or (sent and sent.manifest == before.hashed())):
+        if before and not (self._force or manifest.continues(before) or (sent and sent.manifest == before.hashed())):
             raise BadInput(
                 f"{self.ledger.name} has a conflicting version of this run, {before.progress_text}. "
                 "Use perdure pull --force to take that version, or perdure push --force to replace it"

@@ -43,7 +43,7 @@ MAX_DELETED = 20
 _WITH_FILES = (wandb.Image, wandb.Html)
 
 #: Turns off what the client would record about this process, which is not the one that trains.
-_NOTHING_OF_OURS: dict[str, Any] = {
+_NO_PROCESS_RECORDING: dict[str, Any] = {
     "console": "off",
     "disable_code": True,
     "disable_git": True,
@@ -87,7 +87,7 @@ class Tracked:
             dir=folder,
             resume="allow" if resume else None,
             reinit="create_new",
-            settings=wandb.Settings(**_NOTHING_OF_OURS, init_timeout=ANSWER_SECONDS),
+            settings=wandb.Settings(**_NO_PROCESS_RECORDING, init_timeout=ANSWER_SECONDS),
         )
         self._first = self._next = self._run.step if resume else 0
         self.folder = Path(self._run.dir).parent

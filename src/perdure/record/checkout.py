@@ -7,7 +7,7 @@ from pathlib import Path
 
 from perdure import disk
 from perdure.errors import BadInput
-from perdure.record.stored import Stage, write_source
+from perdure.record.stored import Span, write_source
 
 #: How many files and folders are looked through for those that are older than the run.
 MAX_LOOKED_AT = 200_000
@@ -19,13 +19,13 @@ _NOT_DATA = frozenset({".git", "__pycache__"})
 class ScratchCheckout:
     """Recreates the project's full path under `scratch`, so that relative paths keep their meaning."""
 
-    def __init__(self, scratch: Path, stages: list[Stage], root: Path | None) -> None:
+    def __init__(self, scratch: Path, spans: list[Span], root: Path | None) -> None:
         """`root` is where the project is now, if anywhere."""
         self._scratch = scratch
-        self._stages = stages
-        self._first = stages[0]
+        self._spans = spans
+        self._first = spans[0]
         self._now = root
-        self._older_than = min(stage.provenance.began for stage in stages) - SLACK_SECONDS
+        self._older_than = min(span.provenance.began for span in spans) - SLACK_SECONDS
         self._looked_at = 0
         self.root = self.place(".")
         self.root.mkdir(parents=True)
@@ -41,12 +41,12 @@ class ScratchCheckout:
 
     def moved(self, word: str) -> str:
         """An argument, with a stored file's absolute path or the project's turned into that in scratch space."""
-        for stage in self._stages:
-            if names := [name for name in stage.provenance.files if str(stage.original(name)) == word]:
+        for span in self._spans:
+            if names := [name for name in span.provenance.files if str(span.original(name)) == word]:
                 return str(self.place(names[0]))
             flag, equals, path = word.rpartition("=")
-            if stage.original(".").name and Path(path).is_relative_to(stage.original(".")):
-                return f"{flag}{equals}{self.place(os.path.relpath(path, stage.original('.')))}"
+            if span.original(".").name and Path(path).is_relative_to(span.original(".")):
+                return f"{flag}{equals}{self.place(os.path.relpath(path, span.original('.')))}"
         return word
 
     def find(self, name: str) -> Path | None:
@@ -55,14 +55,14 @@ class ScratchCheckout:
         places.append(self._first.original(os.path.expanduser(name)))
         return next((Path(os.path.abspath(path)) for path in places if os.path.exists(os.path.abspath(path))), None)
 
-    def put_code(self, stage: Stage) -> None:
-        for name, content in stage.contents().items():
+    def put_code(self, span: Span) -> None:
+        for name, content in span.contents().items():
             write_source(place := self.place(name), content)
             # A cached .pyc would miss an edit of the same size in the same second.
             shutil.rmtree(place.parent / "__pycache__", ignore_errors=True)
 
     def put_data(self, only_read: Iterable[str], read: Iterable[str]) -> None:
-        """Call this after `put_code` for every stage, so that no link takes the place of a folder of code.
+        """Call this after `put_code` for every span, so that no link takes the place of a folder of code.
 
         What is `only_read` is linked. A file that was `read` is copied if the run may have written it too.
         """
@@ -123,9 +123,9 @@ class ScratchCheckout:
                 continue
 
 
-def present_root(stage: Stage, beside_the_runs: Path | None, given: Path | None) -> Path | None:
+def present_root(span: Span, beside_the_runs: Path | None, given: Path | None) -> Path | None:
     if given is not None and not given.is_dir():
         raise BadInput(f"--root is {given}, which is not a folder.")
     return next(
-        (each.resolve() for each in (given, beside_the_runs, stage.original(".")) if each and each.is_dir()), None
+        (each.resolve() for each in (given, beside_the_runs, span.original(".")) if each and each.is_dir()), None
     )

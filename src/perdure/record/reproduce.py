@@ -12,10 +12,10 @@ from perdure.engines.devices import gpu_slots, visible_gpus
 from perdure.errors import BadInput, Damaged
 from perdure.formatting import listing
 from perdure.record import changes
-from perdure.record.again import Retraining, Unfinished, distinct
 from perdure.record.checkout import MAX_LOOKED_AT, ScratchCheckout, present_root
+from perdure.record.retraining import Retraining, Unfinished, distinct
 from perdure.record.source import gaps
-from perdure.record.stored import Stage, stages_of
+from perdure.record.stored import Span, spans_of
 from perdure.results.index import RunIndex
 from perdure.results.record import RunRecord, stored
 from perdure.scheduler.progress import Progress
@@ -42,7 +42,7 @@ def reproduce(
     data: Sequence[str],
     say: Callable[[str], None],
 ) -> Verification:
-    stages, history = stages_of(run), stored(run).history()
+    spans, history = spans_of(run), stored(run).history()
     limit = _limit(run, history, steps)
     # First, since a run that is training replaces its checkpoints.
     state = _state_at(history, limit)
@@ -52,19 +52,19 @@ def reproduce(
             f"{run.name} has logged nothing up to step {limit}, so there is nothing to compare. "
             f"Pass --steps with a step that has a checkpoint: {saved}."
         )
-    stages = [stage for stage in stages if stage.made.first < limit]
-    root = present_root(stages[0], index.plan.find_root(index.file) if index.plan and index.file else None, root)
+    spans = [span for span in spans if span.made.first < limit]
+    root = present_root(spans[0], index.plan.find_root(index.file) if index.plan and index.file else None, root)
     with (
         Progress(bars=False) as progress,
         DriverSignals() as signals,
         tempfile.TemporaryDirectory(prefix="perdure-reproduce-", ignore_cleanup_errors=True) as scratch,
     ):
-        checkout, gpus = ScratchCheckout(Path(scratch, "code").resolve(), stages, root), _gpus_for(stages[-1])
-        _fill(checkout, history, stages, data)
-        differences = list(dict.fromkeys(_differences(history, stages, checkout, root, gpus)))
-        say(f"{run.name} was trained from {stages[-1].commit_text()}.")
+        checkout, gpus = ScratchCheckout(Path(scratch, "code").resolve(), spans, root), _gpus_for(spans[-1])
+        _fill(checkout, history, spans, data)
+        differences = list(dict.fromkeys(_differences(history, spans, checkout, root, gpus)))
+        say(f"{run.name} was trained from {spans[-1].commit_text()}.")
         say("\n- ".join(["Differences from the run's record:", *differences]) if differences else _NO_DIFFERENCE)
-        parts = distinct(stages, every_resume=run.exactness in (Exactness.AT_RISK, Exactness.DIFFERS))
+        parts = distinct(spans, every_resume=run.exactness in (Exactness.AT_RISK, Exactness.DIFFERS))
         until = "" if limit == math.inf else f" to step {limit:,}"
         steering = ", with the same steering" if run.steered else ""
         say(f"Training it again{until}{steering}.")
@@ -74,14 +74,14 @@ def reproduce(
         except Unfinished as error:
             return Verification(False, f"{run.name} could not be trained again:\n\n{error}\n\n{_DATA_HINT}")
         agrees, text = _compare(run, history, again, limit, state)
-        if strays := _not_from_the_store(again, stages, Path(scratch).resolve()):
+        if strays := _not_from_the_store(again, spans, Path(scratch).resolve()):
             text += (
                 f"\nThe code loads {listing(strays, 5)} by absolute path, so it used the current version instead of "
                 "the stored copy."
             )
         if not agrees:
             text += (
-                "\nThe differences listed above may be the cause." if differences else f"\n{_other_causes(stages[0])}"
+                "\nThe differences listed above may be the cause." if differences else f"\n{_other_causes(spans[0])}"
             )
         return Verification(agrees, text)
 
@@ -101,28 +101,28 @@ def _limit(run: RunRecord, history: History, steps: int | None) -> float:
     return min(steps or last, last)
 
 
-def _gpus_for(stage: Stage) -> list[str]:
+def _gpus_for(span: Span) -> list[str]:
     """Without enough GPUs the run trains on the CPU, and the list of differences says so."""
-    made = stage.provenance
+    made = span.provenance
     count = 0 if str(made.hardware.get("device")).startswith("cpu") else made.launch.gpus
     found = visible_gpus() if count else []
     return next(iter(gpu_slots(found, count) if count else []), found if made.launch.script else [])
 
 
-def _fill(checkout: ScratchCheckout, history: History, stages: list[Stage], data: Sequence[str]) -> None:
+def _fill(checkout: ScratchCheckout, history: History, spans: list[Span], data: Sequence[str]) -> None:
     if missing := [name for name in data if checkout.find(name) is None]:
         raise BadInput(f"--data: cannot find {listing(missing)}. Give the path relative to the project's folder.")
-    for stage in reversed(stages):
-        checkout.put_code(stage)
-    campaigns = [place for stage in stages for place in read_campaigns(stage.made.attempt.sources()).values()]
-    left_out = [name for stage in stages for name in stage.provenance.left_out]
-    packages = [name for stage in stages for name in stage.provenance.package_paths if name != "."]
-    read = [name for stage in stages for name in stage.provenance.data]
+    for span in reversed(spans):
+        checkout.put_code(span)
+    campaigns = [place for span in spans for place in read_campaigns(span.made.attempt.sources()).values()]
+    left_out = [name for span in spans for name in span.provenance.left_out]
+    packages = [name for span in spans for name in span.provenance.package_paths if name != "."]
+    read = [name for span in spans for name in span.provenance.data]
     checkout.put_data([*history.run.spec().identity.inputs, *data, *campaigns, *left_out, *packages], read)
 
 
 def _differences(
-    history: History, stages: list[Stage], checkout: ScratchCheckout, root: Path | None, gpus: list[str]
+    history: History, spans: list[Span], checkout: ScratchCheckout, root: Path | None, gpus: list[str]
 ) -> Iterator[str]:
     missing, changed = changes.in_inputs(history.run.spec().identity, checkout)
     if missing:
@@ -131,13 +131,13 @@ def _differences(
             "Pass --root with the folder that contains it."
         )
     yield from changed
-    for stage in stages:
-        yield from changes.in_packages(stage, root)
-        yield from changes.in_hardware(stage, gpus)
-        yield from changes.in_what_else_it_read(stage, root)
-        yield from gaps(stage)
-    for stage in {str(stage.provenance.data): stage for stage in stages}.values():
-        yield from changes.in_data(stage, checkout)
+    for span in spans:
+        yield from changes.in_packages(span, root)
+        yield from changes.in_hardware(span, gpus)
+        yield from changes.in_what_else_it_read(span, root)
+        yield from gaps(span)
+    for span in {str(span.provenance.data): span for span in spans}.values():
+        yield from changes.in_data(span, checkout)
     if not checkout.has_looked_everywhere:
         yield (
             f"{root} has over {MAX_LOOKED_AT:,} files, so not all were linked. Pass any data that the run needs with "
@@ -189,14 +189,14 @@ def _compare(
     return agrees, " ".join([f"{run.name} {same if agrees else 'is not reproduced.'}", *found])
 
 
-def _not_from_the_store(again: History, stages: list[Stage], scratch: Path) -> list[str]:
+def _not_from_the_store(again: History, spans: list[Span], scratch: Path) -> list[str]:
     """The source files that the new run loaded from outside scratch space, and that have changed."""
-    known = {digest for stage in stages for digest in stage.provenance.files.values()}
-    used = [Stage(each, each.provenance, stages[0].store) for each in made_by(again) if each.provenance]
+    known = {digest for span in spans for digest in span.provenance.files.values()}
+    used = [Span(each, each.provenance, spans[0].store) for each in made_by(again) if each.provenance]
     paths = {each.original(name) for each in used for name, copy in each.provenance.files.items() if copy not in known}
     return sorted(str(path) for path in paths if not path.is_relative_to(scratch))
 
 
-def _other_causes(stage: Stage) -> str:
-    seeds = "seeds every random generator that it uses" if stage.provenance.launch.script else "is deterministic"
+def _other_causes(span: Span) -> str:
+    seeds = "seeds every random generator that it uses" if span.provenance.launch.script else "is deterministic"
     return f"Use perdure verify to check that your code {seeds}. Also check that its data has not changed."

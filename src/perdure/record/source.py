@@ -8,7 +8,7 @@ from pathlib import Path
 from perdure.config.fingerprints import EDITED
 from perdure.errors import BadInput, Damaged
 from perdure.formatting import counted, listing
-from perdure.record.stored import Stage, stages_of, write_source
+from perdure.record.stored import Span, spans_of, write_source
 from perdure.results.record import RunRecord, stored
 from perdure.store.provenance import Provenance, read_provenance
 
@@ -17,30 +17,30 @@ REQUIREMENTS = "requirements.txt"
 
 def write_out(run: RunRecord, target: Path, step: int | None) -> list[str]:
     """Writes the files that trained `step`, by default the last step. Returns the lines to print."""
-    stages = stages_of(run)
+    spans = spans_of(run)
     if step is not None and not 1 <= step <= run.step:
         raise BadInput(f"--step is {step}, but {run.name} has only trained steps 1 to {run.step}.")
-    stage = next(each for each in stages if each is stages[-1] or (step is not None and step <= each.made.last))
+    span = next(each for each in spans if each is spans[-1] or (step is not None and step <= each.made.last))
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInput(f"{target} already exists. Pass -o with a new or empty folder.")
-    contents = _of_evaluators(run, stage) | stage.contents()
-    places = {name: stage.original(name) for name in contents}
-    top = Path(os.path.commonpath([stage.original("."), *(path.parent for path in places.values())]))
-    root = stage.original(".").relative_to(top)
+    contents = _of_evaluators(run, span) | span.contents()
+    places = {name: span.original(name) for name in contents}
+    top = Path(os.path.commonpath([span.original("."), *(path.parent for path in places.values())]))
+    root = span.original(".").relative_to(top)
     for name, content in contents.items():
         write_source(target / places[name].relative_to(top), content)
-    write_source(target / REQUIREMENTS, _requirements(stage.provenance).encode())
+    write_source(target / REQUIREMENTS, _requirements(span.provenance).encode())
     wrote = f"Wrote {counted(len(contents), 'file')} and {REQUIREMENTS} to {target}."
-    return [wrote, *_about(stage, root), *_other_code(stage, stages), *(f"{gap}." for gap in gaps(stage))]
+    return [wrote, *_about(span, root), *_other_code(span, spans), *(f"{gap}." for gap in gaps(span))]
 
 
-def _of_evaluators(run: RunRecord, stage: Stage) -> dict[str, bytes]:
+def _of_evaluators(run: RunRecord, span: Span) -> dict[str, bytes]:
     """The evaluators' source files. The campaign file refers to them, and cannot run without them."""
     found: dict[str, bytes] = {}
     for attempt in (attempt for each in stored(run).history().run.evaluations() for attempt in each.attempts()):
         if (made := read_provenance(attempt)) is not None:
             with contextlib.suppress(Damaged):
-                found |= Stage(stage.made, made, stage.store).contents()
+                found |= Span(span.made, made, span.store).contents()
     return found
 
 
@@ -54,18 +54,18 @@ def _requirements(made: Provenance) -> str:
     return "".join(" ".join(line.splitlines()) + "\n" for line in lines)
 
 
-def _about(stage: Stage, root: Path) -> Iterator[str]:
-    made = stage.provenance
-    yield f"The run was trained from {stage.commit_text()}."
+def _about(span: Span, root: Path) -> Iterator[str]:
+    made = span.provenance
+    yield f"The run was trained from {span.commit_text()}."
     if root.parts:
         yield f"The run also used code from outside the project, so the project itself is in the subfolder {root}."
     if made.data:
         yield f"Data is not stored. The run read {listing(made.data, 5)}."
 
 
-def _other_code(stage: Stage, stages: list[Stage]) -> Iterator[str]:
-    mine, told = stage.provenance.files, []
-    for other in stages:
+def _other_code(span: Span, spans: list[Span]) -> Iterator[str]:
+    mine, told = span.provenance.files, []
+    for other in spans:
         changed = {name: digest for name, digest in other.provenance.files.items() if mine.get(name, digest) != digest}
         if changed and changed not in told:
             told.append(changed)
@@ -76,10 +76,10 @@ def _other_code(stage: Stage, stages: list[Stage]) -> Iterator[str]:
             )
 
 
-def gaps(stage: Stage) -> Iterator[str]:
+def gaps(span: Span) -> Iterator[str]:
     """The ways in which the stored source may differ from the code that ran."""
-    for name, why in list(stage.provenance.left_out.items())[:10]:
+    for name, why in list(span.provenance.left_out.items())[:10]:
         yield f"{name} has no stored copy, since {why}"
-    for name, source in stage.made.attempt.sources().items():
-        if source["fingerprint"] == EDITED and source["path"] in stage.provenance.files:
+    for name, source in span.made.attempt.sources().items():
+        if source["fingerprint"] == EDITED and source["path"] in span.provenance.files:
             yield f"{name} was edited while the run was using it, so the copy may not be the version that ran"

@@ -14,7 +14,7 @@ from perdure.store.source import MAX_FILE_BYTES, SourceStore
 
 
 @dataclass(frozen=True)
-class Stage:
+class Span:
     """Steps that one attempt trained, of a run whose source is stored."""
 
     made: Made
@@ -58,8 +58,8 @@ class Stage:
         return f"commit {made.commit}{remote}{changes}"
 
 
-def stages_of(run: RunRecord) -> list[Stage]:
-    """The run's stages, in order of step. Raises `BadInput` unless every attempt has its provenance."""
+def spans_of(run: RunRecord) -> list[Span]:
+    """The run's spans, in order of step. Raises `BadInput` unless every attempt has its provenance."""
     folder = stored(run).folder
     made = made_by(stored(run).history()) if folder else []
     if folder is None or not made:
@@ -70,7 +70,7 @@ def stages_of(run: RunRecord) -> list[Stage]:
             f"{run.name} has no stored source{steps}. It was trained by a version of Perdure that stored none, or "
             f"attempt {unknown[0].attempt.number} has lost its provenance file."
         )
-    return [Stage(each, each.provenance, SourceStore(folder.campaign)) for each in made if each.provenance]
+    return [Span(each, each.provenance, SourceStore(folder.campaign)) for each in made if each.provenance]
 
 
 def write_source(path: Path, content: bytes) -> None:

@@ -14,7 +14,7 @@ from perdure.campaign.verify import NEVER, script_arguments
 from perdure.config.identity import Identity
 from perdure.engines.local import FreshEngine
 from perdure.record.checkout import ScratchCheckout
-from perdure.record.stored import Stage
+from perdure.record.stored import Span
 from perdure.scheduler.progress import Progress
 from perdure.scheduler.signals import DriverSignals
 from perdure.store import files, layout
@@ -32,12 +32,12 @@ class Unfinished(Exception):
     """The training failed, so there is nothing to compare."""
 
 
-def distinct(stages: list[Stage], *, every_resume: bool) -> list[tuple[Stage, float]]:
-    """The stages at which the code or the launch settings change, each with its last step. Skips exact resumes."""
-    found: list[tuple[Stage, float]] = []
-    for stage in stages:
-        is_same = bool(found) and not every_resume and _adds_nothing(found[-1][0].provenance, stage.provenance)
-        found.append((found.pop()[0] if is_same else stage, stage.made.last))
+def distinct(spans: list[Span], *, every_resume: bool) -> list[tuple[Span, float]]:
+    """The spans at which the code or the launch settings change, each with its last step. Skips exact resumes."""
+    found: list[tuple[Span, float]] = []
+    for span in spans:
+        is_same = bool(found) and not every_resume and _adds_nothing(found[-1][0].provenance, span.provenance)
+        found.append((found.pop()[0] if is_same else span, span.made.last))
     return found
 
 
@@ -49,7 +49,7 @@ def _adds_nothing(before: Provenance, now: Provenance) -> bool:
 @dataclass
 class Retraining:
     original: History
-    stages: list[tuple[Stage, float]]
+    spans: list[tuple[Span, float]]
     checkout: ScratchCheckout
     scratch: CampaignFolder
     gpus: list[str]
@@ -67,10 +67,10 @@ class Retraining:
         run = self.scratch.create(dataclasses.replace(spec, identity=self._identity(spec.identity)), fill)
         step = 0
         while step < limit:
-            stage, last = next(each for each in self.stages if step < each[1] or each is self.stages[-1])
-            self.checkout.put_code(stage)
+            span, last = next(each for each in self.spans if step < each[1] or each is self.spans[-1])
+            self.checkout.put_code(span)
             attempt = run.attempt(len(run.attempts()) + 1)
-            self._do(self._job(stage, run, attempt.number, min(last, limit)), stage)
+            self._do(self._job(span, run, attempt.number, min(last, limit)), span)
             if (outcome := attempt.outcome()) is not None and outcome.state.finished:
                 break
             is_planned = outcome and outcome.state is State.INTERRUPTED and outcome.cause in (Cause.PAUSE, Cause.FORK)
@@ -82,7 +82,7 @@ class Retraining:
     def _identity(self, identity: Identity) -> Identity:
         """The inputs have been compared already, and the worker would refuse changed ones."""
         identity, moved = dataclasses.replace(identity, inputs={}), self.checkout.moved
-        if (script := self.stages[0][0].provenance.launch.script) is not None:
+        if (script := self.spans[0][0].provenance.launch.script) is not None:
             words = [sys.executable, *map(moved, [*script, *script_arguments(identity.config, identity.seed)])]
             config = {f"word{number}": word for number, word in enumerate(words)}
             return dataclasses.replace(identity, command=[f"{{{name}}}" for name in config], config=config)
@@ -94,8 +94,8 @@ class Retraining:
         place, _, name = str(identity.function).rpartition(":")
         return dataclasses.replace(identity, function=f"{moved(place)}:{name}")
 
-    def _job(self, stage: Stage, run: RunFolder, number: int, halt_at: float) -> TrainJob:
-        launch = stage.provenance.launch
+    def _job(self, span: Span, run: RunFolder, number: int, halt_at: float) -> TrainJob:
+        launch = span.provenance.launch
         (folder := self.checkout.place(launch.cwd)).mkdir(parents=True, exist_ok=True)
         return TrainJob(
             root=str(folder),
@@ -104,7 +104,7 @@ class Retraining:
             number=number,
             token=os.urandom(8).hex(),
             preload=launch.preload,
-            pythonpath=[str(self.checkout.place(each)) for each in (*launch.pythonpath, *self._import_paths(stage))],
+            pythonpath=[str(self.checkout.place(each)) for each in (*launch.pythonpath, *self._import_paths(span))],
             threads=launch.threads,
             gpus=self.gpus,
             deterministic=launch.deterministic,
@@ -116,13 +116,13 @@ class Retraining:
             halt_at=None if halt_at == math.inf else int(halt_at),
         )
 
-    def _import_paths(self, stage: Stage) -> list[str]:
+    def _import_paths(self, span: Span) -> list[str]:
         """Import paths to the user's files that scratch space lacks, such as those of an editable install."""
-        return [each for each in stage.provenance.import_paths if each != "."]
+        return [each for each in span.provenance.import_paths if each != "."]
 
-    def _do(self, job: TrainJob, stage: Stage) -> None:
+    def _do(self, job: TrainJob, span: Span) -> None:
         variables = {}
-        if self.original.run.spec().identity.command is not None and (paths := self._import_paths(stage)):
+        if self.original.run.spec().identity.command is not None and (paths := self._import_paths(span)):
             folders = [*(str(self.checkout.place(each)) for each in paths), os.environ.get("PYTHONPATH")]
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         with processes.variables_set(variables), contextlib.closing(FreshEngine(job.threads)) as engine:
