@@ -11,6 +11,7 @@ from perdure.formatting import strict_json
 from perdure.report import runs
 from perdure.report.curves import MAX_METRICS, MIN_BUCKETS, Curves, window_curves
 from perdure.report.groups import Choices, Group
+from perdure.report.media import ROOM_BYTES, RUN_BYTES, media_of
 from perdure.report.thinning import Curve, band
 from perdure.results.groups import Members
 from perdure.results.record import RunRecord, stored
@@ -43,11 +44,14 @@ class Details:
         self._choices = choices
         self._followed: OrderedDict[str, Curves] = OrderedDict()
 
-    def of(self, records: Sequence[RunRecord], groups: Sequence[Members], wanted: str | None) -> dict[str, Any]:
+    def of(
+        self, records: Sequence[RunRecord], groups: Sequence[Members], wanted: str | None, *, with_media: bool = False
+    ) -> dict[str, Any]:
         """The first runs come first when there is no room for all. `wanted` is the metric that must have a curve."""
         begun = list({run.id: run for run in records if run.attempts}.values())
         budget, room, left_out = BUCKETS // max(1, min(len(begun), MAX_RUNS)), FIGURE_BYTES, False
         details, thinned = {run.id: runs.details(run, None) for run in records[:MAX_RUNS] if not run.attempts}, {}
+        media_room = ROOM_BYTES
         for run in begun[:MAX_RUNS]:
             with contextlib.suppress(Damaged):  # Its record says so.
                 history, curves, window = stored(run).history(), self._curves(run.id, wanted), stored(run).window
@@ -61,6 +65,11 @@ class Details:
                     "window": _lines(window_curves(window, wanted).thinned(budget // 4)) if window else {},
                     "figures": figures,
                 }
+                if with_media:
+                    with contextlib.suppress(OSError):
+                        media, used = media_of(history, min(media_room, RUN_BYTES))
+                        details[run.id] |= media
+                        media_room -= used
         notes = []
         if len(begun) > MAX_RUNS:
             notes.append(f"This report has curves and pages for only {MAX_RUNS:,} runs. Use perdure ui to see all.")

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from perdure.config.goal import Goal
-from perdure.errors import BadInput, Damaged
+from perdure.errors import BadInput
 from perdure.formatting import counted, duration
 from perdure.report import prose, runs, table
 from perdure.report.campaigns import Campaigns
 from perdure.report.details import Details, is_pooled, key_of
 from perdure.report.groups import Choices
-from perdure.report.media import ROOM_BYTES, RUN_BYTES, media_of
 from perdure.report.ranking import Ranking, rank, rankings_of
 from perdure.report.search_prose import search_notes, trial_table
 from perdure.results.groups import Members, guessed_goal, metric_names
@@ -47,15 +46,7 @@ class Views:
         urgent = [run for run in campaigns.runs if run.state in (State.FAILED, State.RUNNING)]
         ordered = {run.id: run for run in urgent + [run for each in groups for run in each.runs] + campaigns.runs}
         wanted = rankings[0].goal.metric if rankings[0].goal else None
-        details = Details(self._choices).of(list(ordered.values()), campaigns.members, wanted)
-        room = ROOM_BYTES
-        for id, found in details["runs"].items():
-            with contextlib.suppress(Damaged, OSError):
-                media, used = (
-                    media_of(stored(ordered[id]).history(), min(room, RUN_BYTES)) if "curves" in found else ({}, 0)
-                )
-                found |= media
-                room -= used
+        details = Details(self._choices).of(list(ordered.values()), campaigns.members, wanted, with_media=True)
         return self._view(campaigns, rankings, goals) | {"details": details}
 
     def live(self, campaigns: Campaigns, asked: str | None) -> dict[str, Any]:
