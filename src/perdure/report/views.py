@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from perdure.config.goal import Goal
-from perdure.errors import BadInput, Damaged
+from perdure.errors import BadInput
 from perdure.formatting import counted, duration
 from perdure.report import prose, runs, table
 from perdure.report.campaigns import Campaigns
 from perdure.report.details import Details, is_pooled, key_of
 from perdure.report.groups import Choices
-from perdure.report.media import ROOM_BYTES, RUN_BYTES, media_of
 from perdure.report.ranking import Ranking, rank, rankings_of
 from perdure.report.search_prose import search_notes, trial_table
 from perdure.results.groups import Members, guessed_goal, metric_names
@@ -22,7 +21,7 @@ from perdure.store.figures import read_figures
 from perdure.store.forks import INHERITED
 from perdure.store.records import State
 
-#: Of a ranking's tables. The CSV has them all.
+#: The most rows in a ranking's tables. The CSV has them all.
 MAX_ROWS = 300
 #: The groups whose single runs are drawn in a ranking.
 MAX_DOTTED = 30
@@ -39,7 +38,7 @@ class Views:
         self._rows: dict[str, tuple[RunRecord, dict[str, Any]]] = {}
 
     def report(self, campaigns: Campaigns, rankings: list[Ranking]) -> dict[str, Any]:
-        """With all that the dashboard would be asked for later. Failed runs and the best groups' come first."""
+        """Includes all that the dashboard would fetch later. Failed runs and the best groups get room first."""
         most = next((count for size, count in RANKED_METRICS.items() if len(campaigns.runs) <= size), 2)
         metrics = [each.goal.metric for each in rankings if each.goal] + metric_names(campaigns.runs)
         goals = [Goal(name, up) for name in itertools.islice(dict.fromkeys(metrics), most) for up in (True, False)]
@@ -47,15 +46,7 @@ class Views:
         urgent = [run for run in campaigns.runs if run.state in (State.FAILED, State.RUNNING)]
         ordered = {run.id: run for run in urgent + [run for each in groups for run in each.runs] + campaigns.runs}
         wanted = rankings[0].goal.metric if rankings[0].goal else None
-        details = Details(self._choices).of(list(ordered.values()), campaigns.members, wanted)
-        room = ROOM_BYTES
-        for id, found in details["runs"].items():
-            with contextlib.suppress(Damaged, OSError):
-                media, used = (
-                    media_of(stored(ordered[id]).history(), min(room, RUN_BYTES)) if "curves" in found else ({}, 0)
-                )
-                found |= media
-                room -= used
+        details = Details(self._choices).of(list(ordered.values()), campaigns.members, wanted, with_media=True)
         return self._view(campaigns, rankings, goals) | {"details": details}
 
     def live(self, campaigns: Campaigns, asked: str | None) -> dict[str, Any]:
@@ -76,12 +67,12 @@ class Views:
             [*(r.goal.metric for r in rankings if r.goal), *(n for row in rows for n in row["values"])]
         )
         failed = itertools.islice((run for run in records if self._rows[run.id][1].get("error")), MAX_TRACEBACKS)
-        changed = "The campaign file has changed since it was last run. This is the plan from then."
+        changed = "The campaign file has changed since it was last run. This page shows the plan as it was then."
         return {
             "title": campaigns.title,
             "time": duration(sum(run.seconds for run in records)),
             "left": _time_left(campaigns),
-            "notes": [changed] * any(index.changed for index in campaigns.indexes),
+            "notes": [changed] if any(index.changed for index in campaigns.indexes) else [],
             "toCome": campaigns.to_come,
             "runs": rows,
             "groups": [self._group(members) for members in everyone],
