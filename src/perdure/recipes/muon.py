@@ -5,7 +5,7 @@ torch.optim.Muon takes no convolutions, and computes in bf16, which is many time
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ MOMENTUM = 0.95
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 #: The root mean square of AdamW's usual update. Muon's is scaled to it, so that one rate suits both.
 SIZE = 0.2
+#: AdamW's own defaults.
+BETAS = 0.9, 0.999
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -33,7 +35,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """It has one group of parameters. Those of `hidden` that have two dimensions or more get Muon's update."""
 
-    def __init__(self, model: nn.Module, hidden: Iterable[Tensor], betas: tuple[float, float] = (0.9, 0.999)) -> None:
+    def __init__(self, model: nn.Module, hidden: Iterable[Tensor], betas: tuple[float, float] = BETAS) -> None:
         parameters, self._matrices = list(model.parameters()), {each for each in hidden if each.ndim > 1}
         # With "fused", torch loads each count of steps onto its parameter's device.
         super().__init__(parameters, {"lr": 1e-3, "weight_decay": 0.0, "betas": betas, "fused": True})
@@ -71,3 +73,12 @@ class Muon(torch.optim.Optimizer):
         settings |= dict(zip(("beta1", "beta2"), group["betas"], strict=True))
         gradients = [each.grad for each in parameters]
         adamw(parameters, gradients, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings)
+
+
+def make_optimizer(
+    name: Literal["adamw", "muon"], model: nn.Module, hidden: Iterable[Tensor], betas: tuple[float, float] = BETAS
+) -> torch.optim.Optimizer:
+    """AdamW for the whole model, or Muon for the matrices among `hidden` and AdamW for the rest."""
+    if name == "muon":
+        return Muon(model, hidden, betas)
+    return torch.optim.AdamW(model.parameters(), betas=betas, fused=True)

@@ -19,7 +19,7 @@ from perdure.recipes.ataxx.replay import Batch, Positions
 from perdure.recipes.ataxx.roster import LEARNER, Roster, seat_learner, seat_teachers
 from perdure.recipes.ataxx.trials import CHAMPION, UNTRAINED, Trials
 from perdure.recipes.kernels import key_of
-from perdure.recipes.muon import Muon
+from perdure.recipes.muon import make_optimizer
 from perdure.recipes.weights import load_weights
 
 
@@ -35,11 +35,7 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
     forward: Callable[[Tensor, float], tuple[Tensor, Tensor]] = (
         torch.compile(model, dynamic=False) if config.compile else model
     )
-    optimizer = (
-        Muon(model, model.hidden_parameters())
-        if config.optimizer == "muon"
-        else torch.optim.AdamW(model.parameters(), fused=True)
-    )
+    optimizer = make_optimizer(config.optimizer, model, model.hidden_parameters())
     update = perdure.Updater(optimizer, precision=config.precision)
     plan, practice, players = StepPlan(config), Practice(config, run.seed), Roster(run, model)
     trials = Trials(run, plan, players, model, optimizer)

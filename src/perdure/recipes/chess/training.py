@@ -14,7 +14,7 @@ from perdure.recipes.chess.data import Batch, Feed
 from perdure.recipes.chess.loss import head_loss
 from perdure.recipes.chess.model import Decoder
 from perdure.recipes.chess.validation import Validation, validate
-from perdure.recipes.muon import Muon
+from perdure.recipes.muon import make_optimizer
 from perdure.recipes.weights import load_weights
 
 BETAS = 0.9, 0.95
@@ -32,11 +32,7 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         # In place, so the weights keep their names. Shapes are static, or the kernels would depend on which batches
         # an attempt had seen, and a resume would not be exact.
         model.compile(dynamic=False)
-    optimizer = (
-        Muon(model, model.blocks.parameters(), BETAS)
-        if config.optimizer == "muon"
-        else torch.optim.AdamW(model.parameters(), betas=BETAS, fused=True)
-    )
+    optimizer = make_optimizer(config.optimizer, model, model.blocks.parameters(), BETAS)
     update = perdure.Updater(optimizer, precision=config.precision)
     shape = config.batch_size, config.accumulate, config.generator_threads
     feed = Feed(config.generator(), run.seed, *shape, run.rank, run.world_size)
