@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 
 from perdure.recipes.marl.batched import Batched
-from perdure.recipes.marl.environments import Spaces, Teams
+from perdure.recipes.marl.environments import Environments, Spaces, Teams
 
+#: For each config key that names an environment: the class that opens it, from its name, arguments and count.
+OPENERS: dict[str, Callable[[str, dict[str, Any], int], Environments]] = {"env": Teams, "batched_env": Batched}
 _TAKES = {
     "env": 'a module such as "mpe2.simple_spread_v4", a "module:factory", or a Gymnasium id such as "CartPole-v1"',
     "batched_env": 'a "module:factory" such as "perdure.recipes.marl:SimpleSpread", or a Gymnasium id',
@@ -31,7 +34,7 @@ def check_environments(env: str | None, batched_env: str | None, arguments: dict
 @functools.cache
 def _shape(key: str, name: str, arguments: str) -> Spaces:
     try:
-        with contextlib.closing((Teams if key == "env" else Batched)(name, json.loads(arguments), 1)) as environments:
+        with contextlib.closing(OPENERS[key](name, json.loads(arguments), 1)) as environments:
             return environments.shape
     except (ImportError, AttributeError, TypeError, AssertionError, gymnasium.error.Error) as error:
         raise ValueError(

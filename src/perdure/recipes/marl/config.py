@@ -7,7 +7,8 @@ from pydantic import Field
 
 import perdure
 from perdure.recipes.fields import Count, Share
-from perdure.recipes.marl.checks import check_environments
+from perdure.recipes.marl.checks import OPENERS, check_environments
+from perdure.recipes.marl.environments import Environments
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,7 @@ class Config:
     def __post_init__(self) -> None:
         # So that a wrong one is refused before anything trains.
         check_environments(self.env, self.batched_env, self.env_args)
+
+    def open_environments(self, key: str, count: int) -> Environments:
+        """Open `count` copies of the environment that the field `key`, "env" or "batched_env", names."""
+        return OPENERS[key](getattr(self, key), self.env_args, count)

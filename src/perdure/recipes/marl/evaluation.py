@@ -3,9 +3,7 @@
 import contextlib
 
 import perdure
-from perdure.recipes.marl.batched import Batched
 from perdure.recipes.marl.config import Config
-from perdure.recipes.marl.environments import Teams
 from perdure.recipes.marl.networks import Actor
 from perdure.recipes.marl.rollouts import final_numbers, play
 
@@ -18,8 +16,7 @@ def evaluate(snapshot: "perdure.WindowSnapshot[Config]") -> list[dict[str, float
     config, records = snapshot.config, []
     seeds = range(snapshot.seed, snapshot.seed + snapshot.episodes)
     at_once = min(len(seeds), SIDE_BY_SIDE) if config.env else len(seeds)
-    kind, name = (Teams, config.env) if config.env else (Batched, config.batched_env)
-    with contextlib.closing(kind(str(name), config.env_args, at_once)) as environments:
+    with contextlib.closing(config.open_environments("env" if config.env else "batched_env", at_once)) as environments:
         actor = Actor(environments.shape, config.hidden).to(snapshot.device)
         actor.load_state_dict(snapshot.weights)
         for first in range(0, len(seeds), at_once):

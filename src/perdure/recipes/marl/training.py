@@ -10,9 +10,7 @@ from torch import Tensor
 
 import perdure
 from perdure.recipes.marl.advantages import advantages
-from perdure.recipes.marl.batched import Batched
 from perdure.recipes.marl.config import Config
-from perdure.recipes.marl.environments import Teams
 from perdure.recipes.marl.networks import Actor, Critic
 from perdure.recipes.marl.rollouts import Episodes, play
 
@@ -34,8 +32,8 @@ class Samples(NamedTuple):
 
 def train(run: perdure.Run[Config]) -> dict[str, int]:
     config = run.config
-    kind, name = (Batched, config.batched_env) if config.batched_env else (Teams, config.env)
-    with contextlib.closing(kind(str(name), config.env_args, config.episodes)) as environments:
+    key = "batched_env" if config.batched_env else "env"
+    with contextlib.closing(config.open_environments(key, config.episodes)) as environments:
         actor, critic = Actor(environments.shape, config.hidden), Critic(environments.shape, config.hidden)
         parameters = [*actor.to(run.device).parameters(), *critic.to(run.device).parameters()]
         optimizer = torch.optim.Adam(parameters, eps=1e-5)
