@@ -23,14 +23,14 @@ from perdure.recipes.ataxx.ladder import Opponent
 from perdure.recipes.ataxx.matches import openings, varied_openings
 from perdure.recipes.ataxx.network import Network, Shape
 from perdure.recipes.ataxx.notation import START, fen_of, legal_moves, parse_fen
-from perdure.recipes.ataxx.other_engine import OtherEngine
 from perdure.recipes.ataxx.plan import StepPlan
 from perdure.recipes.ataxx.practice import Practice
 from perdure.recipes.ataxx.replay import Batch
 from perdure.recipes.ataxx.roster import seat_learner
 from perdure.recipes.ataxx.states import Ataxx
 from perdure.recipes.ataxx.trained import load_trained
-from perdure.recipes.ataxx.uai import UaiEngine
+from perdure.recipes.ataxx.uai import UaiServer
+from perdure.recipes.ataxx.uai_player import UaiPlayer
 from perdure.recipes.selfplay import League
 from perdure.store.layout import rank_file
 from surface.recorded import assert_keys
@@ -127,7 +127,7 @@ def test_adam_and_the_cosine_go_on_through_iterations_and_a_rollback_restores_we
     assert rates == sorted(set(rates), reverse=True)
     assert rates[-1] < 0.03 * rates[0]
 
-    # The first update of each iteration shows what the trial before it left.
+    # The first update of each iteration shows what the tournament before it left.
     warm = len(seen) - 60
     steps, streak, rollbacks, best = warm, 0, 0, None
     for iteration, score in enumerate(scores[:-1]):
@@ -206,7 +206,7 @@ def test_the_transformer_trains_compiled_in_bf16_with_puct(project):
     assert len(ran) == 2 * len(logged(run, "loss")) > 0
 
 
-def test_a_run_with_nothing_to_learn_from_fails_at_its_first_trial(project):
+def test_a_run_with_nothing_to_learn_from_fails_at_its_first_tournament(project):
     (run,) = campaign(project, warmup_steps=1, starts=[START]).inline()
     assert (run.state, "Too few games" in run.error, logged(run, "score")) == ("failed", True, {})
 
@@ -268,7 +268,7 @@ def test_the_mix_moves_towards_self_play():
             )
 
 
-def test_without_a_warm_up_the_last_iteration_still_has_its_trial():
+def test_without_a_warm_up_the_last_iteration_still_has_its_tournament():
     plan = StepPlan(Config(warmup_steps=0, iterations=3, iteration_steps=2, evaluate_every=2, gate_rounds=1, max_ply=8))
     stages = [(plan.at(step).stage, plan.learnt(step)) for step in range(1, plan.steps + 1)]
     playing = [("self-play", n) for n in range(1, 7)]
@@ -316,7 +316,7 @@ def test_duel_plays_snapshots_and_levels(learnt):
     assert "--campaign" in learnt.cli("ataxx", "duel", "apex", "default", status=2).stderr
 
 
-def test_duel_plays_its_own_engine_over_uai(learnt):
+def test_duel_plays_its_own_uai_command(learnt):
     engine = "uai:" + shlex.join([sys.executable, "-m", "perdure", "ataxx", "uai", "c.toml", "default@untrained"])
     flags = "--fen", SMALL, "--games", 10, "--go", "nodes 2", "--option", "simulations=2", "--json"
     assert json.loads(learnt.cli("ataxx", "duel", "depth-3", engine, *flags).stdout)["score"] > 0.7
@@ -348,23 +348,23 @@ ENGINE = """
         ("while True: print('info', flush=True)", [], "did not answer"),
     ],
 )
-def test_an_engine_that_fails_is_named_and_ended(project, answer, options, complaint):
+def test_a_uai_program_that_fails_is_reported_and_ended(project, answer, options, complaint):
     command = shlex.join([sys.executable, str(project.write("engine.py", ENGINE)), answer])
     options, state = [option.split("=") for option in options], parse_fen(START)[None]
     expected = pytest.raises(perdure.BadInput, match=complaint) if complaint else contextlib.nullcontext()
-    with expected, contextlib.closing(OtherEngine(command, "depth 1", options, 60)) as engine:
+    with expected, contextlib.closing(UaiPlayer(command, "depth 1", options, 60)) as engine:
         engine._timeout = 0.2 if "while" in answer else 60
         assert NAMES[engine(state, np.zeros(1, int)).actions[0]] in legal_moves(state[0])
     assert not [each for each in psutil.process_iter(["cmdline"]) if shlex.split(command) == each.info["cmdline"]]
 
 
-def test_an_engine_that_is_not_there_is_named():
+def test_a_uai_program_that_is_not_there_is_reported():
     for command in ("./no-such-engine", "", "'unclosed"):
         with pytest.raises(perdure.BadInput, match="cannot be started"):
-            OtherEngine(command, "depth 1", [], 60)
+            UaiPlayer(command, "depth 1", [], 60)
 
 
-def test_python_ataxx_plays_a_whole_game_against_the_engine(learnt):
+def test_python_ataxx_plays_a_whole_game_against_the_uai_command(learnt):
     engine = ataxx.uai.Engine([sys.executable, "-m", "perdure", "ataxx", "uai", str(learnt.file), "default@champion"])
     try:
         engine.uai()
@@ -383,7 +383,7 @@ def test_python_ataxx_plays_a_whole_game_against_the_engine(learnt):
     assert (engine.name, board.result() != "*") == ("Perdure default@champion", True)
 
 
-def test_the_engine_answers_bad_lines_and_keeps_its_position(capsys):
+def test_the_uai_server_answers_bad_lines_and_keeps_its_position(capsys):
     def flat(states):
         return np.zeros((len(states), ACTIONS), np.float32), np.zeros(len(states), np.float32)
 
@@ -395,7 +395,7 @@ def test_the_engine_answers_bad_lines_and_keeps_its_position(capsys):
         "setoption name Hash value 1",
         "perft x",
     ]
-    UaiEngine(flat, "flat", 4, 0).serve(
+    UaiServer(flat, "flat", 4, 0).serve(
         [f"position fen {SMALL}", *bad, "", "perft 1", "go nodes many", "go infinite", "isready", "stop",
          "position fen 7/7/7/7/7/7/x6 o", "go", "position startpos", "perft 12", "stop"]
     )  # fmt: skip

@@ -17,7 +17,7 @@ from perdure.recipes.fields import Count, Precision, Share
 from perdure.recipes.selfplay.search import C_PUCT
 from perdure.recipes.weights import check_weights
 
-MAX_TRIALS = 1000
+MAX_TOURNAMENTS = 1000
 MAX_STARTS = 20_000
 
 Games = Annotated[int, Field(ge=1, le=16_384)]
@@ -101,8 +101,8 @@ class Config:
             raise ValueError("levels names a level twice")
         if self.max_ply <= self.opening_plies:
             raise ValueError(f"max_ply ({self.max_ply}) must be above opening_plies ({self.opening_plies})")
-        if self.iterations > MAX_TRIALS * self.evaluate_every:
-            raise ValueError(f"a run may have {MAX_TRIALS:,} evaluations: raise evaluate_every")
+        if self.iterations > MAX_TOURNAMENTS * self.evaluate_every:
+            raise ValueError(f"a run may have {MAX_TOURNAMENTS:,} evaluations: raise evaluate_every")
         if self.buffer < self.batch_size:
             raise ValueError(f"buffer ({self.buffer:,}) must hold at least batch_size ({self.batch_size:,}) positions")
         _check_starts(tuple(self.starts))

@@ -17,7 +17,7 @@ _SIMULATIONS_A_STEP = 128
 
 class Span(NamedTuple):
     stage: Stage
-    #: The warm-up and its trial are iteration 0.
+    #: The warm-up and its tournament are iteration 0.
     iteration: int
     #: Of the gate, from 1.
     round: int

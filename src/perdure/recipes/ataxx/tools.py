@@ -14,9 +14,9 @@ from perdure.recipes.ataxx import rules, terminal
 from perdure.recipes.ataxx.ladder import LEVELS, LISTED, Opponent
 from perdure.recipes.ataxx.matches import Match, Player, varied_openings
 from perdure.recipes.ataxx.notation import fen_of, legal_moves, parse_fen
-from perdure.recipes.ataxx.other_engine import PREFIX, OtherEngine
 from perdure.recipes.ataxx.states import Ataxx, ways_from
-from perdure.recipes.ataxx.uai import MAX_SIMULATIONS, UaiEngine
+from perdure.recipes.ataxx.uai import MAX_SIMULATIONS, UaiServer
+from perdure.recipes.ataxx.uai_player import PREFIX, UaiPlayer
 from perdure.recipes.kernels import key_of
 
 if TYPE_CHECKING:
@@ -90,14 +90,14 @@ def duel(
     if not legal_moves(parse_fen(fen)):
         raise perdure.BadInput(f"The game {fen} is over.")
 
-    limits, options = _engine_settings(go, option, [player, *opponents])
+    limits, options = _uai_settings(go, option, [player, *opponents])
 
     def found(name: str, side: int) -> Player:
         if name in LEVELS:
             return Opponent(name)
         if name.startswith(PREFIX):
-            engine = OtherEngine(name.removeprefix(PREFIX), limits[side], options, timeout)
-            return context.with_resource(contextlib.closing(engine))
+            program = UaiPlayer(name.removeprefix(PREFIX), limits[side], options, timeout)
+            return context.with_resource(contextlib.closing(program))
         if not campaigns:
             raise perdure.BadInput(
                 f'{name!r:.80} is not a level ({LISTED}). For a run, give its --campaign. An engine is "uai:COMMAND".'
@@ -125,7 +125,7 @@ def duel(
             print(f"{player} against {name}: {tally.score:.3f} ({low:.3f} to {high:.3f}), {results}", flush=True)
 
 
-def _engine_settings(
+def _uai_settings(
     go: list[str] | None, options: list[str] | None, players: list[str]
 ) -> tuple[list[str], list[tuple[str, str]]]:
     """Each on one line, as the engine will get it."""
@@ -160,8 +160,8 @@ def uai(
 ) -> None:
     """Be an engine that speaks the Universal Ataxx Interface. --simulations is for a go with no limit."""
     network, c_puct = _trained(campaign, run, dir)
-    engine = UaiEngine(network.judge, " ".join(["Perdure", *run.split()]), simulations, seed, c_puct)
-    engine.serve(line.decode(errors="replace") for line in sys.stdin.buffer)
+    server = UaiServer(network.judge, " ".join(["Perdure", *run.split()]), simulations, seed, c_puct)
+    server.serve(line.decode(errors="replace") for line in sys.stdin.buffer)
 
 
 @app.command()

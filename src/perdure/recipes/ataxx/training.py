@@ -1,4 +1,4 @@
-"""The training loop: a warm-up, and then iterations of self-play, with a trial after every few."""
+"""The training loop: a warm-up, and then iterations of self-play, with a tournament after every few."""
 
 import functools
 import time
@@ -17,7 +17,7 @@ from perdure.recipes.ataxx.plan import StepPlan
 from perdure.recipes.ataxx.practice import Practice
 from perdure.recipes.ataxx.replay import Batch, Positions
 from perdure.recipes.ataxx.roster import LEARNER, Roster, seat_learner, seat_teachers
-from perdure.recipes.ataxx.trials import CHAMPION, UNTRAINED, Trials
+from perdure.recipes.ataxx.tournaments import CHAMPION, UNTRAINED, Tournaments
 from perdure.recipes.kernels import key_of
 from perdure.recipes.muon import make_optimizer
 from perdure.recipes.weights import load_weights
@@ -38,14 +38,14 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
     optimizer = make_optimizer(config.optimizer, model, model.hidden_parameters())
     update = perdure.Updater(optimizer, precision=config.precision)
     plan, practice, players = StepPlan(config), Practice(config, run.seed), Roster(run, model)
-    trials = Trials(run, plan, players, model, optimizer)
+    tournaments = Tournaments(run, plan, players, model, optimizer)
     run.log(parameters=sum(parameter.numel() for parameter in model.parameters()))
 
     def loss_of(batch: Batch) -> Tensor:
         policy, value = batch.losses(*forward(batch.planes, run.config.dropout))
         return policy + run.config.value_weight * value
 
-    state = {"model": model, "optimizer": optimizer, "update": update, "practice": practice, **trials.state}
+    state = {"model": model, "optimizer": optimizer, "update": update, "practice": practice, **tournaments.state}
     # A search keeps the memory of its trees, and begins them anew at each call.
     for step in run.steps(plan.steps, snapshot=("optimizer",), ignore="players.learner", **state):
         config, span, began, nodes = run.config, plan.at(step), time.perf_counter(), players.learner.nodes
@@ -57,14 +57,14 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
                 raise perdure.BadInput(
                     "Too few games ended to fill a batch. Raise warmup_steps, iteration_steps or games."
                 )
-            trials.advance(step, span)
+            tournaments.advance(step, span)
             continue
 
         warming = span.stage == "warm-up"
         seating = (
             functools.partial(seat_teachers, config)
             if warming
-            else functools.partial(seat_learner, config, span.iteration / config.iterations, trials.standing.top)
+            else functools.partial(seat_learner, config, span.iteration / config.iterations, tournaments.standing.top)
         )
         if step == span.first and span.iteration <= 1:
             practice.restart(seating)
@@ -90,7 +90,7 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
 
     if config.onnx:
         write_onnx(run, model, "model.onnx")
-    return trials.results() | ({"failed_exports": failed} if (failed := failed_exports(run.folder)) else {})
+    return tournaments.results() | ({"failed_exports": failed} if (failed := failed_exports(run.folder)) else {})
 
 
 @torch.no_grad()

@@ -24,7 +24,7 @@ _LIMITS = ("movetime", "btime", "wtime", "binc", "winc", "movestogo", "nodes", "
 _LAG = 10
 
 
-class UaiEngine:
+class UaiServer:
     def __init__(self, network: Network, name: str, simulations: int, seed: int, c_puct: float = C_PUCT) -> None:
         self._c_puct = c_puct
         self._network, self._name, self._simulations, self._seed = network, name, simulations, seed

@@ -24,7 +24,7 @@ PREFIX = "uai:"
 _LINE, _WAITING = 1 << 16, 1000
 
 
-class OtherEngine:
+class UaiPlayer:
     """An engine that fails, or plays an illegal move, raises `BadInput`. A forfeit would pass for a true score."""
 
     def __init__(self, command: str, go: str, options: Sequence[tuple[str, str]], timeout: float) -> None:

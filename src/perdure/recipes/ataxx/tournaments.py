@@ -1,4 +1,4 @@
-"""A candidate's trial: the ladder and the league's best, then the gate, and then a rollback if it has regressed."""
+"""A candidate's tournament: the ladder and the league's best, then the gate, and then a rollback if it has regressed."""
 
 import dataclasses
 import statistics
@@ -41,7 +41,7 @@ class Standing:
         vars(self).update(state)
 
 
-class Trials:
+class Tournaments:
     def __init__(
         self,
         run: perdure.Run[Config],
@@ -62,7 +62,7 @@ class Trials:
 
     def results(self) -> dict[str, Any]:
         standing = self.standing
-        if standing.best_score < 0:  # It was stopped before any trial.
+        if standing.best_score < 0:  # It was stopped before any tournament.
             return {}
         ratings = {name: rating._asdict() for name, rating in self.league.ratings().items()}
         return {"score": standing.score, "best": standing.best, "champion": standing.champion, "league": ratings}
