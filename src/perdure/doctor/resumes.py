@@ -32,20 +32,20 @@ def unfinished(name: str, run: RunRecord, said: list[str]) -> Check:
     return Check.failed(name, "\n".join([error, *lines[-LOG_LINES:]]), fix)
 
 
-def compare(name: str, straight: RunRecord, killed: RunRecord, said: list[str], *, deterministic: bool) -> Check:
-    for run in (straight, killed):
+def compare(name: str, uninterrupted: RunRecord, killed: RunRecord, said: list[str], *, deterministic: bool) -> Check:
+    for run in (uninterrupted, killed):
         if run.state != State.DONE:
             return unfinished(name, run, said)
     if not killed.resumes:
         return Check.failed(name, f"after a kill in step {KILLED_IN} it did not resume from its checkpoint", REPORT_IT)
-    rows = zip(straight.metrics(), killed.metrics(), strict=False)
+    rows = zip(uninterrupted.metrics(), killed.metrics(), strict=False)
     differs_at = next((ours["step"] for ours, theirs in rows if repr(ours) != repr(theirs)), None)
-    if differs_at is None and straight.digest == killed.digest and len(killed.metrics()) == STEPS:
-        precision = (straight.results or {})["precision"]
+    if differs_at is None and uninterrupted.digest == killed.digest and len(killed.metrics()) == STEPS:
+        precision = (uninterrupted.results or {})["precision"]
         found = f"killed in step {KILLED_IN} and resumed from {SAVED_AT}: the same bits in {precision}"
         return Check.ok(name, f"{found} ({str(killed.digest)[:8]})")
     where = f"from step {differs_at}" if differs_at else "in their final state"
-    if len(machines := _machines(straight, killed)) > 1:
+    if len(machines := _machines(uninterrupted, killed)) > 1:
         found = f"two runs differ {where}, and their attempts had different hardware: {listing(machines, between='; ')}"
         fix = "Keep to one model, by CUDA_VISIBLE_DEVICES, Slurm's --constraint or a resource under [ray]."
     elif differs_at is not None and differs_at <= SAVED_AT:

@@ -97,7 +97,7 @@ class SlurmQueue:
     def live_job(self, pack: Pack) -> SlurmJob | None:
         """A job still counts until what it has left can be seen, or its runs would seem to need another."""
         job = self.job(pack)
-        if pack.waits_for_room or (_goes_on(job) and not pack.has_ended):
+        if pack.waits_for_room or (_is_active(job) and not pack.has_ended):
             return job
         if pack.has_hidden_files() if is_there(pack.folder.ended(pack.index)) else self._has_done_all(job):
             since = self._hidden_since.setdefault(pack, time.monotonic())
@@ -123,7 +123,7 @@ class SlurmQueue:
                 pack.submission.kind
                 for pack in set(self.submissions.packs.values())
                 if not pack.waits_for_room
-                and _goes_on(self.job(pack))
+                and _is_active(self.job(pack))
                 and not is_there(pack.job_folder.closed(pack.job.index))
             }
         return kind in self._open_kinds
@@ -134,7 +134,7 @@ class SlurmQueue:
             return None
         known = self._jobs[submission.check].get("N/A")
         # Without Slurm's word, only a job that was submitted and has never started can have been refused.
-        if known is None and (_goes_on(job) or is_there(pack.log) or not files.size_of(pack.folder.id_file)):
+        if known is None and (_is_active(job) or is_there(pack.log) or not files.size_of(pack.folder.id_file)):
             return None
         return Check(self.submissions.path, submission.check, submission.checked).problem(known)
 
@@ -194,7 +194,7 @@ class SlurmQueue:
             client.cancel(list(waiting))
 
 
-def _goes_on(job: SlurmJob | None) -> bool:
+def _is_active(job: SlurmJob | None) -> bool:
     return job is not None and job.is_live and job.state != REFUSED
 
 

@@ -38,7 +38,7 @@ def job_script(file: CampaignFile, name: str, submission: Path, count: int, cap:
         "--open-mode=append",
     ]
     # The warning reaches the batch shell alone, so the shell must become the driver.
-    body = ["trap '' USR2", *_set_up(file), f"exec {_python('perdure.slurm.job', 'work', submission)}"]
+    body = ["trap '' USR2", *_setup_lines(file), f"exec {_python('perdure.slurm.job', 'work', submission)}"]
     return Script(_options(file, name, file.settings.slurm.time) + options, body)
 
 
@@ -51,7 +51,7 @@ def check_script(file: CampaignFile, name: str, log: Path, marker: Path) -> Scri
     seen = shlex.quote(str(log.with_suffix(".sh")))
     body = [
         f"test -e {seen} && exec >>{shlex.quote(str(log))} 2>&1 || exit 1",
-        *_set_up(file),
+        *_setup_lines(file),
         _node_check(file),
         f"exec {_python('perdure.slurm.job', 'check', marker)}",
     ]
@@ -61,7 +61,7 @@ def check_script(file: CampaignFile, name: str, log: Path, marker: Path) -> Scri
 def check_name(file: CampaignFile, folder: Path) -> str:
     """A check that has passed holds until something that it tried is changed."""
     slurm = file.settings.slurm
-    tried = [_node_check(file), str(folder), slurm.partition, _set_up(file), gpu_request(file).options]
+    tried = [_node_check(file), str(folder), slurm.partition, _setup_lines(file), gpu_request(file).options]
     return f"checked-{text_digest(ascii(tried).encode())}"
 
 
@@ -89,7 +89,7 @@ def _options(file: CampaignFile, name: str, minutes: int | None) -> list[str]:
     return options + gpu_request(file).options + ([f"--time={minutes}"] if minutes else [])
 
 
-def _set_up(file: CampaignFile) -> list[str]:
+def _setup_lines(file: CampaignFile) -> list[str]:
     return ["set -e", f"cd {shlex.quote(str(file.root))}", *file.settings.slurm.setup]
 
 
