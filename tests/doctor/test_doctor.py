@@ -116,7 +116,7 @@ def merging(source, target):
         (os, "link", refusing(errno.EPERM), ("hard links", "note", "copied for each run")),
         (mmap, "mmap", refusing(errno.ENODEV), ("mmap", "note", "into memory")),
         (fcntl, "flock", refusing(errno.ENOLCK), ("locks", "FAIL", "No locks available")),
-        (fcntl, "flock", lambda *arguments: None, ("locks", "FAIL", "two holders")),
+        (fcntl, "flock", lambda *arguments: None, ("locks", "FAIL", "acquired twice")),
         (os, "rename", merging, ("claims", "FAIL", "two workers could share a run")),
         (time, "time", lambda now=time.time: now() + 10, ("clock", "note", "behind")),
         (time, "time", lambda now=time.time: now() - 600, ("clock", "FAIL", "10m00s ahead")),

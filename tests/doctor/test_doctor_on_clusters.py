@@ -16,7 +16,7 @@ def test_all_holds_on_the_cluster_with_the_files_settings(project, request, engi
     request.getfixturevalue(engine)
     project.write("c.toml", 'command = ["true"]\nresources.deterministic = false\nslurm.setup = ["touch was-set-up"]')
     report = project.cli("doctor", "c.toml", "--engine", engine).stdout
-    assert (report.count("the same bits"), report.count("exactly one gets it")) == (4, 2)
+    assert (report.count("identical results"), report.count("exactly one gets it")) == (4, 2)
     assert "deterministic false" in " ".join(report.split())
     assert {path.name for path in project.root.iterdir()} == {"c.toml", *["was-set-up"] * (engine == "slurm")}
 

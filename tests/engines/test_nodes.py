@@ -99,7 +99,7 @@ def test_on_slurm_a_stranger_a_cut_cable_a_killed_node_and_scancel_change_no_bit
         project.saved(12)
         node.kill()
         job_log = project.root / "runs/c/slurm/0001/0.log"
-        until(lambda: "One of its nodes is out of reach" in job_log.read_text())
+        until(lambda: "One of this job's nodes is unreachable" in job_log.read_text())
         # Slurm would do this by itself after five minutes.
         site.cluster("scontrol", "update", f"NodeName={node.name}", "State=DOWN", "Reason=lost")
 

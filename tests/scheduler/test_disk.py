@@ -128,7 +128,7 @@ def test_a_disk_that_is_full_from_the_start_is_waited_for(project, small_disk):
     project.write("c.toml", 'command = ["true"]')
     fill(small_disk)
     driver = project.start()
-    until(lambda: "Waiting for room" in driver.output)
+    until(lambda: "Waiting for free space" in driver.output)
     (small_disk / "filler").unlink()
     driver.wait()
 
@@ -137,7 +137,7 @@ def test_a_command_that_fails_on_a_full_disk_is_not_blamed(project, small_disk):
     project.write("fit.sh", '[ -e began ] && exit 0\ntouch began\nhead -c 3000000 /dev/zero > "$1/big"')
     project.write("c.toml", 'command = ["sh", "fit.sh", "{folder}"]\nretries = 0')
     driver = project.start()
-    until(lambda: "Waiting for room" in driver.output)
+    until(lambda: "Waiting for free space" in driver.output)
     (project.only().folder / "big").unlink()
     driver.wait()
 

@@ -85,7 +85,7 @@ def test_a_run_that_is_killed_for_memory_is_named_as_such(control_group, project
     project.function("def train(run): torch.ones(2**29 * run.seed)", "seeds = [0, 1]\nretries = 0")
     project.start("--slots", "1", prefix=prefix).wait(1)
     assert [(run.state, run.cause) for run in project.runs()] == [("done", None), ("failed", "memory")]
-    assert project.runs()[1].error.startswith("killed for memory")
+    assert project.runs()[1].error.startswith("killed because memory ran out")
 
 
 def test_slots_follow_a_cpu_quota(control_group, project):

@@ -71,7 +71,7 @@ def test_a_command_on_a_silent_host_is_taken_over_only_when_the_user_says_so(pro
 def test_drivers_share_one_count_of_retries(project):
     project.write("c.toml", 'command = ["sh", "-c", "until [ -e go ]; do sleep 0.05; done; exit 3"]')
     drivers = [project.start() for _ in range(3)]
-    until(lambda: sum("has it" in driver.output for driver in drivers) == 2)
+    until(lambda: sum("is running it" in driver.output for driver in drivers) == 2)
     project.write("go", "")
     for driver in drivers:
         driver.wait(1)

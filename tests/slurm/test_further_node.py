@@ -60,7 +60,7 @@ def test_its_ranks_get_its_own_gpus_never_the_secret_and_end_with_rank_0(project
 
 def test_too_few_gpus_there_are_reported(project, job):
     with third_node(project, job, "2") as task:
-        assert (task.stderr.read(), task.wait()) == ("each node needs 2 of the GPUs, and the job has 1 on c\n", 1)
+        assert (task.stderr.read(), task.wait()) == ("each node needs 2 GPUs, but the job has 1 on c\n", 1)
 
 
 def test_it_ends_quietly_when_the_attempt_is_over_before_it_is_called(project, job):

@@ -59,7 +59,8 @@ def test_twelve_runs_follow_each_other_under_a_limit_of_ten_with_no_driver_left(
         driver.wait()
     assert len(site.live()) == 10
     assert {run["state"] for run in status(project)} == {"queued"}
-    assert "waits for one of the jobs to take it: the site's submit limit" in project.cli("status", "c.toml").stdout
+    said = project.cli("status", "c.toml").stdout
+    assert "waits for a job to become free, because of the site's submit limit" in said
 
     site.accept_jobs(True)
     until(lambda: not site.live())
@@ -103,11 +104,11 @@ def test_a_pause_keeps_the_job_that_others_wait_for_and_a_scancel_ends_their_wai
     site.limit(user=2)
     site.accept_jobs(False)
     driver = commands(project, 3).start(*SLURM)
-    until(lambda: "take these on" in driver.output)
+    until(lambda: "will take these after" in driver.output)
     project.cli("pause", "c.toml", "seed=0")
     assert [run["state"] for run in status(project)] == ["paused", "queued", "queued"]
     site("scancel", "--user=root")
-    assert driver.wait(1).count("the jobs that it waited for were cancelled") == 2
+    assert driver.wait(1).count("the jobs that could have taken it were cancelled") == 2
     assert site.live() == []
 
 

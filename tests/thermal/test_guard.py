@@ -130,7 +130,7 @@ def test_without_nvml_it_asks_nvidia_smi_for_that_gpu(project):
 
 def test_it_says_why_a_sensor_cannot_be_read(project):
     guard, _ = guarded(project, "--sensor", "echo 55 C", "--query-failures", "100")
-    until(lambda: 'printed no single number: "55 C"' in guard.output)
+    until(lambda: 'did not print a single number: "55 C"' in guard.output)
     guard.process.terminate()
     guard.wait(143)
 

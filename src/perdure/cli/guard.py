@@ -8,18 +8,41 @@ import typer
 
 from perdure.errors import BadInput
 
-Gpu = Annotated[str | None, typer.Option(metavar="N", help="The GPU: its index in nvidia-smi, or its UUID.")]
-PauseAt = Annotated[float | None, typer.Option(help="Pause at this many degrees Celsius. [default: 93]")]
-ResumeAt = Annotated[float | None, typer.Option(help="Go on at or below this. [default: 85]")]
-PollSeconds = Annotated[float | None, typer.Option(help="Between readings. [default: 2]")]
-SafeReadings = Annotated[int | None, typer.Option(help="Cool readings in a row that end a pause. [default: 3]")]
-QueryFailures = Annotated[int | None, typer.Option(help="Failed readings in a row that begin one. [default: 2]")]
-SensorCommand = Annotated[str | None, typer.Option(help="A command that prints the temperature, in place of NVML.")]
-GuardStatus = Annotated[Path | None, typer.Option(help="Where the guard keeps its state, as JSON.")]
+Gpu = Annotated[
+    str | None, typer.Option(metavar="N", help="The GPU to watch: its index as nvidia-smi shows it, or its UUID.")
+]
+PauseAt = Annotated[
+    float | None, typer.Option(help="Pause when the GPU reaches this temperature, in degrees Celsius. [default: 93]")
+]
+ResumeAt = Annotated[
+    float | None, typer.Option(help="Continue once the GPU has cooled to this temperature or below. [default: 85]")
+]
+PollSeconds = Annotated[float | None, typer.Option(help="Seconds between temperature readings. [default: 2]")]
+SafeReadings = Annotated[
+    int | None,
+    typer.Option(help="How many readings in a row must be at or below --resume-at to end a pause. [default: 3]"),
+]
+QueryFailures = Annotated[
+    int | None,
+    typer.Option(
+        help="Pause after this many failed readings in a row. A reading that takes 10 seconds counts as failed. "
+        "[default: 2]"
+    ),
+]
+SensorCommand = Annotated[
+    str | None,
+    typer.Option(
+        help="A command that prints the temperature as one number. {gpu} in it is replaced by the GPU. It is not run "
+        "by a shell. By default, Perdure asks NVML, and then nvidia-smi."
+    ),
+]
+GuardStatus = Annotated[
+    Path | None, typer.Option(help="A JSON file that the guard keeps up to date with the temperature and its state.")
+]
 
 
 def command_words(flag: str, text: str | None) -> list[str] | None:
-    """Split as a shell would, but never run by one."""
+    """Split a command line into arguments as a shell would. No shell runs it."""
     if text is None:
         return None
     try:
@@ -54,7 +77,10 @@ def guard(
     sensor: SensorCommand = None,
     status_file: GuardStatus = None,
 ) -> None:
-    """Run any command, and suspend it while a GPU is too hot."""
+    """Run any command, and suspend it while a GPU is too hot.
+
+    The command is also suspended while the temperature cannot be read. The guard exits with the command's status.
+    """
     from perdure.config.file import from_flags
     from perdure.config.settings import Thermal
     from perdure.thermal import guard

@@ -5,9 +5,9 @@ from importlib import import_module
 import typer
 
 TOOLS = {
-    "ataxx": "The Ataxx recipe's tools: perft, duel, play, uai and export.",
-    "chess": "The chess recipe's tools: perft, predict and sample.",
-    "nodules": "The lung-nodule recipe's tools: froc, score and detect.",
+    "ataxx": "Play, compare and export networks of the ataxx recipe.",
+    "chess": "Predict moves and sample games with a model of the chess recipe.",
+    "nodules": "Score and apply lung-nodule detectors of the nodules recipe.",
 }
 #: So that everything after the recipe's name, --help included, is left for its own parser.
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}

@@ -1,1 +1,1 @@
-"""`perdure doctor`: the promise of exactness, tried on this device, this file system and this engine."""
+"""`perdure doctor`: checking that resumes are exact on this device, this file system and this engine."""

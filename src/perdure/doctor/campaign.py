@@ -30,7 +30,7 @@ MODEL_NAMES = {
     "lstm": "LSTM with dropout",
     "mixed_precision": "mixed precision",
 }
-#: In place of a model: the run that describes the worker's machine, and tries the file system from there.
+#: Not a model: the run that describes the worker's machine, and tries the file system from there.
 SURVEY = "survey"
 STEPS, SAVED_AT, KILLED_IN = 12, 6, 9
 #: The most that its Slurm job asks for. A short job starts sooner.
@@ -40,7 +40,7 @@ ENDING_SECONDS = 60
 
 
 class Narration(Progress):
-    """After a signal it says no more, since a campaign's advice on going on does not hold for the doctor's."""
+    """Silent after a signal, since the advice on resuming a campaign does not apply to the doctor's campaign."""
 
     signals: DriverSignals | None = None
 
@@ -57,12 +57,12 @@ def write_campaign(scratch: Path, users: CampaignFile | None, engine: str) -> Ca
     minutes = min(JOB_MINUTES, (users and users.settings.slurm.time) or JOB_MINUTES)
     keys = {
         "train": "perdure.doctor.runs:train",
-        "root": os.fspath(users.root if users else scratch),  # Slurm's set-up lines are run there.
+        "root": os.fspath(users.root if users else scratch),  # Slurm's setup lines are run there.
         "retries": 0,
         "timeout": "5m",
         "checkpoints": {"every": SAVED_AT},
         "experiments": experiments,
-        # A group that cannot form must be reported, and not be made up for.
+        # A process group that cannot form must be reported, not replaced by one process.
         "resources": theirs.get("resources", {}) | {"fallback": False},
         "slurm": slurm | {"pack": 1 + 2 * len(MODEL_NAMES)} | ({"time": f"{minutes}m"} if "time" in slurm else {}),
         "ray": theirs.get("ray", {}),
@@ -86,7 +86,7 @@ def train_all(file: CampaignFile, folder: CampaignFolder, flags: EngineFlags, pr
 
 
 def _end_jobs(folder: CampaignFolder) -> None:
-    """And wait for them, since a job that is ending still writes to its folder."""
+    """Cancel the jobs and wait for them, since a job that is ending still writes to its folder."""
     queue, deadline = SlurmQueue(folder), time.monotonic() + ENDING_SECONDS
     try:
         while (live := _live_jobs(queue)) and time.monotonic() < deadline:
@@ -97,7 +97,7 @@ def _end_jobs(folder: CampaignFolder) -> None:
 
 
 def _live_jobs(queue: SlurmQueue) -> list[str]:
-    """The check of the nodes among them."""
+    """The ids of the live jobs, including the node check."""
     queue.ask()
     named = files.read_table(queue.submissions.queue_file) or {}
     return [job.id for jobs in named.values() for each in jobs.values() if (job := client.SlurmJob(*each)).is_live]

@@ -1,4 +1,4 @@
-"""What the folder of runs needs of its file system, tried with the store's own functions."""
+"""What the runs directory needs from its file system, tested with the store's own functions."""
 
 import contextlib
 import mmap
@@ -18,7 +18,7 @@ from perdure.formatting import duration
 from perdure.store import files
 from perdure.store.status import SILENCE_SECONDS
 
-ELSEWHERE = "Keep the runs on a POSIX file system, such as a local disk, NFS or Lustre: pass --dir."
+ELSEWHERE = "Use --dir to keep the runs on a POSIX file system, such as a local disk, NFS or Lustre."
 #: The checks without which no run can be stored.
 ESSENTIAL = ("writes", "claims", "appends")
 
@@ -48,10 +48,10 @@ def check_disk(parent: Path) -> list[Check]:
             with files.scratch_folder(parent) as folder:
                 checks.append(check(folder))
         except OSError as error:
-            fix = "Make room, or pass --dir." if out_of_room(error) else ELSEWHERE
+            fix = "Free some disk space, or use --dir to keep the runs elsewhere." if out_of_room(error) else ELSEWHERE
             checks.append(Check.failed(name, f"{tried} failed: {error.strerror or error}", fix))
     if (kind := file_system(parent)) in _IN_MEMORY:
-        checks.append(Check.note("restarts", f"{kind} is in memory, so a restart loses every run", ELSEWHERE))
+        checks.append(Check.note("restarts", f"{kind} is in memory, so a reboot loses every run", ELSEWHERE))
     return checks
 
 
@@ -67,7 +67,7 @@ def _writes(folder: Path) -> Check:
 
 
 def _claims(folder: Path) -> Check:
-    """As attempts are claimed. The name is of the kind and length that a run's can have."""
+    """Race for a name, as workers do to claim an attempt. The name is as long and odd as a run's can be."""
     prize = folder / f"{'lr=0.1_a@b_' * 7}-{'0' * 16}"
 
     def claim(token: int) -> bool:
@@ -109,7 +109,7 @@ def _hard_links(folder: Path) -> Check:
     try:
         os.link(first, second := folder / "second")
     except OSError as error:
-        found = f"there are none ({error.strerror}), so tensors that do not change are copied for each run"
+        found = f"not supported ({error.strerror}), so tensors that do not change are copied for each run"
         return Check.note("hard links", f"{found}. That takes more space, and changes no result")
     first.unlink()
     if second.read_bytes() != b"weights":
@@ -123,20 +123,20 @@ def _mapping(folder: Path) -> Check:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
             content = mapped.read()
     except OSError as error:
-        return Check.note("mmap", f"it is refused ({error.strerror}), so a resume reads its checkpoint into memory")
+        return Check.note("mmap", f"not supported ({error.strerror}), so a resume reads its checkpoint into memory")
     if content != b"weights":
         return Check.failed("mmap", "a mapped file does not show what was written", ELSEWHERE)
-    return Check.ok("mmap", "a resume can map its checkpoint")
+    return Check.ok("mmap", "a resume can map its checkpoint into memory")
 
 
 def _locks(folder: Path) -> Check:
-    users = "No run rests on one, but scripts that start together and mirrors take turns by them"
-    fix = "Have it mounted with locks: with flock on Lustre, and without nolock on NFS."
+    users = "Runs do not depend on locks, but mirrors and scripts that start at the same time do"
+    fix = "Mount the file system with locks: with flock on Lustre, and without nolock on NFS."
     try:
         with filelock.FileLock(folder / "lock", timeout=5):
             with contextlib.suppress(filelock.Timeout), filelock.FileLock(folder / "lock", timeout=0):
-                return Check.failed("locks", f"two holders got one lock. {users}", fix)
-            return Check.ok("locks", "a lock keeps a second holder out")
+                return Check.failed("locks", f"a lock was acquired twice at the same time. {users}", fix)
+            return Check.ok("locks", "a lock can be acquired only once at a time")
     except (OSError, NotImplementedError) as error:
         return Check.failed("locks", f"a file cannot be locked ({error}). {users}", fix)
 
@@ -149,10 +149,10 @@ def _clock(folder: Path) -> Check:
     if skew <= SKEW_SECONDS:
         return Check.ok("clock", "a new file's time agrees with this machine's clock")
     found = f"a new file's time is {duration(skew)} {'behind' if stamped < before else 'ahead of'} this machine's clock"
-    fix = "Have both this machine and the file server keep time by NTP."
+    fix = "Synchronize the clocks of this machine and the file server with NTP."
     if skew < SILENCE_SECONDS / 2:
         return Check.note("clock", f"{found}, so a script may misjudge whether a file was edited as it started", fix)
-    return Check.failed("clock", f"{found}, so status misjudges whether runs on other machines are alive", fix)
+    return Check.failed("clock", f"{found}, so status can misjudge whether runs on other machines are alive", fix)
 
 
 #: Each with what it tries, for an error that it does not expect.

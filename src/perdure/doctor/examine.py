@@ -1,4 +1,4 @@
-"""The doctor's round: the file system from here, then a campaign on the engine, all in a folder that it removes."""
+"""The doctor's checks in order: the file system, then a campaign on the engine, all in a temporary folder."""
 
 import contextlib
 import importlib.metadata
@@ -32,7 +32,7 @@ _OWNER = "owner.json"
 
 
 def examine(path: Path | None, engine: str, dir: Path | None) -> Diagnosis:
-    """`path` is a campaign file, its folder of runs, or a script. Only bad input raises."""
+    """`path` is a campaign file, its runs directory, or a script. Only bad input raises."""
     began, flags = time.monotonic(), EngineFlags(engine, None, inline=False, detach=False)
     users, folder = _locate(path, dir)
     parent = next(each for each in (folder, *folder.parents) if each.exists())
@@ -42,7 +42,7 @@ def examine(path: Path | None, engine: str, dir: Path | None) -> Diagnosis:
         try:
             scratch = stack.enter_context(_scratch(parent))
         except OSError as error:
-            checks = [Check.failed("writes", f"nothing can be made there: {error.strerror}", disk.ELSEWHERE)]
+            checks = [Check.failed("writes", f"cannot create a folder there: {error.strerror}", disk.ELSEWHERE)]
         else:
             checks = disk.check_disk(scratch)
         sections = [about, Section(f"The file system of {parent} ({disk.describe(parent)})", checks=checks)]
@@ -69,7 +69,7 @@ def _installed_torch() -> str:
 
 def _locate(path: Path | None, dir: Path | None) -> tuple[CampaignFile | None, Path]:
     if dir is not None and dir.exists() and not dir.is_dir():
-        raise BadInput(f"--dir takes the folder of runs, and {dir} is a file.")
+        raise BadInput(f"--dir takes a runs directory, but {dir} is a file.")
     if path is None:
         return None, (dir or Path("runs")).resolve()
     if path.suffix == ".py":
@@ -80,7 +80,7 @@ def _locate(path: Path | None, dir: Path | None) -> tuple[CampaignFile | None, P
 
 @contextlib.contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
-    """It first removes those of doctors that were killed."""
+    """A temporary folder. Any that a killed doctor left behind are removed first."""
     for left in parent.glob(f"{_SCRATCH}*"):
         with contextlib.suppress(OSError, Damaged, TypeError):
             if Process(**files.read_json(left / _OWNER)).is_alive() is False:
@@ -106,7 +106,11 @@ def _on_the_engine(scratch: Path, users: CampaignFile | None, flags: EngineFlags
         is_for_a_cluster = users is not None and (
             users.settings.model_fields_set & {"slurm", "ray"} or users.settings.resources.nodes > 1
         )
-        fix = "To try the cluster, pass --engine." if flags.engine == "local" and is_for_a_cluster else ""
+        fix = (
+            "To test the cluster, pass --engine slurm or --engine ray."
+            if flags.engine == "local" and is_for_a_cluster
+            else ""
+        )
         return [Section(title, checks=[Check.failed("engine", said, fix)])]
     return _judge(title, file, runs, flags.engine)
 
@@ -123,8 +127,8 @@ def _judge(title: str, file: CampaignFile, runs: RunIndex, engine: str) -> list[
         checks.append(resumes.compare(name, *pair, said, deterministic=resources.deterministic))
     with contextlib.suppress(BadInput):
         if not resources.gpus and (engine != "local" or nvidia_gpus()):
-            fix = 'To try one, name a campaign file that has "gpus" under [resources].'
-            checks.append(Check.note("GPUs", "none was asked for, so none was tried", fix))
+            fix = 'To test a GPU, pass a campaign file that has "gpus" under [resources].'
+            checks.append(Check.note("GPUs", "no GPU was requested, so none was tested", fix))
     facts = {name: fact for name, fact in found.get("facts", {}).items() if _own_versions().get(name) != fact}
     training = Section(title, {"resources": ", ".join(asked)} | facts, checks)
     if engine == "local" or not found:

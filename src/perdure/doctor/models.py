@@ -1,4 +1,4 @@
-"""The doctor's small models. Each uses a family of kernels that has its own ways of not repeating itself."""
+"""The doctor's small models. Each uses a family of kernels that has its own sources of nondeterminism."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ _SHORTEST_SECRET = 8
 
 @dataclass(frozen=True)
 class Check:
-    #: A note is of something that costs time or space, or that is a risk, and changes no result.
+    #: A note reports a cost in time or space, or a risk, that does not change results.
     verdict: Literal["ok", "note", "FAIL"]
     name: str
     found: str

@@ -1,4 +1,4 @@
-"""This machine's GPUs and cores, divided into slots. No GPU is ever started in this process."""
+"""This machine's GPUs and cores, divided into slots. This process never initializes a GPU."""
 
 import contextlib
 import importlib.metadata
@@ -18,7 +18,7 @@ from perdure.worker.devices import InstalledGpu, ask_nvml
 @dataclass(frozen=True)
 class FoundGpus:
     ids: list[str]
-    #: If there are none, what NVML and torch have answered.
+    #: If no GPU was found: what NVML and torch answered.
     why_none: str = ""
 
 
@@ -26,7 +26,7 @@ def installed_gpus() -> list[InstalledGpu]:
     """In NVML's order, which is by bus. None are found where there is no NVIDIA driver."""
     nvml = ask_nvml()
     if nvml.error and nvml.has_started:
-        raise BadInput(f"the GPUs cannot be listed ({nvml.error}). Name their UUIDs in CUDA_VISIBLE_DEVICES.")
+        raise BadInput(f"the GPUs cannot be listed ({nvml.error}). Set CUDA_VISIBLE_DEVICES to their UUIDs.")
     return nvml.gpus
 
 
@@ -54,7 +54,7 @@ def find_gpus() -> FoundGpus:
         return FoundGpus(_within_the_variable(nvml.gpus))
     from_nvml, found = f'NVML says "{nvml.error}"' if nvml.error else "NVML lists none", ask_torch()
     if any(gpu.startswith("cuda:") for gpu in found.gpus):
-        warnings.warn(f"{from_nvml}, so the GPUs are those that torch finds. Try nvidia-smi.", stacklevel=1)
+        warnings.warn(f"{from_nvml}, so Perdure uses the GPUs that torch finds. Check nvidia-smi.", stacklevel=1)
     return FoundGpus(found.gpus, "" if found.gpus else f"{from_nvml}, and {found.why_none}")
 
 
@@ -81,7 +81,7 @@ def choose(gpus: list[InstalledGpu], visible: str | None, *, by_bus: bool) -> li
             # CUDA numbers GPUs fastest first, and by bus only among equals.
             if not by_bus and len({gpu.model for gpu in gpus}) > 1:
                 raise BadInput(
-                    f"CUDA_VISIBLE_DEVICES={visible} is ambiguous, since the GPUs differ. Set "
+                    f"CUDA_VISIBLE_DEVICES={visible} is ambiguous, since the GPUs are of different models. Set "
                     f"CUDA_DEVICE_ORDER=PCI_BUS_ID, or use UUIDs: {listing(f'{c.uuid} ({c.model})' for c in gpus)}."
                 )
             chosen.append(gpus[int(entry)].uuid)
@@ -111,7 +111,7 @@ def local_slots(cores: int, gpus: float, asked: int | None) -> list[list[str]]:
         raise BadInput(
             f'[resources] has "gpus" = {gpus:g}, but this machine has {counted(len(found.ids), "GPU")}{within}. '
             + (f"{found.why_none}. " if found.why_none else "")
-            + "Lower it; 0 trains on the CPU."
+            + 'Lower "gpus", or set it to 0 to train on the CPU.'
         )
     return slots[:asked]
 

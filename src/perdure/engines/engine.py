@@ -11,7 +11,7 @@ from perdure.worker.jobs import Job, Reply
 
 
 class Stop(enum.IntEnum):
-    """Ways to stop a worker or to let it go on, as the signals that do it."""
+    """Ways to stop a worker or to let it continue, as the signals that do it."""
 
     SAVE = processes.TERM_SIGNAL
     DUMP = processes.DUMP_SIGNAL or 0
@@ -27,7 +27,7 @@ class Ended:
     status: int
     #: None if the worker died before it could answer.
     reply: Reply | None
-    #: Whether it was killed for memory. None if it ran on this machine, which can then tell.
+    #: Whether it was killed because memory ran out. None if it ran on this machine, where the driver can check.
     starved: bool | None = None
 
     @classmethod
@@ -44,7 +44,7 @@ class Engine(Protocol):
     def stop(self, key: str, how: Stop) -> None: ...
 
     def wait(self, seconds: float) -> list[Ended]:
-        """Those that have ended. It returns as soon as there is one."""
+        """Wait up to `seconds` for an attempt to end, and return the attempts that have ended."""
 
     def close(self) -> None:
         """Kill whatever is left."""

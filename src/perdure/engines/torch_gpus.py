@@ -1,4 +1,4 @@
-"""Asking torch for the GPUs that NVML does not list. It is asked in another process, since that starts them."""
+"""Asking torch for the GPUs that NVML does not list. A subprocess asks, since asking initializes the GPUs."""
 
 import json
 import os
@@ -41,7 +41,9 @@ def ask_torch() -> TorchListing:
     try:
         version, counts = json.loads(done.stdout.rstrip().rpartition("\n")[2])
     except (ValueError, TypeError):
-        return TorchListing([], f"a Python that asked torch {processes.describe_exit(done.returncode)}: {said}")
+        return TorchListing(
+            [], f"the process that asked torch for GPUs {processes.describe_exit(done.returncode)}: {said}"
+        )
     for backend, count in counts.items():
         if count:
             return TorchListing([f"{backend}:{entry}" for entry in _entries(backend, count)])
@@ -49,6 +51,6 @@ def ask_torch() -> TorchListing:
 
 
 def _entries(backend: str, count: int) -> list[str]:
-    """Torch counts within the variable that it has inherited, and a worker's own replaces that."""
+    """The GPUs' entries for CUDA_VISIBLE_DEVICES or its equivalent. A worker's value replaces the inherited one."""
     inherited = next((os.environ[name] for name in VARIABLES[backend] if os.environ.get(name)), None)
     return [str(n) for n in range(count)] if inherited is None else [e.strip() for e in inherited.split(",")][:count]

@@ -50,7 +50,7 @@ class RunningAttempt:
         return claimed
 
     def cool(self, hot: bool) -> Stop | None:
-        """What to do to it, if that has changed. The time that it is suspended counts towards no timeout."""
+        """SUSPEND or CONTINUE, if the attempt needs either now. Time spent suspended does not count towards timeout."""
         now, before = self.clock(), self.cooling_at
         self.cooling_at = now if hot and self.start is not None and self.dumped_at is None else None
         if before is not None:
@@ -63,7 +63,7 @@ class RunningAttempt:
         return Stop.SUSPEND if before is None else Stop.CONTINUE
 
     def overdue(self, timeout: float | None) -> Stop | None:
-        """What to do to it, if it has made no progress for too long."""
+        """DUMP and later KILL, if the attempt has made no progress for too long."""
         now = self.clock()
         if self.dumped_at is not None:
             return Stop.KILL if now - self.dumped_at >= DUMP_SECONDS else None
@@ -77,9 +77,9 @@ class RunningAttempt:
         starved = processes.memory_kills() > self.memory_kills if ended.starved is None else ended.starved
         state, cause, error = State.FAILED, Cause.ERROR, f"its process {processes.describe_exit(status)}"
         if self.dumped_at is not None:
-            cause, error = Cause.HUNG, f"it made no progress for {timeout:g}s; its stacks are in its log"
+            cause, error = Cause.HUNG, f"it made no progress for {timeout:g}s; its log has the stack traces"
         elif -status == processes.KILL_SIGNAL and starved:
-            cause, error = Cause.MEMORY, "killed for memory; use fewer slots or a smaller batch"
+            cause, error = Cause.MEMORY, "killed because memory ran out; use fewer slots or a smaller batch size"
         elif -status in (processes.KILL_SIGNAL, *processes.SHUTDOWN_SIGNALS):
             state, cause = State.INTERRUPTED, Cause.SIGNAL
         elif not files.has_room(self.attempt.path):

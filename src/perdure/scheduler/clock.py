@@ -7,7 +7,7 @@ LONGEST_GAP_SECONDS = 2.0
 
 
 class WatchingClock:
-    """It stands still while the driver does, as on a file server that stalls.
+    """A clock that stops while the driver is blocked, for example by a stalled file server.
 
     Workers cannot write their heartbeats then either, and must not be taken for hung or dead once the server is back.
     """

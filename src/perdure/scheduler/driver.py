@@ -1,4 +1,4 @@
-"""The driver's loop: it keeps the slots busy until every run has settled, is paused, or waits in vain."""
+"""The driver's loop: it keeps the slots busy until every run has settled, is paused, or can never start."""
 
 import os
 import time
@@ -33,13 +33,13 @@ from perdure.store.records import Cause, Outcome, State
 from perdure.thermal.cooling import Cooling, limits_of, watching
 
 TICK_SECONDS = 0.2
-#: How often it looks at runs that others hold, and at a full disk.
+#: How often the driver checks on runs that other drivers own, and on a full disk.
 LOOK_SECONDS = 0.5
 PAUSED_PER_LOOK = 100
 
 BY_DESIGN = (Cause.PAUSE, Cause.FORK, Cause.RUNG)
 
-#: Is called with how far each active task is, by its key.
+#: Called with the step of each active task, by the task's key.
 Observer = Callable[[Mapping[str, int]], None]
 
 
@@ -151,7 +151,7 @@ class Driver:
                 self._place(task, action)
         if self._full_disk is not None and self._clock() >= self._full_disk[1]:
             if files.has_room(self._folder, self._full_disk[0]):
-                self._progress.say("There is room on the disk again.")
+                self._progress.say("The disk has free space again.")
                 self._full_disk = None
             else:
                 self._full_disk = self._full_disk[0], self._clock() + 2
@@ -184,11 +184,11 @@ class Driver:
                 self._queue.appendleft(task)
             case Taken(by):
                 self._taken[task.key] = task
-                self._progress.event("waiting", task.name, f"{by} has it")
+                self._progress.event("waiting", task.name, f"{by} is running it")
             case Retry(outcome, delay):
                 task.not_before = self._clock() + delay
                 self._retrying.append(task)
-                self._progress.event("failed", task.name, f"{outcome.error} (it will be tried again)")
+                self._progress.event("failed", task.name, f"{outcome.error} (it will be retried)")
             case Paused(at):
                 self._paused.append(task)
                 self._progress.ended(task.name)
@@ -199,7 +199,7 @@ class Driver:
                 self._settle(task, outcome)
 
     def _settle(self, task: Task, outcome: Outcome) -> None:
-        """What follows it goes first, so that results come as runs end."""
+        """A follow-up task, such as an evaluation, goes to the front of the queue, so results come as runs end."""
         self._settled[task.key] = outcome
         self._progress.warn_once(task.name, outcome.warnings)
         self._progress.ended(task.name, outcome)
@@ -312,7 +312,7 @@ class Driver:
         return outcome
 
     def _after_interruption(self, active: RunningAttempt, outcome: Outcome) -> None:
-        """It is resumed for free, unless it never gets anywhere."""
+        """Resume the task without using up a retry, unless it keeps being interrupted before it saves."""
         task, history = active.task, History(active.task.folder)
         saved = task.saved(history)
         task.count_stall(progressed=active.start is not None and saved > (active.start.resumed or 0))

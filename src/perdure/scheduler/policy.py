@@ -1,4 +1,4 @@
-"""What a driver does next about one task: start it, retry it, wait for it or give up. It goes by the files alone."""
+"""What a driver does next about one task: start it, retry it, wait for it or give up. Only the files decide."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Begin:
 
 @dataclass(frozen=True)
 class Taken:
-    """Another driver's worker has it."""
+    """Another driver's worker is running the task."""
 
     by: str
 
@@ -74,7 +74,7 @@ class RetryPolicy:
     retries: int
     #: Seconds without a heartbeat after which a run may be taken from its owner.
     takeover: float = 30.0
-    #: Whether that goes for runs without checkpoints too, whose attempts share a folder.
+    #: Whether that applies to runs without checkpoints too, whose attempts share a folder.
     take_over_any: bool = False
     #: Seconds that an attempt may go without progress, and that a slot idles after one.
     timeout: float | None = None

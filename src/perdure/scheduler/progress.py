@@ -87,10 +87,10 @@ class Progress:
         self.say(line + Text(f"  {printable(detail)}", "dim") if detail else line)
 
     def disk_is_full(self, folder: Path) -> None:
-        self.say(f"The disk or the quota is full at {folder}. Waiting for room; nothing is lost.")
+        self.say(f"The disk or the quota is full at {folder}. Waiting for free space; nothing is lost.")
 
     def warn_once(self, name: str, warnings: list[str]) -> None:
-        """Every run of one function tends to have the same ones."""
+        """Show each warning once, since all runs of one function tend to have the same warnings."""
         for warning in warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -100,12 +100,12 @@ class Progress:
         if resumed:
             self.event("resumed", name, f"from {unit} {resumed}")
         elif attempt > 1 and unit == "step":
-            self.event("restarted", name, f"attempt {attempt}; Perdure has no checkpoint of it")
+            self.event("restarted", name, f"attempt {attempt}; Perdure has no checkpoint to resume from")
         elif not self._bars:
             self.event("started", name)
 
     def ended(self, name: str, outcome: Outcome | None = None) -> None:
-        """No more of its time is waited for."""
+        """Leave this run out of the estimate of the time left."""
         effort = self._efforts.setdefault(name, Effort({}))
         effort.is_wanted = False
         if outcome is not None and outcome.state.finished:

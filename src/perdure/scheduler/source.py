@@ -8,10 +8,10 @@ from perdure.scheduler.tasks import Task
 
 class Source(Protocol):
     def hold(self, task: Task) -> None:
-        """Take back one that must wait. It does not keep the driver."""
+        """Take back a task that must wait for other runs. The driver may exit while it waits."""
 
     def settle(self, key: str) -> None:
         """The driver has done all that it will for this run."""
 
     def more(self, at_work: Collection[str]) -> tuple[list[Task], list[Task]]:
-        """The held tasks that may now go on, and new ones. `at_work` has the keys of those that may have moved."""
+        """Waiting tasks that may now continue, and new tasks. `at_work` has the keys of runs that may have moved."""

@@ -32,7 +32,7 @@ class Task(abc.ABC):
     unit = "step"
     #: Attempts that its folder is made with.
     inherited = 0
-    hint = "--force sets the run aside and starts anew."
+    hint = "Pass --force to set the run aside and train it from scratch."
 
     def __init__(self, key: str, name: str, folder: RunFolder) -> None:
         #: Shared with the tasks that follow it, which never run beside it.
@@ -70,14 +70,14 @@ class Task(abc.ABC):
         return True
 
     def must_wait(self, history: History) -> bool:
-        """For the results of other runs."""
+        """Whether the task must wait for the results of other runs."""
         return False
 
     def is_finished(self, number: int, outcome: Outcome) -> bool:
         return outcome.state.finished
 
     def saved(self, history: History) -> int:
-        """How far a next attempt would not have to go again."""
+        """How much work is saved, so that the next attempt need not repeat it."""
         return history.resume_step()
 
     def count_stall(self, *, progressed: bool) -> None:
@@ -192,7 +192,7 @@ class ReplayTask(Task):
         return dataclasses.replace(job, require=[], inputs=self._options.inputs)
 
     def describe(self, outcome: Outcome) -> tuple[str, str]:
-        return outcome.state, outcome.error or f"{duration(outcome.seconds)}  it reached the run's final digest"
+        return outcome.state, outcome.error or f"{duration(outcome.seconds)}  the replay reached the run's final digest"
 
     def then(self, outcome: Outcome) -> Task | None:
         return window_task(self._options, self.key, self._name, self._run, may_replay=False)
@@ -202,7 +202,7 @@ class EvalTask(Task):
     """One process for all the snapshots of one run, whoever trained it."""
 
     unit = "episode"
-    hint = "perdure eval --force evaluates anew."
+    hint = "Run perdure eval --force to evaluate it again."
 
     def __init__(
         self,

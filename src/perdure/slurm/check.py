@@ -1,4 +1,4 @@
-"""The short job that tries a node before the first runs start, and its verdict, which outlasts Slurm's memory of it."""
+"""The node check: a short job that tests a node before the first runs start. Its result is kept in files."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from perdure.store.files import tail
 
 @dataclass(frozen=True)
 class Check:
-    #: `slurm/` in the folder of runs.
+    #: `slurm/` in the runs directory.
     folder: Path
     name: str
     marker_name: str
@@ -21,7 +21,7 @@ class Check:
 
     @property
     def marker(self) -> Path:
-        """It leaves this if all is well."""
+        """The file that the check writes if it passes."""
         return self.folder / self.marker_name
 
     def problem(self, job: SlurmJob | None) -> str | None:
@@ -35,10 +35,10 @@ class Check:
             # When a task fails, srun adds lines of its own.
             own = [line for line in lines if not line.startswith(("srun: ", "slurmstepd"))] or lines
             return (
-                f"a job cannot start on the nodes: {own[-1][-300:] if own else 'a set-up line failed'} (see {self.log})"
+                f"a job cannot start on the nodes: {own[-1][-300:] if own else 'a setup line failed'} (see {self.log})"
             )
-        unless = "" if job else "the check of the nodes left no log. Either it was cancelled, or "
+        unless = "" if job else "the node check left no log. Either it was cancelled, or "
         return (
             f"{unless}the nodes cannot see or write to {self.folder.parent}. Keep the campaign and its runs on a file "
-            "system that they share"
+            "system that the nodes share"
         )

@@ -34,7 +34,7 @@ class SlurmError(OSError):
 
 
 class NoRoom(SlurmError):
-    """The jobs would pass a limit on how many may be in the queue, such as MaxSubmitJobs."""
+    """The jobs would exceed a limit on how many may be in the queue, such as MaxSubmitJobs."""
 
     @property
     def is_personal(self) -> bool:
@@ -94,7 +94,7 @@ def array_limit() -> int:
 
 
 def time_limits(partitions: str | None) -> dict[str, str]:
-    """Of these partitions, or of the default one. Slurm takes a job that is too long, and lets it wait for ever."""
+    """The time limits of these partitions, or of the default one. Slurm accepts a longer job, and never starts it."""
     limits = {}
     for line in _call("scontrol", "--oneliner", "show", "partition").splitlines():
         about = dict(re.findall(r"(\w+)=(\S+)", line))

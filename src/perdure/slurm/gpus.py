@@ -43,10 +43,10 @@ def gpu_request(file: CampaignFile) -> GpuRequest:
         gpus = resources.processes if resources.processes > 1 else count
         raise file.error(
             f'{asks}, but [resources] has no "gpus", so the runs would train on the CPU. Add gpus = {gpus} there, '
-            "or gpus = 0 if that is what you mean."
+            "or gpus = 0 if you do want to train on the CPU."
         )
     if 0 < count < needed:
-        raise file.error(f'{asks}, but "gpus" in [resources] needs {needed}. Make them agree.')
+        raise file.error(f'{asks}, but "gpus" in [resources] needs {needed}. Change one so that they agree.')
     if needed and not count:
         gres.insert(0, f"gpu:{needed}")
     return request._replace(options=([f"--gres={','.join(dict.fromkeys(gres))}"] if gres else []) + options)

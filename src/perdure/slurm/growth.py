@@ -54,7 +54,7 @@ class JobSource(StudySource):
         self.submit(self.ready())
 
     def ready(self, *, is_last_look: bool = False) -> list[Spec]:
-        """The runs that may go on and have no job, as of the submissions that are now known."""
+        """The runs that may continue and have no job, as of the submissions that are now known."""
         study = self.study
         self._look(CACHE_SECONDS if is_last_look else 0)
         ids = [id for id in study.planner.runs if id in study.selected and self._growth.adds and self._is_ready(id)]
@@ -78,7 +78,7 @@ class JobSource(StudySource):
         return is_idle and self.study.may_go_on(id, reading.kept_step) and self._submissions.is_free(id)
 
     def submit(self, specs: list[Spec]) -> None:
-        """As far as the cap allows. The rest are taken by the jobs that end."""
+        """Submit as many as `max_jobs` allows. Jobs that finish their own runs take the rest."""
         if not specs:
             return
         try:
@@ -87,7 +87,7 @@ class JobSource(StudySource):
                 submitter = Submitter(self._options, self._queue, self._growth.cap, self._progress, self._growth)
                 submitter.top_up([spec for spec in specs if self._has_same_pack(spec.id)])
         except SlurmError as error:
-            self._progress.warn_once("Slurm", [f"{error}. So the jobs that are left train the further runs"])
+            self._progress.warn_once("Slurm", [f"{error}. The existing jobs will train the remaining runs"])
 
     def _has_same_pack(self, id: str) -> bool:
         then, now = (submissions.packs.get(id) for submissions in (self._submissions, self._queue.submissions))

@@ -88,7 +88,7 @@ class JobDriver:
         while (pack := self._next_waiting()) is not None:
             ids, options = self._submissions.runs_of(pack), pack.folder.options()
             if taken := self._take([spec for spec in options.specs if spec.id in ids], options):
-                self._progress.say(f"It takes on {counted(len(ids), 'run')} from the waiting list.")
+                self._progress.say(f"This job takes {counted(len(ids), 'run')} from the waiting list.")
                 return taken
             self._submissions.refresh()
         return None
@@ -118,7 +118,7 @@ class JobDriver:
         return self._submissions.packs[specs[0].id] if is_ours else None
 
     def _next_waiting(self) -> Pack | None:
-        """It says that it has closed before its last look, so that no driver leaves it a list that it never sees."""
+        """The job marks itself closed before its last look, so that no driver leaves it a list that it never sees."""
         closed = self._here.closed(self._job.index)
         if self._submissions.waiting(self._record.kind) is None:
             files.write_file(closed, [])
@@ -128,7 +128,7 @@ class JobDriver:
         return pack
 
     def _workplace_for(self, given: JobOptions) -> Workplace:
-        """It is kept for as long as only the runs differ."""
+        """The workplace is reused for as long as the options differ only in their runs."""
         given = dataclasses.replace(given, specs=[])
         if self._workplace is None or self._workplace.given != given:
             self._stack.close()
@@ -137,7 +137,7 @@ class JobDriver:
             self._requeuer.warning = settings.slurm.warning_seconds
             if os.environ.get("SLURM_JOB_GPUS") and "gpus" not in settings.resources.model_fields_set:
                 progress.say(
-                    'note: this job holds a GPU, but trains on the CPU. To use it, set "gpus" under [resources].'
+                    'note: this job has a GPU, but trains on the CPU. To use the GPU, set "gpus" under [resources].'
                 )
             options = RunOptions(
                 file, self._folder, settings.evaluation, given.fill_missing, given.pause_after, given.inputs
@@ -173,7 +173,8 @@ class JobDriver:
         place = self._workplace_for(given)
         if place.source is not None and not place.source.knows(specs):
             progress.say(
-                "note: the code has changed the runs' configs since they were planned, so this job plans no more"
+                "note: a change to the code has changed the runs' configs since they were planned, "
+                "so this job plans no further runs"
             )
             place.source = None
         options, source, settings = place.options, place.source, place.options.file.settings

@@ -72,7 +72,7 @@ class SlurmMonitor:
         self._has_seen_cancel = False
 
     def watch(self, tasks: list[Task], *, detach: bool) -> None:
-        """Until every run has settled or is paused, or a signal comes. The jobs go on without it."""
+        """Until every run has settled or is paused, or a signal comes. The jobs continue without this driver."""
         self._runs = {task.key: WatchedRun(task) for task in tasks}
         for task in tasks:
             task.take_baseline()
@@ -92,7 +92,7 @@ class SlurmMonitor:
                 try:
                     self._ask()
                 except SlurmError as error:
-                    self._progress.warn_once("Slurm", [f"{error}. It will be asked again"])
+                    self._progress.warn_once("Slurm", [f"{error}. Perdure will try again"])
                     continue
             self._look()
             if due or not self._runs or not (self._submitter.is_full or any(run.pack for run in self._runs.values())):
@@ -100,7 +100,7 @@ class SlurmMonitor:
         if detach and (left := sum(run.reported == "no room" and not run.pack for run in self._runs.values())):
             self._progress.say(
                 f"There is no job for {counted(left, 'run')}, since the site's submit limit is reached. Run this again "
-                "later, or without --detach to wait for room."
+                "later, or run it without --detach to wait for room in the queue."
             )
 
     def _may_detach(self) -> bool:
@@ -172,7 +172,7 @@ class SlurmMonitor:
 
     def _report_no_room(self, ids: list[str]) -> None:
         if new := [run for id in ids if (run := self._runs[id]).reported != "no room"]:
-            until = "until the check of the nodes has ended" if self._submitter.waits_for_check else "by other jobs"
+            until = "until the node check has ended" if self._submitter.waits_for_check else "by other jobs"
             self._progress.event("waiting", counted(len(new), "run"), f"the site's submit limit is reached {until}")
         for run in new:
             run.reported = "no room"
@@ -189,7 +189,7 @@ class SlurmMonitor:
                 if self._queue.submissions.following().path != last:
                     self._ask()
             except SlurmError as error:
-                self._progress.warn_once("Slurm", [f"{error}. It will be asked again"])
+                self._progress.warn_once("Slurm", [f"{error}. Perdure will try again"])
 
     def _has_job(self, id: str) -> bool:
         pack = self._queue.submissions.packs.get(id)
@@ -208,7 +208,7 @@ class SlurmMonitor:
         elif self._source is not None and record.state == State.FAILED and self._was_given_up(id):
             self._settle(record)
         elif isinstance(action, Taken) and not was_submitted:
-            self._report(run, "held", "waiting", record.name, f"{action.by} has it")
+            self._report(run, "held", "waiting", record.name, f"{action.by} is running it")
         elif isinstance(action, Settled) and action.outcome.state is State.FAILED and not was_submitted:
             self._settle(record, State.FAILED, action.outcome.error)
         else:
@@ -221,7 +221,7 @@ class SlurmMonitor:
         return pack is not None and pack.has_ended and self._earlier is not None and pack not in self._earlier
 
     def _read_after_job(self, id: str) -> RunRecord:
-        """Past what NFS has cached, where it lets us: a job that was killed leaves no list of its files to wait for."""
+        """Read the run, bypassing NFS's cache where possible: a killed job leaves no list of its files to wait for."""
         if id in self._queue.submissions.packs:
             place = self._options.folder.place(self._specs[id].name, id)
             for attempt in last_attempts(place) if is_there(place.path) else ():
@@ -279,7 +279,7 @@ class SlurmMonitor:
             run.reached = reached
         elif not had_job:
             if self._has_seen_cancel:
-                self._settle(record, "cancelled", "the jobs that it waited for were cancelled")
+                self._settle(record, "cancelled", "the jobs that could have taken it were cancelled")
         elif pack.has_ended and record.state not in (State.PENDING, State.INTERRUPTED):
             self._settle(record)
         elif was_cancelled:

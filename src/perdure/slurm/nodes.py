@@ -16,6 +16,7 @@ from perdure.config.settings import Settings
 from perdure.engines.devices import visible_gpus
 from perdure.engines.engine import Ended, Engine, Stop, worker_environment
 from perdure.errors import BadInput
+from perdure.formatting import counted
 from perdure.scheduler.policy import RetryPolicy
 from perdure.slurm import client
 from perdure.store import claims
@@ -134,7 +135,7 @@ class SrunEngine:
         try:
             # A step also ends when its job is cancelled, and a requeue would undo that.
             if (job := client.own_job(name, index)) is not None and job.state == "RUNNING":
-                self._say("One of its nodes is out of reach, so it requeues itself.")
+                self._say("One of this job's nodes is unreachable, so the job requeues itself.")
                 client.requeue(f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}")
         except client.SlurmError as error:
             step.job.rendezvous.report(f"{why}; {error}", lost=True)
@@ -169,7 +170,7 @@ def main() -> str | None:
     except BadInput as error:
         return f"on {host}, {error}"
     if len(gpus) < len(job.gpus):
-        return f"each node needs {len(job.gpus)} of the GPUs, and the job has {len(gpus)} on {host}"
+        return f"each node needs {counted(len(job.gpus), 'GPU')}, but the job has {len(gpus)} on {host}"
     return do_job(dataclasses.replace(job, gpus=gpus)).error
 
 

@@ -95,7 +95,7 @@ class SlurmQueue:
         return job
 
     def live_job(self, pack: Pack) -> SlurmJob | None:
-        """A job still counts until what it has left can be seen, or its runs would seem to need another."""
+        """A job counts as live until its last files are visible here, or its runs would seem to need another job."""
         job = self.job(pack)
         if pack.waits_for_room or (_is_active(job) and not pack.has_ended):
             return job
@@ -200,12 +200,12 @@ def _is_active(job: SlurmJob | None) -> bool:
 
 def describe_job(run_state: str, id: str, state: str, reason: str) -> str:
     if reason == WAITS_FOR_ROOM.reason:
-        return f"waits for one of the jobs to take it: {reason}"
+        return f"waits for a job to become free, because of {reason}"
     if state == "PENDING":
         ours = {
             "None": "",
-            "Dependency": ": for the check of the nodes, or earlier arrays",
-            "JobArrayTaskLimit": ": max_jobs",
+            "Dependency": ": the node check or an earlier job array must finish first",
+            "JobArrayTaskLimit": ": max_jobs is reached",
         }
         return f"job {id} waits{ours.get(reason, f': {reason}')}"
-    return f"job {id}" + (" will get to it" if run_state == State.QUEUED else "")
+    return f"job {id}" + (" has not started it yet" if run_state == State.QUEUED else "")

@@ -19,7 +19,7 @@ TRIES = 4
 
 
 class Requeuer:
-    """It acts once the runs have saved, or else just before the limit, beside a driver that is still waiting for them.
+    """Requeues the job once its runs have saved, or else just before the limit, while the driver still waits for them.
 
     It does not act at the warning itself, since Slurm kills a requeued job within KillWait, which is 30 s by default.
     """
@@ -58,7 +58,7 @@ class Requeuer:
                 self._requeue()
                 return
             except SlurmError as error:
-                self._say(f"It could not requeue itself: {error}.")
+                self._say(f"This job could not requeue itself: {error}.")
 
     def _requeue(self) -> None:
         index, restarts = os.environ["SLURM_ARRAY_TASK_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -68,12 +68,14 @@ class Requeuer:
             if job is None or (job.state != "TIMEOUT" and job.reason != "TimeLimit"):
                 return
         if not RetryPolicy.may_resume(restarts) and not self._has_progressed():
-            self._say(f"After {restarts} restarts it saved nothing new in its time, so it is not requeued.")
+            self._say(
+                f"This job has restarted {restarts} times and saved nothing new this time, so it is not requeued."
+            )
             return
-        self._say("Its time is running out, so it requeues itself.")
+        self._say("This job is near its time limit, so it requeues itself.")
         if not self._stopped.is_set():
             self._say(
-                "A run has not saved yet, and may go back to its last checkpoint. To allow for a step and a save, "
-                'raise "warning" in [slurm].'
+                "A run has not saved yet, and may lose the steps since its last checkpoint. To leave time for a step "
+                'and a checkpoint, raise "warning" in [slurm].'
             )
         client.requeue(f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}")

@@ -25,7 +25,7 @@ class Script(NamedTuple):
 
 
 def runs_at_once(settings: Settings) -> int:
-    """In one job. Only runs that share a GPU go side by side."""
+    """How many runs one job trains at a time. Only runs that share a GPU train at the same time."""
     gpus = settings.resources.gpus
     return min(settings.slurm.pack, math.floor(1 / gpus + 1e-9)) if 0 < gpus < 1 else 1
 
@@ -43,7 +43,7 @@ def job_script(file: CampaignFile, name: str, submission: Path, count: int, cap:
 
 
 def check_script(file: CampaignFile, name: str, log: Path, marker: Path) -> Script:
-    """It asks for what a job does, since sites that require GPUs let a smaller job wait for ever, but for less time.
+    """The check asks for a job's resources, with a shorter time. Sites that require GPUs never start a smaller job.
 
     It opens its own log, since Slurm may drain a node that cannot open a job's.
     """
@@ -59,7 +59,7 @@ def check_script(file: CampaignFile, name: str, log: Path, marker: Path) -> Scri
 
 
 def check_name(file: CampaignFile, folder: Path) -> str:
-    """A check that has passed holds until something that it tried is changed."""
+    """A check that has passed stays valid until something that it tested changes."""
     slurm = file.settings.slurm
     tried = [_node_check(file), str(folder), slurm.partition, _setup_lines(file), gpu_request(file).options]
     return f"checked-{text_digest(ascii(tried).encode())}"

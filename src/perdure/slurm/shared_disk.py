@@ -1,4 +1,4 @@
-"""Reading what another machine has written. NFS goes on saying that a name is missing for a while after it is made."""
+"""Reading what another machine has written. NFS keeps saying that a name is missing for a while after it is made."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 from perdure import disk
 from perdure.store.layout import AttemptFolder, RunFolder
 
-#: By default it does so for up to 60 s.
+#: By default, NFS caches a missing name for up to 60 s.
 CACHE_SECONDS = 75.0
 
 
@@ -26,5 +26,5 @@ def is_there(path: Path) -> bool:
 
 
 def last_attempts(run: RunFolder) -> list[AttemptFolder]:
-    """Of its training, of each replay and of each evaluation."""
+    """The last attempt of the run's training, of each replay and of each evaluation."""
     return [attempt for folder in (run, *run.replays(), *run.evaluations()) for attempt in folder.attempts()[-1:]]

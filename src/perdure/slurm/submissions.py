@@ -42,11 +42,11 @@ class Submission(Record):
     name: str
     owner: Process
     time: float
-    #: The folder of runs. A copy of that folder has no claim to these jobs.
+    #: The runs directory. A copy of that directory has no claim to these jobs.
     folder: str
     #: For each job of the array, the ids of its runs.
     packs: list[list[str]]
-    #: The name of the job that first tries the set-up on a node, and the file that it leaves if all is well.
+    #: The name of the job that first tests the setup lines on a node, and the file that it writes if it passes.
     check: str
     checked: str
     #: Whose jobs they are. Format 1 did not say.
@@ -156,7 +156,7 @@ class Pack:
         return self.job_folder.log(self.job.index)
 
     def has_left(self, id: str) -> bool:
-        """Whether it has ended with this run waiting for others' results."""
+        """Whether the pack has ended with this run waiting for others' results."""
         marker = self.folder.held(self.index)
         return self.has_ended and is_there(marker) and id in (files.read_table(marker) or {})
 
@@ -178,7 +178,7 @@ class Pack:
 
 
 class Submissions:
-    """The highest that names a run is the authority for it."""
+    """A campaign's submissions. Of those that list a run, the one with the highest number applies."""
 
     def __init__(self, campaign: CampaignFolder) -> None:
         self._campaign = campaign
@@ -208,7 +208,7 @@ class Submissions:
         return SubmissionFolder(self.path / f"{number:04d}")
 
     def current(self) -> dict[SubmissionFolder, Submission]:
-        """Those that are the authority for some run."""
+        """The submissions that still apply to some run."""
         return {pack.folder: pack.submission for pack in self.packs.values()}
 
     def runs_of(self, pack: Pack) -> list[str]:

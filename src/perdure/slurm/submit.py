@@ -43,7 +43,7 @@ def show_draft(file: CampaignFile, folder: CampaignFolder, runs: int, cap: int |
     if shutil.which("sbatch"):
         try_out(file, folder)
     else:
-        progress.say("note: there is no sbatch here, so Slurm has not been asked whether it would take this")
+        progress.say("note: sbatch is not on the PATH, so Slurm was not asked whether it would accept this job")
 
 
 def _test(script: Script) -> None:
@@ -53,7 +53,7 @@ def _test(script: Script) -> None:
 def try_out(file: CampaignFile, folder: CampaignFolder) -> None:
     """Have Slurm say whether it would take such a job."""
     if "\\" in str(folder.path):
-        raise file.error(f"Slurm cannot name its logs in {folder.path}, which has a backslash. Pass another --dir.")
+        raise file.error(f"Slurm cannot write logs in {folder.path}: the path has a backslash. Pass another --dir.")
     script, asked = _draft(file, folder, 1, None), file.settings.slurm
     try:
         try:
@@ -64,12 +64,16 @@ def try_out(file: CampaignFile, folder: CampaignFolder) -> None:
                 _test(script)
         limits = client.time_limits(asked.partition or os.environ.get("SBATCH_PARTITION"))
     except SlurmError as error:
-        raise file.error(f"Slurm would not take its jobs. Check [slurm] and [resources]. {error}.") from None
+        raise file.error(
+            f"Slurm would not accept this campaign's jobs. Check [slurm] and [resources]. {error}."
+        ) from None
     exempt = any(option.startswith(("--qos", "--reservation", "--time", "--partition")) for option in asked.options)
     too_short = [limit[:1].isdigit() and parse_minutes(limit) < (asked.time or 0) for limit in limits.values()]
     if limits and all(too_short) and not exempt:
         allowed = listing(f"{name} allows {limit}" for name, limit in limits.items())
-        raise file.error(f'[slurm] has a "time" that is too long: {allowed}. Lower it: a longer run requeues itself.')
+        raise file.error(
+            f'[slurm] has a "time" that is too long: {allowed}. Lower it. A job that needs more time requeues itself.'
+        )
 
 
 class Submitter:
@@ -90,12 +94,12 @@ class Submitter:
         self._check_has_left = False
         #: Whether the site's submit limit ended the last `submit`.
         self.is_full = False
-        #: Whether the check of the nodes may then have had a place in the queue.
+        #: Whether the node check may then have had a place in the queue.
         self.waits_for_check = False
         request, needed = gpu_request(options.file), math.ceil(options.file.settings.resources.gpus_per_node)
         if request.gpus > needed > 0:
-            held = counted(request.gpus, "GPU")
-            progress.say(f'note: {request.written} holds {held}, and by "gpus" in [resources] a job uses {needed}')
+            asked = counted(request.gpus, "GPU")
+            progress.say(f'note: {request.written} asks for {asked}, but "gpus" in [resources] needs only {needed}')
 
     def submit(self, specs: Sequence[Spec]) -> Sequence[Spec]:
         """In as many arrays as the site needs and has room for. The rest go on a waiting list, if a job can take them.
@@ -129,7 +133,7 @@ class Submitter:
         return specs[:placed]
 
     def top_up(self, waiting: Sequence[Spec]) -> None:
-        """Give runs of a waiting list jobs of their own, if there is room by now and they would not pass the cap."""
+        """Give runs of a waiting list jobs of their own, if there is room by now and they would not exceed the cap."""
         was_full = self.is_full
         self.submit(waiting[: self.under_cap()])
         self.is_full = was_full
@@ -193,7 +197,7 @@ class Submitter:
         if not (new := [spec for spec in specs if not is_listed(spec)]):
             return True
         if claimed := self._queue.submissions.claim(*self._describe(new, waiting=True)):
-            how = "the site's submit limit is reached, so the jobs take these on when they have done their own"
+            how = "the site's submit limit is reached, so the submitted jobs will take these after their own runs"
             self._progress.event("queued", counted(len(new), "run"), how)
         return claimed
 
@@ -216,7 +220,7 @@ class Submitter:
         return id
 
     def _checked_by(self) -> str | None:
-        """The id of a job that tries the set-up and the folder on a node, unless one has already passed."""
+        """The id of a job that tests the setup lines and the runs directory on a node, unless one has passed."""
         if self._check_id is not None or is_there(self._check.marker):
             return self._live_check()
         script = check_script(self._options.file, self._check.name, self._check.log, self._check.marker)
@@ -229,9 +233,7 @@ class Submitter:
         if self._check_id is None or is_there(self._check.marker):
             return None
         job = client.own_job(self._check.name)
-        problem = (
-            "the check of the nodes was cancelled" if job and job.state == "CANCELLED" else self._check.problem(job)
-        )
+        problem = "the node check was cancelled" if job and job.state == "CANCELLED" else self._check.problem(job)
         if problem:
             raise self._options.file.error(f"{problem}.")
         return self._check_id if job and job.is_live else None

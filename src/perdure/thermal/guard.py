@@ -59,7 +59,7 @@ def _supervise(
         heat = watcher.heat
         if stopped != (heat.paused and time.monotonic() - signalled_at >= GRACE_SECONDS):
             brake.set(stopped := not stopped)
-            why = "to take a signal" if heat.paused and not stopped else f"GPU {watcher.gpu}: {heat}"
+            why = "to handle a signal" if heat.paused and not stopped else f"GPU {watcher.gpu}: {heat}"
             _say(f"perdure guard: {'paused' if stopped else 'continued'} ({why})")
         state = {"state": "paused" if stopped else "running", "paused": stopped, "pid": child.pid, "exit_status": None}
         status.write(watcher.status() | state)
@@ -72,7 +72,7 @@ def _say(text: str) -> None:
 
 
 class StatusFile:
-    """It is tried once at the start. After that, a full disk must not end the guarding."""
+    """A failure to write is an error only at the start. After that, a full disk must not stop the guard."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path

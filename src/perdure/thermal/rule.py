@@ -1,4 +1,4 @@
-"""When to pause and when to go on, from the readings alone."""
+"""When to pause and when to continue, from the readings alone."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Heat:
     trouble: str = ""
 
     def after(self, reading: float | str, limits: Thermal) -> "Heat":
-        """A reading that failed is its reason."""
+        """The state after one reading. A failed reading is given as a string with the reason."""
         if isinstance(reading, str):
             return Heat(self.paused or self.failures + 1 >= limits.query_failures, None, self.failures + 1, 0, reading)
         if not self.paused:
@@ -26,4 +26,6 @@ class Heat:
         return Heat(True, reading, safe=safe) if safe < limits.safe_readings else Heat(False, reading)
 
     def __str__(self) -> str:
-        return f"it cannot be read: {self.trouble}" if self.temperature is None else f"it is at {self.temperature:g} °C"
+        if self.temperature is None:
+            return f"its temperature cannot be read: {self.trouble}"
+        return f"it is at {self.temperature:g} °C"

@@ -12,7 +12,7 @@ from perdure.worker.devices import entry_of
 
 #: A reading that takes longer has failed. A GPU that has fallen off the bus makes both NVML and nvidia-smi hang.
 READ_SECONDS = 10.0
-_SILENT = "the driver does not answer"
+_SILENT = "the NVIDIA driver does not answer"
 
 
 class Sensor:
@@ -70,5 +70,5 @@ def _printed_by(program: list[str]) -> float | str:
         if done.returncode == 0 and math.isfinite(reading := float(done.stdout)):
             return reading
     said = printable(" ".join((done.stderr or done.stdout).decode(errors="replace").split())[:200])
-    ending = processes.describe_exit(done.returncode) if done.returncode else "printed no single number"
+    ending = processes.describe_exit(done.returncode) if done.returncode else "did not print a single number"
     return f'{program[0]} {ending}: "{said}"'

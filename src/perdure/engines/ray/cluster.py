@@ -21,7 +21,7 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disable
 
 
 def check_address(address: str | None) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Fail early on a bad address, where Ray itself would keep trying for minutes."""
     if importlib.util.find_spec("ray") is None:
         raise BadInput(missing_extra("--engine ray", "ray"))
     if address in (None, "auto"):
@@ -59,11 +59,11 @@ def _connect(address: str | None) -> None:
         raise BadInput(f'Ray cannot be used at "{address or "this machine"}": {error}') from None
     finally:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, ours)  # Ray's would exit without letting the runs save.
+            signal.signal(signal.SIGTERM, ours)  # Ray's handler would exit without letting the runs save.
 
 
 def _private_cluster(stack: contextlib.ExitStack) -> dict[str, str]:
-    """It listens on loopback, behind a token. Without this file in its home, it asks cloud hosts where it runs."""
+    """Variables for a cluster on loopback, behind a token. The YAML file stops Ray from probing for a cloud host."""
     home = stack.enter_context(tempfile.TemporaryDirectory(prefix="perdure-ray-"))
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex()}

@@ -40,7 +40,7 @@ def runs_that_fit(room: Collection[int], nodes: int) -> int:
 class _Attempt:
     job: TrainJob | EvaluateJob
     task: Any
-    #: If it spans nodes: what holds them, and the tasks that still run on all but rank 0's.
+    #: If the attempt spans nodes: its placement group, and the tasks that still run on the nodes other than rank 0's.
     group: PlacementGroup | None = None
     rendezvous: Rendezvous | None = None
     others: list[Any] = field(default_factory=list)
@@ -61,13 +61,13 @@ class RayEngine:
         self._running: dict[str, _Attempt] = {}
 
     def _needs(self) -> dict[str, float]:
-        """Of one run, on each of its nodes."""
+        """The resources that one run needs on each of its nodes."""
         resources = self._settings.resources
         needs = {"CPU": resources.cores_per_node, "GPU": resources.gpus_per_node} | self._settings.ray.resources
         return {name: amount for name, amount in needs.items() if amount}
 
     def room(self) -> dict[str, int]:
-        """By the id of each node that fits a run, or its share of one: how many it fits."""
+        """How many runs each node has room for, by node id. Nodes with no room are left out."""
         needs = self._needs()
         fits = {
             node["NodeID"]: min(math.floor(node["Resources"].get(name, 0) / n + 1e-9) for name, n in needs.items())
@@ -77,7 +77,7 @@ class RayEngine:
         return {id: count for id, count in fits.items() if count}
 
     def check_nodes(self, folder: Path, file: Path, meanwhile: Callable[[], None]) -> None:
-        """Raises `BadInput` unless all that could get a run can see it."""
+        """Raises `BadInput` unless every node that could get a run sees the files and has this version of Perdure."""
         task: Any = ray.remote(problem_here)
         files.write_file(proof := files.temporary_beside(folder / "proof"), [], durable=False)
         try:
@@ -169,12 +169,12 @@ def _result(key: str, task: Any) -> Ended:
     except (*_LOST, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError) as error:
         return Ended(key, -KILL_SIGNAL, None, starved=isinstance(error, ray.exceptions.OutOfMemoryError))
     except ray.exceptions.RayError as error:
-        return Ended(key, 1, Reply(error=f"Ray could not run it: {_last_line(error)}"))
+        return Ended(key, 1, Reply(error=f"Ray could not run the attempt: {_last_line(error)}"))
     return ended
 
 
 def _report_node(attempt: _Attempt, ended: Ended) -> None:
-    """In case rank 0 still waits for it. Once they are connected, it notices by itself."""
+    """Tell rank 0 that a node has ended, in case it still waits for that node. Once connected, it notices by itself."""
     assert attempt.rendezvous is not None
     if ended.reply is None:
         attempt.rendezvous.report(f"the worker of a node {describe_exit(ended.status)}", lost=ended.status < 0)

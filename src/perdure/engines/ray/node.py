@@ -1,4 +1,4 @@
-"""What runs on a Ray node. The task only holds the resources: the attempt gets a process of its own, as ever."""
+"""What runs on a Ray node. The task only holds the resources: the attempt gets a process of its own."""
 
 import contextlib
 import dataclasses
@@ -48,11 +48,13 @@ def run_on_node(
     try:
         found = find_gpus() if gpus else FoundGpus([])
         if gpus and not found.ids:
-            raise BadInput(f"Ray gave it a GPU on {socket.gethostname()}, but {found.why_none or 'it sees none'}")
+            raise BadInput(
+                f"Ray gave the run a GPU on {socket.gethostname()}, but {found.why_none or 'no GPU is visible'}"
+            )
         job = dataclasses.replace(job, gpus=found.ids)
     except BadInput as error:
         return Ended(key, 1, Reply(error=str(error)))
-    # The worker of a further node only starts its ranks, and has no use for a server that has imported torch.
+    # On nodes other than the first, the worker only starts its ranks, so it needs no fork server.
     is_further = isinstance(job, TrainJob) and job.node > 0
     engine = FreshEngine(job.threads) if is_further else _engine(json.dumps(vars(setup)), job.threads)
     kills = memory_kills()
