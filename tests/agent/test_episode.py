@@ -213,6 +213,6 @@ def test_a_submission_after_a_pending_last_action_gets_that_actions_score(begin)
 
 def test_missing_data_ends_the_episode_with_its_cause(begin, tmp_path):
     episode, act = begin(TASKS["easy_mnist"], {"easy_mnist": {"data_dir": str(tmp_path)}})
-    with pytest.raises(perdure.BadInput, match=r"without a score.*should hold train-images"):
+    with pytest.raises(perdure.BadInput, match=r"without a score.*should contain train-images"):
         act("run_epochs", num_epochs=1)
     assert episode.done

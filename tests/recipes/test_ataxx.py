@@ -190,7 +190,7 @@ def test_a_run_starts_from_exported_weights_with_a_fresh_buffer(project, learnt)
     torch.testing.assert_close(run.weights(), learnt.only().weights(pin="champion"), atol=0, rtol=0)
     assert max(logged(run, "positions").values()) <= 45 * TINY["games"]
     for change in ({"width": 16}, {"network": "transformer"}):
-        with pytest.raises(perdure.BadInput, match="another size"):
+        with pytest.raises(perdure.BadInput, match="another model size"):
             trained(project, start_from="first", **change)
 
 
@@ -342,9 +342,9 @@ ENGINE = """
     [
         ("print('info\\n\\nbestmove', move, 'ponder a1', flush=True)", ["hash size=1"], None),
         ("pass", ["Threads=2"], 'has no option "Threads". It has: Hash Size'),
-        ("print('bestmove d4', flush=True)", [], "gave a wrong move in .* d4 is illegal"),
-        ("print('bestmove', flush=True)", [], "gave a wrong move"),
-        ("sys.exit()", [], 'ended before it answered "go depth 1"'),
+        ("print('bestmove d4', flush=True)", [], "played an invalid move in .* d4 is illegal"),
+        ("print('bestmove', flush=True)", [], "played an invalid move"),
+        ("sys.exit()", [], 'exited before it answered "go depth 1"'),
         ("while True: print('info', flush=True)", [], "did not answer"),
     ],
 )

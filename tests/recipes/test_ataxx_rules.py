@@ -88,7 +88,7 @@ def test_playing_and_turning_the_board_commute():
         ("", "needs the board"),
         ("x5o/7/7/7/7/7/o5x", "needs the board"),
         ("x5o/7/7/7/7/7/o6x x 0 1", "rank 1 has 8 squares, not 7"),
-        ("x5o/7/7/3q3/7/7/o5x x 0 1", "'q' is none of"),
+        ("x5o/7/7/3q3/7/7/o5x x 0 1", "'q' is not allowed"),
         ("x5o/7/7/7/7/7/o5x y 0 1", "side to move"),
         ("x5o/7/7/7/7/7/o5x x -1 1", "move counters"),
     ],

@@ -229,16 +229,16 @@ def test_a_run_starts_from_exported_weights_of_its_own_size(project, learnt):
     again = trained(project, start_from="first", lr=0, validation_games=64)
     assert again.results == learnt.only().results
     for config, message in [
-        ({"heads": 2}, "another size"),
+        ({"heads": 2}, "another model size"),
         ({"factored_head": True}, "head.parts.weight is missing"),
-        ({"start_from": "c.toml"}, "what perdure export wrote"),
+        ({"start_from": "c.toml"}, "weights written by perdure export"),
     ]:
         with pytest.raises(perdure.BadInput, match=message):
             trained(project, **({"start_from": "first"} | config))
 
 
 @pytest.mark.parametrize(
-    ("config", "message"), [({"discard_ply_limit": True}, "next to no games"), ({"heads": 5}, "twice the heads")]
+    ("config", "message"), [({"discard_ply_limit": True}, "almost no games"), ({"heads": 5}, "twice the heads")]
 )
 def test_settings_that_cannot_train_are_refused_beforehand(project, config, message):
     with pytest.raises(perdure.BadInput, match=message):
@@ -278,7 +278,7 @@ def test_after_a_run_with_set_the_tools_give_the_name_that_works(project):
     project.write("c.toml", "seeds = [0, 1]\n" + project.file.read_text())
     project.inline(seeds=[1])
     said = project.cli("chess", "predict", "c.toml", "default", status=2).stderr
-    assert (said.startswith('There is no run "default"'), "begun: seed=1 or steps=2" in said) == (True, True)
+    assert (said.startswith('There is no run "default"'), "started: seed=1 or steps=2" in said) == (True, True)
 
 
 def test_a_sampled_game_is_legal_up_to_its_length(learnt):

@@ -158,7 +158,7 @@ def test_the_ply_limit_can_be_disgpued_and_the_outcome_hidden():
 
 @pytest.mark.parametrize(("max_ply", "boost"), [(1, 1), (3, 1), (4, 0), (10, 0)])
 def test_disgpuing_is_refused_where_it_would_leave_no_games(max_ply, boost):
-    with pytest.raises(perdure.BadInput, match=f"next to no games.*within {max_ply} plies"):
+    with pytest.raises(perdure.BadInput, match=f"almost no games.*within {max_ply} plies"):
         Generator(max_ply, boost, discard_ply_limit=True)
 
 
@@ -172,10 +172,10 @@ def test_disgpuing_is_refused_where_it_would_leave_no_games(max_ply, boost):
         ("8/8/8/8/8/8/8/4K3 w - -", "Black has 0 kings"),
         ("4k3/8/8/8/8/8/8/4K3 x - -", "side to move is 'x'"),
         ("4k3/8/8/8/8/8/8/4K3 w K -", "its rook on h1"),
-        ("4k3/8/8/8/8/8/8/4K3 w A -", "rights to castle"),
+        ("4k3/8/8/8/8/8/8/4K3 w A -", "castling rights"),
         ("4k3/8/8/8/8/8/8/4K3 w - e6", "en passant square 'e6'"),
         ("4k3/8/8/8/8/8/8/4K3 w - - -1 1", "counters"),
-        ("4k2P/8/8/8/8/8/8/4K3 w - -", "a pawn stands"),
+        ("4k2P/8/8/8/8/8/8/4K3 w - -", "a pawn is on"),
         ("4k2R/8/8/8/8/8/8/4K3 w - -", "just moved is in check"),
         ("4k3/4K3/8/8/8/8/8/8 w - -", "just moved is in check"),
     ],

@@ -145,7 +145,7 @@ def test_a_data_set_is_decoded_once(tmp_path, monkeypatch):
     ("spoil", "said"),
     [
         (lambda packed: packed[:-8] + bytes(4) + packed[-4:], "CRC check failed"),
-        (lambda packed: gzip.compress(gzip.decompress(packed) + bytes(36)), "more than its header says"),
+        (lambda packed: gzip.compress(gzip.decompress(packed) + bytes(36)), "more data than its header says"),
     ],
 )
 def test_a_damaged_idx_file_is_refused(tmp_path, spoil, said):
@@ -203,7 +203,7 @@ def test_the_real_fashion_mnist_is_read_whole():
         ({"data": "no/such/folder"}, '"data" is "no/such/folder", which is not'),
         ({"data": "fasion"}, 'Did you mean "fashion"'),
         ({"data": "mnist", "data_dir": "missing"}, '"data_dir" is "missing", which is not a folder'),
-        ({"data": "mnist", "data_dir": "."}, "should hold train-images-idx3-ubyte.gz"),
+        ({"data": "mnist", "data_dir": "."}, "should contain train-images-idx3-ubyte.gz"),
         ({"data": "."}, "a folder of images for each class"),
         ({"data": "c.toml"}, "not an .npz file"),
         ({"dropout": 1.5}, "from 0.0 to 0.95"),

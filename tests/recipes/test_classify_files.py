@@ -226,8 +226,11 @@ def test_what_an_earlier_reader_cached_is_not_used(tmp_path):
         (lambda folder: save(folder / "a/x.tif", np.full((4, 6), np.nan, "f4")), "x.tif cannot be read.*NaN"),
         (lambda folder: (folder / "a/x.png").write_bytes(png(noise((4, 6, 3)))[:-40]), "x.png cannot be read"),
         (lambda folder: (folder / "a/x.jfif").write_text("text"), "x.jfif cannot be read"),
-        (lambda folder: (folder / "a/again").symlink_to(folder / "a"), "again is a link to a folder that holds it"),
-        (lambda folder: [save(path, Image.new("L", (6, 4))) for path in folder.glob("*/*")], "came out the same"),
+        (lambda folder: (folder / "a/again").symlink_to(folder / "a"), "again is a link to a folder that contains it"),
+        (
+            lambda folder: [save(path, Image.new("L", (6, 4))) for path in folder.glob("*/*")],
+            "are identical once decoded",
+        ),
     ],
 )
 def test_a_folder_that_cannot_be_trained_on_is_refused(tmp_path, spoil, said):
@@ -258,7 +261,7 @@ def test_an_npz_files_validation_images_join_training(tmp_path, names):
     assert np.array_equal(data.test.images[:, 0], X[9:])
     assert data.train.labels.tolist() == Y[:9].tolist()
     (notice,) = data.notices
-    assert "joins" in notice.text
+    assert "is added to" in notice.text
 
 
 def test_bytes_and_floats_from_0_to_1_join_on_one_scale(tmp_path):

@@ -130,7 +130,7 @@ def test_it_learns_to_balance_a_pole(project):
         ('env = "CartPol-v1"', "CartPol"),
         ('env = "mpe2.simple_spread_v4:env"', "take turns"),
         ("env_args.agents = 3", "agents"),
-        ('batched_env = "CartPole-v1"', "not one task"),
+        ('batched_env = "CartPole-v1"', "are different tasks"),
         ('batched_env = "mpe2.simple_spread_v4"', '"batched_env" takes'),
         (f'batched_env = "{SPREAD}"\nenv_args.curriculum = true', "curriculum"),
         ("env = { none = true }", 'needs "env" or "batched_env"'),

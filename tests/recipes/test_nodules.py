@@ -128,7 +128,7 @@ def add_line(path, line):
             lambda data: shutil.copy(data / "subset3/synthetic-0003.mhd", data / "subset4"),
             "twice: as .*subset3.*subset4",
         ),
-        (lambda data: add_line(data / "annotations.csv", "stranger,0,0,0,5"), "marks the scan stranger"),
+        (lambda data: add_line(data / "annotations.csv", "stranger,0,0,0,5"), "has a nodule in stranger"),
         (lambda data: add_line(data / "annotations.csv", "synthetic-0001,0,0,999,5"), "is outside"),
         (lambda data: add_line(data / "seriesuids.csv", "absent"), "absent, which is in no subset"),
         (lambda data: (data / "annotations_excluded.csv").write_text(f"{HEADER}1,0,0,0,-1"), "No id in annotations_ex"),
@@ -179,7 +179,7 @@ def test_a_faulty_dicom_series_is_named(tmp_path, spoil, message):
 
 def test_a_folder_of_real_scans_is_never_filled_with_phantoms(phantoms, tmp_path):
     (shutil.copytree(phantoms, tmp_path / "data") / "SYNTHETIC.txt").unlink()
-    with pytest.raises(ValueError, match="is not 20 phantoms"):
+    with pytest.raises(ValueError, match="does not contain exactly 20 synthetic scans"):
         Config(tmp_path / "data", phantoms=20)
 
 

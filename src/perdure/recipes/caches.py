@@ -13,7 +13,7 @@ def cache_folder(name: str) -> Path:
 
 
 def stamp_of(files: Iterable[Path]) -> str:
-    """For the name of what is made from them. It changes with any one's path, size or time."""
+    """A cache key for these files. It changes with any file's path, size or modification time."""
     digest = xxhash.xxh3_64()
     for file in files:
         status = file.stat() if file.exists() else file.lstat()

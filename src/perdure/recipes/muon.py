@@ -14,7 +14,7 @@ from torch.optim.adamw import adamw
 MOMENTUM = 0.95
 #: Of the Newton-Schulz iteration: the coefficients of its odd polynomial, and how often that is applied.
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
-#: The root mean square of AdamW's usual update. Muon's is scaled to it, so that one rate suits both.
+#: The root mean square of AdamW's usual update. Muon's is scaled to it, so that one learning rate suits both.
 SIZE = 0.2
 #: AdamW's own defaults.
 BETAS = 0.9, 0.999
@@ -33,7 +33,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """It has one group of parameters. Those of `hidden` that have two dimensions or more get Muon's update."""
+    """There is one parameter group. The tensors in `hidden` that have two dimensions or more get Muon's update."""
 
     def __init__(self, model: nn.Module, hidden: Iterable[Tensor], betas: tuple[float, float] = BETAS) -> None:
         parameters, self._matrices = list(model.parameters()), {each for each in hidden if each.ndim > 1}

@@ -21,14 +21,14 @@ def check_weights(path: Path, build: Callable[[], torch.nn.Module]) -> None:
             found = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise perdure.BadInput(
-            f'"start_from" must name what perdure export wrote, but {path} is not: {error}'
+            f'"start_from" must be weights written by perdure export, but {path} is not: {error}'
         ) from None
     with torch.device("meta"):
         wanted = {name: list(tensor.shape) for name, tensor in build().state_dict().items()}
     for name in wanted | found:
         if found.get(name) != wanted.get(name):
             raise perdure.BadInput(
-                f'"start_from" names the weights of another size: {name} is {found.get(name, "missing")} in {path}, '
+                f'"start_from" has weights for another model size: {name} is {found.get(name, "missing")} in {path}, '
                 f"and {wanted.get(name, 'missing')} in this model"
             )
 

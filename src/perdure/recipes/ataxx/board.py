@@ -34,7 +34,7 @@ for _target, _source in np.argwhere(_APART == 2):
     JUMP[_target, _source] = KINDS * _target + 1 + _DIRECTIONS.index(_direction)
     SOURCE[JUMP[_target, _source]] = _source
 
-#: By action, as the Universal Ataxx Interface spells them.
+#: The name of each move by its action number, as the Universal Ataxx Interface writes it: b2, a1c3 or 0000.
 NAMES = {KINDS * target: name for target, name in enumerate(SQUARES)} | {PASS: "0000"}
 NAMES |= {int(jump): SQUARES[SOURCE[jump]] + SQUARES[jump // KINDS] for jump in np.flatnonzero(SOURCE >= 0)}
 #: By name. Some programs give a clone a source.

@@ -13,7 +13,12 @@ PLANES = 12
 
 @kernel
 def planes_of(states: Integers) -> NDArray[np.float32]:
-    """[state, square, plane]. Eight are sets of squares, and four are the same on every square."""
+    """Return the network's input for a batch of positions, as a float32 array of shape [state, 49, 12].
+
+    Eight planes mark sets of squares, and four have the same number on every square.
+
+    - `states`: the positions, with one row of integers for each, in the recipe's own representation.
+    """
     planes = np.empty((len(states), AREA, PLANES), np.float32)
     for row in range(len(states)):
         us, them, gaps = states[row, US], states[row, THEM], states[row, GAPS]

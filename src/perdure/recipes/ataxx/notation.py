@@ -26,7 +26,7 @@ def _state(fields: list[str]) -> Integers:
         raise ValueError(f'it needs the board, the side to move and at most two counters, as in "{START}"')
     placement, mover, *counters = (field.translate(_SPELLINGS) for field in fields)
     if strange := re.search("[^-xo1-7/]", placement):
-        raise ValueError(f"{strange[0]!r} is none of x, o, - for a gap, and 1 to 7 for empty squares")
+        raise ValueError(f"{strange[0]!r} is not allowed. Use x, o, - for a gap, and 1 to 7 for empty squares")
     board = board_of(placement, SIDE)
     if mover not in ("x", "o"):
         raise ValueError(f"the side to move is {mover!r:.20}, not x or o")
@@ -62,7 +62,7 @@ def after_move(state: Integers, move: str) -> Integers:
     """Raises `BadInput`."""
     action, legal = NAMED.get(move.lower()), legal_moves(state)
     if action is None:
-        raise perdure.BadInput(f"{move!r:.20} is not a move. A clone is spelt as b2, a jump as a1c3, a pass as 0000.")
+        raise perdure.BadInput(f"{move!r:.20} is not a move. Write a clone as b2, a jump as a1c3, a pass as 0000.")
     if not legal:
         raise perdure.BadInput(f"{move} comes after the game's end.")
     if NAMES[action] not in legal or (

@@ -8,7 +8,7 @@ from perdure.recipes.ataxx.export import export
 from perdure.recipes.ataxx.network import Network
 from perdure.recipes.files import write_whole
 
-#: After the name of a file that could not be written. That file holds the error.
+#: The suffix of the file that contains the error of a failed export.
 FAILED = ".failed"
 
 
@@ -23,7 +23,7 @@ def write_onnx(run: perdure.Run[Config], model: Network, name: str) -> None:
         if run.config.on_export_error == "fail":
             raise
         write_whole(mark, f"{type(error).__name__}: {error}\n".encode())
-        print(f"warning: {name} could not be exported, and training goes on. {mark.name} has the error.")
+        print(f"warning: {name} could not be exported, but training continues. {mark.name} has the error.")
     else:
         mark.unlink(missing_ok=True)
 

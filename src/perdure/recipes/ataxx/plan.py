@@ -1,7 +1,7 @@
 """What each step of a run does.
 
 A round of matches is given the steps that its longest possible game needs, so that the number of steps is known at the
-start. Those that it does not need pass at once.
+start. The steps that the round does not need do nothing.
 """
 
 import bisect
@@ -49,7 +49,7 @@ class StepPlan:
         return self._spans[bisect.bisect_left(self._spans, step, key=lambda span: span.last)]
 
     def learnt(self, step: int) -> int:
-        """How many steps up to this one learn."""
+        """How many of the steps up to this one are warm-up or self-play steps."""
         span = self.at(step)
         by_its_end = self._config.warmup_steps + span.iteration * self._config.iteration_steps
         return by_its_end - (span.last - step if span.stage in ("warm-up", "self-play") else 0)

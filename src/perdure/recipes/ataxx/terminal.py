@@ -24,7 +24,7 @@ def play(state: Integers, side: str, opponent: Player, seed: int) -> None:
         elif (reached := _turn(state, earlier)) is not None:
             state = reached
         else:
-            print(f'To go on from here: --side {side} --fen "{fen_of(state)}"')
+            print(f'To continue from here: --side {side} --fen "{fen_of(state)}"')
             return
     result = Ataxx().moves(state[None]).results[0] * (1 if "xo"[state[TURN]] == side else -1)
     print(_shown(state), ("A draw.", "You win.", "You lose.")[result], sep="\n")

@@ -22,13 +22,20 @@ from perdure.recipes.kernels import key_of
 if TYPE_CHECKING:
     from perdure.recipes.ataxx.trained import Trained
 
-app = tools.toolbox("The Ataxx recipe's tools. A clone is spelt as b2, a jump as a1c3, and a pass as 0000.")
+app = tools.toolbox(
+    "Play, compare and export networks of the ataxx recipe.\n\nWrite a clone as b2, a jump as a1c3, and a pass as 0000."
+)
 
-_SNAPSHOTS = "RUN@SNAPSHOT is champion, best, warm-up, untrained or iteration-N, in place of the last weights."
+_SNAPSHOTS = (
+    "A run plays with its last weights. For other weights, write RUN@SNAPSHOT, where SNAPSHOT is champion, best, "
+    "warm-up, untrained or iteration-N."
+)
 Run = Annotated[str, typer.Argument(metavar="RUN", help=f"A run's name or id. {_SNAPSHOTS}")]
-Simulations = Annotated[int, typer.Option(min=1, max=MAX_SIMULATIONS, help="A network's search for each move.")]
-Fen = Annotated[str, typer.Option(help="The position to start from.")]
-Threads = Annotated[int, typer.Option(min=1, max=1024, help="For the network.")]
+Simulations = Annotated[
+    int, typer.Option(min=1, max=MAX_SIMULATIONS, help="How many simulations a network searches for each move.")
+]
+Fen = Annotated[str, typer.Option(help='The position to start from, as a quoted FEN, or "startpos".')]
+Threads = Annotated[int, typer.Option(min=1, max=1024, help="How many CPU threads the networks use.")]
 
 
 def _trained(campaign: Path, run: str, dir: Path | None, threads: int = 1) -> "Trained":
@@ -43,9 +50,11 @@ def _trained(campaign: Path, run: str, dir: Path | None, threads: int = 1) -> "T
 @app.command()
 def perft(
     fen: tools.Fen,
-    depth: Annotated[int, typer.Argument(metavar="DEPTH", min=0, max=rules.MAX_DEPTH)],
+    depth: Annotated[
+        int, typer.Argument(metavar="DEPTH", min=0, max=rules.MAX_DEPTH, help="How many plies, up to 12.")
+    ],
 ) -> None:
-    """Count the ways to play DEPTH plies."""
+    """Count the sequences of DEPTH legal plies from a position."""
     print(ways_from(parse_fen(fen), depth))
 
 
@@ -55,17 +64,29 @@ def duel(
     player: Annotated[
         str,
         typer.Argument(
-            metavar="PLAYER", help=f'A level ({LISTED}), an engine as "uai:COMMAND", or a run. {_SNAPSHOTS}'
+            metavar="PLAYER",
+            help=f'A level ({LISTED}), a UAI program as "uai:COMMAND", or a run of --campaign. {_SNAPSHOTS}',
         ),
     ],
-    opponents: Annotated[list[str], typer.Argument(metavar="OPPONENT", help="The same.")],
+    opponents: Annotated[
+        list[str], typer.Argument(metavar="OPPONENT", help="One or more opponents, each written like PLAYER.")
+    ],
     campaign: Annotated[
         list[Path] | None,
-        typer.Option("--campaign", "-c", help="The runs' campaign. Give it twice if the opponents have another."),
+        typer.Option(
+            "--campaign",
+            "-c",
+            help="The campaign that the runs belong to. If you give it twice, the first is for PLAYER and the second "
+            "for the opponents.",
+        ),
     ] = None,
-    games: Annotated[int, typer.Option(min=2, max=100_000, help="Against each. An even number.")] = 100,
+    games: Annotated[
+        int, typer.Option(min=2, max=100_000, help="How many games to play against each opponent. It must be even.")
+    ] = 100,
     simulations: Simulations = 64,
-    opening_plies: Annotated[int, typer.Option(min=0, max=100, help="Random clones before each pair.")] = 6,
+    opening_plies: Annotated[
+        int, typer.Option(min=0, max=100, help="How many random clone moves make each opening.")
+    ] = 6,
     fen: Fen = "startpos",
     seed: tools.Seed = 0,
     threads: Threads = 1,
@@ -74,21 +95,30 @@ def duel(
     go: Annotated[
         list[str] | None,
         typer.Option(
-            help='An engine\'s limit for each move, such as "depth 4". By default "movetime 100". Give it twice if the '
-            "opponents have another."
+            help='A UAI program\'s limit for each move, such as "depth 4". By default, "movetime 100". If you give it '
+            "twice, the first is for PLAYER and the second for the opponents."
         ),
     ] = None,
-    option: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="An option for each engine.")] = None,
-    timeout: Annotated[float, typer.Option(min=0.001, max=86_400, help="Seconds in which an engine must answer.")] = 60,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="An option to set in every UAI program. You can repeat it."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0.001, max=86_400, help="How many seconds a UAI program may take to answer.")
+    ] = 60,
 ) -> None:
-    """Play each opening with both colours, and print PLAYER's score with its 95% interval."""
+    """Measure a player's score against one or more opponents.
+
+    Each random opening is played twice, once with each colour. The command prints PLAYER's score against each
+    opponent, from 0 to 1, with its 95% interval.
+    """
     game, campaigns = Ataxx(), campaign or []
     if games % 2:
         raise perdure.BadInput("--games must be even, since each opening is played with both colours.")
     if len(campaigns) > 2:
-        raise perdure.BadInput("--campaign may be given twice: for the player, and for the opponents.")
+        raise perdure.BadInput("--campaign may be given at most twice: for the player, and for the opponents.")
     if not legal_moves(parse_fen(fen)):
-        raise perdure.BadInput(f"The game {fen} is over.")
+        raise perdure.BadInput(f"The game {fen} is over. Pass another --fen.")
 
     limits, options = _uai_settings(go, option, [player, *opponents])
 
@@ -100,7 +130,8 @@ def duel(
             return context.with_resource(contextlib.closing(program))
         if not campaigns:
             raise perdure.BadInput(
-                f'{name!r:.80} is not a level ({LISTED}). For a run, give its --campaign. An engine is "uai:COMMAND".'
+                f"{name!r:.80} is not a level ({LISTED}). For a run, give its --campaign. "
+                'For a UAI program, write "uai:COMMAND".'
             )
         return _trained(campaigns[side], name, dir, threads).search(simulations)
 
@@ -128,12 +159,12 @@ def duel(
 def _uai_settings(
     go: list[str] | None, options: list[str] | None, players: list[str]
 ) -> tuple[list[str], list[tuple[str, str]]]:
-    """Each on one line, as the engine will get it."""
+    """The limits and the options, each on one line, as a UAI program will get them."""
     if (go or options) and not any(name.startswith(PREFIX) for name in players):
-        raise perdure.BadInput('--go and --option are for an engine, which is a player such as "uai:./engine".')
+        raise perdure.BadInput('--go and --option are for a UAI program, which is a player such as "uai:./program".')
     limits = [" ".join(limit.split()).removeprefix("go ") for limit in go or ["movetime 100"]]
     if len(limits) > 2:
-        raise perdure.BadInput("--go may be given twice: for the player, and for the opponents.")
+        raise perdure.BadInput("--go may be given at most twice: for the player, and for the opponents.")
     parts = [" ".join(option.split()).partition("=") for option in options or []]
     if not all(name and equals for name, equals, _ in parts):
         raise perdure.BadInput("--option takes NAME=VALUE, as in Hash=64.")
@@ -144,13 +175,15 @@ def _uai_settings(
 def play(
     campaign: tools.Campaign,
     run: Run,
-    side: Annotated[Literal["x", "o"], typer.Option(help="Yours. At the start, x is to move.")] = "x",
+    side: Annotated[
+        Literal["x", "o"], typer.Option(help="The side that you play. In the starting position, x moves first.")
+    ] = "x",
     simulations: Simulations = 400,
     fen: Fen = "startpos",
     seed: tools.Seed = 0,
     dir: tools.Dir = None,
 ) -> None:
-    """Play against a trained run."""
+    """Play a game against a trained network in the terminal."""
     terminal.play(parse_fen(fen), side, _trained(campaign, run, dir).search(simulations), seed)
 
 
@@ -158,7 +191,11 @@ def play(
 def uai(
     campaign: tools.Campaign, run: Run, simulations: Simulations = 400, seed: tools.Seed = 0, dir: tools.Dir = None
 ) -> None:
-    """Be an engine that speaks the Universal Ataxx Interface. --simulations is for a go with no limit."""
+    """Run a trained network as a Universal Ataxx Interface program.
+
+    It reads UAI commands from standard input, so that another Ataxx program can play against the network.
+    --simulations applies to a go command that gives no limit.
+    """
     network, c_puct = _trained(campaign, run, dir)
     server = UaiServer(network.judge, " ".join(["Perdure", *run.split()]), simulations, seed, c_puct)
     server.serve(line.decode(errors="replace") for line in sys.stdin.buffer)
@@ -168,18 +205,21 @@ def uai(
 def export(
     campaign: tools.Campaign,
     run: Run,
-    output: Annotated[Path, typer.Option("--output", "-o")] = Path("ataxx.onnx"),
+    output: Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")] = Path("ataxx.onnx"),
     force: tools.Force = False,
     dir: tools.Dir = None,
 ) -> None:
-    """Write a network as ONNX, once onnxruntime has given what torch gives."""
+    """Export a trained network to ONNX.
+
+    The file is written only if onnxruntime's outputs match PyTorch's.
+    """
     from perdure.recipes.ataxx import export
 
     if output.is_dir() or not output.parent.is_dir():
-        raise perdure.BadInput(f"--output must name a file in a folder that exists, unlike {output}.")
+        raise perdure.BadInput(f"--output must be a file in a folder that exists, and {output} is not.")
     tools.check_unused(force, output)
     try:
         difference = export.export(_trained(campaign, run, dir).network, output)
     except export.Mismatch as error:
         sys.exit(f"error: {error}")
-    print(f"Wrote {output}. In onnxruntime it is within {difference:.1g} of torch.")
+    print(f"Wrote {output}. Its outputs in onnxruntime are within {difference:.1g} of PyTorch's.")

@@ -1,4 +1,4 @@
-"""A candidate's tournament: the ladder and the league's best, then the gate, and then a rollback if it has regressed."""
+"""A candidate's tournament: the levels and the league's best, then the gate, and a rollback if it has regressed."""
 
 import dataclasses
 import statistics
@@ -21,7 +21,7 @@ UNTRAINED, WARM_UP, CHAMPION, BEST = "untrained", "warm-up", "champion", "best"
 
 @dataclasses.dataclass
 class Standing:
-    #: By name, the iteration after which each joined.
+    #: For each member's name, the iteration after which it joined the league.
     members: dict[str, int] = dataclasses.field(default_factory=dict)
     #: The highest rated of them.
     top: list[str] = dataclasses.field(default_factory=list)

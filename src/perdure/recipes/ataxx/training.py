@@ -24,9 +24,16 @@ from perdure.recipes.weights import load_weights
 
 
 def train(run: perdure.Run[Config]) -> dict[str, Any]:
+    """Train an Ataxx network by self-play. In a campaign file: `train = "perdure.recipes.ataxx:train"`.
+
+    - `run`: the run, which Perdure passes in.
+
+    Returns `score`, the names of the `best` and `champion` networks, and the ratings as `league`. A run that stops
+    before its first tournament has none of these. If an ONNX export failed, `failed_exports` lists the files.
+    """
     config, share = run.config, slice(run.rank, None, run.world_size)
     if config.batch_size < run.world_size:
-        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process has a position.")
+        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process gets a position.")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     model = Network(config.shape()).to(run.device)
     if config.start_from is not None:
@@ -46,7 +53,7 @@ def train(run: perdure.Run[Config]) -> dict[str, Any]:
         return policy + run.config.value_weight * value
 
     state = {"model": model, "optimizer": optimizer, "update": update, "practice": practice, **tournaments.state}
-    # A search keeps the memory of its trees, and begins them anew at each call.
+    # A search keeps the memory of its trees, but builds them from scratch at each call.
     for step in run.steps(plan.steps, snapshot=("optimizer",), ignore="players.learner", **state):
         config, span, began, nodes = run.config, plan.at(step), time.perf_counter(), players.learner.nodes
         if step == 1:

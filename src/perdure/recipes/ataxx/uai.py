@@ -1,4 +1,4 @@
-"""An engine that speaks the Universal Ataxx Interface. A line that it cannot use gets an answer and changes nothing."""
+"""A network as a Universal Ataxx Interface program. An invalid line gets an error message and changes nothing."""
 
 import functools
 import math
@@ -151,7 +151,7 @@ def _seconds(limits: dict[str, int], side: str) -> float:
 def _position(words: list[str]) -> Integers:
     at = words.index("moves") if "moves" in words else len(words)
     if words[:at] != ["startpos"] and words[:1] != ["fen"]:
-        raise perdure.BadInput("position takes startpos or fen FEN, and then perhaps: moves MOVE...")
+        raise perdure.BadInput("position takes startpos or fen FEN, optionally followed by: moves MOVE...")
     state = parse_fen(" ".join(words[:at]).removeprefix("fen "))
     for move in words[at + 1 :]:
         state = after_move(state, move)

@@ -18,14 +18,14 @@ from perdure.recipes.ataxx.states import PLY
 from perdure.recipes.kernels import Integers
 from perdure.recipes.selfplay.search import Choice
 
-#: A player's name that begins so is a command.
+#: A player whose name starts with this is a command to run.
 PREFIX = "uai:"
 #: A longer line is read as several, and so many lines may wait to be read.
 _LINE, _WAITING = 1 << 16, 1000
 
 
 class UaiPlayer:
-    """An engine that fails, or plays an illegal move, raises `BadInput`. A forfeit would pass for a true score."""
+    """Raises `BadInput` if the program fails or plays an illegal move. A forfeit would look like a real score."""
 
     def __init__(self, command: str, go: str, options: Sequence[tuple[str, str]], timeout: float) -> None:
         self._command, self._go, self._timeout = command, go, timeout
@@ -48,7 +48,7 @@ class UaiPlayer:
         offered: list[str] = []
         self._ask(["uai"], "uaiok", offered)
         for name, _ in options:
-            # Engines pass over an option that they do not have.
+            # UAI programs ignore an option that they do not have.
             if name.lower() not in map(str.lower, offered):
                 raise self._error(f'has no option "{name}". It has: {", ".join(offered) or "none"}')
         self._ask([*(f"setoption name {name} value {value}" for name, value in options), "isready"], "readyok")
@@ -60,14 +60,14 @@ class UaiPlayer:
         return Choice(actions, actions[:, None].astype(np.int16), policy, values)
 
     def _move(self, state: Integers) -> int:
-        if legal_moves(state) == ["0000"]:  # Engines differ in how they spell a pass.
+        if legal_moves(state) == ["0000"]:  # UAI programs differ in how they write a pass.
             return PASS
         fen = f"{fen_of(state)} {1 + state[PLY] // 2}"
         move = "".join(self._ask([f"position fen {fen}", f"go {self._go}"], "bestmove")[:1])
         try:
             after_move(state, move)
         except perdure.BadInput as error:
-            raise self._error(f"gave a wrong move in {fen}: {str(error).rstrip('.')}") from None
+            raise self._error(f"played an invalid move in {fen}: {str(error).rstrip('.')}") from None
         return NAMED[move.lower()]
 
     def _ask(self, lines: list[str], answer: str, options: list[str] | None = None) -> list[str]:
@@ -78,13 +78,15 @@ class UaiPlayer:
         with contextlib.suppress(queue.Empty):
             while (left := deadline - time.monotonic()) > 0:
                 if not (line := self._lines.get(timeout=left)):
-                    raise self._error(f'ended before it answered "{lines[-1]}"')
+                    raise self._error(f'exited before it answered "{lines[-1]}"')
                 match line.split():
                     case [first, *rest] if first == answer:
                         return list(rest)
                     case ["option", "name", *rest] if options is not None:
                         options.append(" ".join(rest).partition(" type ")[0])
-        raise self._error(f'did not answer "{lines[-1]}" with {answer} in {self._timeout:g} s. See --timeout')
+        raise self._error(
+            f'did not answer "{lines[-1]}" with {answer} in {self._timeout:g} s. Raise --timeout if it needs longer'
+        )
 
     def _read(self) -> None:
         with self._process.stdout as output:
@@ -93,10 +95,10 @@ class UaiPlayer:
         self._lines.put("")
 
     def _error(self, what: str) -> perdure.BadInput:
-        return perdure.BadInput(f"The engine {self._command!r:.200} {what}.")
+        return perdure.BadInput(f"The UAI program {self._command!r:.200} {what}.")
 
     def close(self) -> None:
-        """With whatever it has started, since the command may be a script around the engine."""
+        """End the program and its child processes, since the command may be a wrapper script."""
         family = []
         with contextlib.suppress(psutil.Error):
             family = [self._process, *self._process.children(recursive=True)]

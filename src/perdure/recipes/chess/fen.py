@@ -43,7 +43,7 @@ def _position(fields: list[str]) -> Position:
         clock=clock_of(counters),
     )
     if position.pawns & int(RANKS[0] | RANKS[7]):
-        raise ValueError("a pawn stands on the first or the last rank")
+        raise ValueError("a pawn is on the first or the last rank")
     if checkers(turned(position)) or max(abs(a - b) for a, b in _kings(board)) < 2:
         raise ValueError("the side that has just moved is in check")
     return position
@@ -69,11 +69,13 @@ def _castling(board: str, rights: str) -> int:
     if rights == "-":
         return 0
     if not set(rights) <= set(_HOMES) or len(set(rights)) < len(rights):
-        raise ValueError(f"the rights to castle are {rights!r:.20}, not some of KQkq, or -")
+        raise ValueError(f"the castling rights are {rights!r:.20}, not some of KQkq, or -")
     for right in rights:
         king, rook = _HOMES[right]
         if board[king] + board[rook] != ("KR" if right.isupper() else "kr"):
-            raise ValueError(f"the right {right} needs a king on {SQUARES[king]} and its rook on {SQUARES[rook]}")
+            raise ValueError(
+                f"the castling right {right} needs a king on {SQUARES[king]} and its rook on {SQUARES[rook]}"
+            )
     return bitboard(_HOMES[right][1] for right in rights)
 
 

@@ -52,7 +52,7 @@ class Generator:
             raise perdure.BadInput(f"max_ply must be from 1 to {tokens.MAX_PLY}, and mate_boost from 0 to 1")
         if self.discard_ply_limit and not _enough_end(self.max_ply, self.mate_boost):
             raise perdure.BadInput(
-                f"discard_ply_limit would leave next to no games: under 1 in {RAREST:,} ends within {self.max_ply} "
+                f"discard_ply_limit would leave almost no games: under 1 in {RAREST:,} ends within {self.max_ply} "
                 "plies. Raise max_ply or mate_boost, or keep the games that reach the limit"
             )
 

@@ -87,8 +87,11 @@ class Player:
 def _first_token(config: Config, outcome: str | None) -> int:
     if config.no_outcome_token:
         if outcome is not None:
-            raise perdure.BadInput("This run has no_outcome_token, so it cannot be told an outcome.")
+            raise perdure.BadInput("This run was trained with no_outcome_token, so it cannot take --outcome.")
         return tokens.PADDING
     if config.discard_ply_limit and outcome == "ply-limit":
-        raise perdure.BadInput("This run has discard_ply_limit, so it has never seen a game that reaches the limit.")
+        raise perdure.BadInput(
+            "This run was trained with discard_ply_limit, so it has never seen a game that reaches the limit. "
+            "Choose another --outcome."
+        )
     return tokens.OUTCOMES[outcome or ("white-mates" if config.discard_ply_limit else "ply-limit")]

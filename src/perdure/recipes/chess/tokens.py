@@ -38,7 +38,7 @@ PARTS[1:WHITE_MATES] = _MOVES
 PROMOTIONS = np.zeros((64, 64), np.int16)
 PROMOTIONS[tuple(zip(*_PAIRS, strict=True))] = np.arange(FIRST_PROMOTION, WHITE_MATES, 4)
 
-#: A move's name is its UCI spelling.
+#: The name of each token, by its number. A move's name is its UCI notation, such as e2e4.
 NAMES = ["(end)"]
 NAMES += [SQUARES[source] + SQUARES[target] + ("", *PROMOTED)[piece] for source, target, piece in _MOVES]
 NAMES += [f"({outcome})" for outcome in OUTCOMES]

@@ -17,12 +17,20 @@ from perdure.recipes.chess.tokens import VOCABULARY
 if TYPE_CHECKING:
     from perdure.recipes.chess.playing import Player
 
-app = tools.toolbox("The chess recipe's tools. Moves are spelt as in UCI: e2e4, e1g1 to castle, e7e8q.")
+app = tools.toolbox(
+    "Predict moves and sample games with a model of the chess recipe.\n\n"
+    "Write moves in UCI notation: e2e4, e1g1 to castle, e7e8q to promote."
+)
 
-Best = Annotated[bool, typer.Option("--best/--last", help="The weights at the goal's best, or at the end.")]
+Best = Annotated[
+    bool, typer.Option("--best/--last", help="Use the weights with the best value of the goal, or the last weights.")
+]
 Outcome = Annotated[
     Literal["white-mates", "black-mates", "stalemate", "draw-by-rule", "ply-limit"] | None,
-    typer.Option(help="How the model is told that the game will end. By default, at the ply limit."),
+    typer.Option(
+        help="Tell the model how the game will end. By default, ply-limit, or white-mates for a run that was trained "
+        "with discard_ply_limit."
+    ),
 ]
 
 
@@ -36,9 +44,9 @@ def _player(campaign: Path, run: str, dir: Path | None, best: bool, outcome: str
 @app.command()
 def perft(
     fen: tools.Fen,
-    depth: Annotated[int, typer.Argument(metavar="DEPTH", min=0, max=10)],
+    depth: Annotated[int, typer.Argument(metavar="DEPTH", min=0, max=10, help="How many plies, up to 10.")],
 ) -> None:
-    """Count the ways to play DEPTH plies."""
+    """Count the sequences of DEPTH legal plies from a position."""
     print(game.perft(parse_fen(fen), depth))
 
 
@@ -46,7 +54,9 @@ def perft(
 def predict(
     campaign: tools.Campaign,
     run: tools.Run,
-    moves: Annotated[list[str] | None, typer.Argument(metavar="MOVE", help="The game so far.")] = None,
+    moves: Annotated[
+        list[str] | None, typer.Argument(metavar="MOVE", help="The moves of the game so far, such as e2e4 e7e5.")
+    ] = None,
     top: Annotated[int, typer.Option(min=1, max=VOCABULARY, help="How many moves to list.")] = 10,
     outcome: Outcome = None,
     best: Best = False,
@@ -67,15 +77,20 @@ def predict(
 def sample(
     campaign: tools.Campaign,
     run: tools.Run,
-    games: Annotated[int, typer.Option(min=1, max=1_000_000)] = 10,
-    temperature: Annotated[float, typer.Option(min=0, max=100, help="At 0 it always plays its likeliest move.")] = 1.0,
+    games: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many games to play.")] = 10,
+    temperature: Annotated[
+        float, typer.Option(min=0, max=100, help="The sampling temperature. At 0, the model always plays its top move.")
+    ] = 1.0,
     seed: tools.Seed = 0,
     outcome: Outcome = None,
     best: Best = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each game.")] = False,
     dir: tools.Dir = None,
 ) -> None:
-    """Write games that the model plays against itself, each with its length up to the first illegal move."""
+    """Print games that the model plays against itself.
+
+    A game stops at the model's first illegal move. Each line starts with the number of legal plies.
+    """
     if math.isnan(temperature):
         raise perdure.BadInput("--temperature must be a number from 0 to 100.")
     plies = whole = 0

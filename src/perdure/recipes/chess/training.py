@@ -21,9 +21,15 @@ BETAS = 0.9, 0.95
 
 
 def train(run: perdure.Run[Config]) -> dict[str, float]:
+    """Train a model to predict chess moves. In a campaign file: `train = "perdure.recipes.chess:train"`.
+
+    - `run`: the run, which Perdure passes in.
+
+    Returns the validation metrics of the last step, such as `val/loss` and `val/legal`.
+    """
     config = run.config
     if config.batch_size < run.world_size:
-        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process has a game.")
+        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process gets a game.")
     model = Decoder(config.shape())
     if config.start_from is not None:
         load_weights(model, config.start_from)

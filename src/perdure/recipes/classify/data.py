@@ -55,7 +55,7 @@ def load_data(config: Config, fold: int | None, folds: int | None) -> Data:
     test = Split(arrays["test_x"], arrays["test_y"], np.arange(len(arrays["test_y"]))) if "test_y" in arrays else None
     classes = 1 + int(max(y.max(), test.labels.max() if test else 0))
     if classes < 2:
-        raise perdure.BadInput(f"{config.data} has one class, so there is nothing to tell apart.")
+        raise perdure.BadInput(f"{config.data} has only one class, and a classifier needs at least two.")
     return Data(
         Split(x, y, splits.capped(train, y, config.train_size, "train_size")),
         Split(x, y, splits.capped(val, y, config.val_size, "val_size")),

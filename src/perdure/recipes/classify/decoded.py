@@ -1,4 +1,4 @@
-"""What every reader returns: a data set's arrays, and what the user must be told of them."""
+"""What every reader returns: a dataset's arrays, and the notes and warnings about them."""
 
 from collections.abc import Sequence
 from pathlib import Path

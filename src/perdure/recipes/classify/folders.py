@@ -30,7 +30,7 @@ def split_folders(folder: Path) -> tuple[list[Path], list[Path]]:
     inside = {path.name.lower(): path for path in _subfolders(folder)}
     train = [inside[name] for name in ("train", *VALIDATION_NAMES) if name in inside] if "train" in inside else [folder]
     if len(_subfolders(train[0])) < 2:
-        raise perdure.BadInput(f"{train[0]} should hold a folder of images for each class, and at least two classes")
+        raise perdure.BadInput(f"{train[0]} needs a folder of images for each class, and at least two classes")
     return train, [inside["test"]] if "train" in inside and "test" in inside else []
 
 
@@ -55,7 +55,7 @@ def _all_files(folder: Path) -> Iterator[Path]:
     for parent, inner, names in os.walk(folder, followlinks=True):
         inner.sort()
         if os.path.islink(parent) and Path(parent).parent.resolve().is_relative_to(Path(parent).resolve()):
-            raise perdure.BadInput(f"{parent} is a link to a folder that holds it. Remove the link.")
+            raise perdure.BadInput(f"{parent} is a link to a folder that contains it. Remove the link.")
         kept = (name for name in names if name.lower() not in _CLUTTER and not name.startswith("._"))
         yield from (Path(parent, name) for name in sorted(kept))
 
@@ -68,7 +68,7 @@ def _listing(folder: Path) -> Listing:
     for inner in class_folders:
         found = _image_files(inner)
         if inner.name not in classes or not found:
-            problem = f"is not a class in {train[0]}" if found else "holds no images"
+            problem = f"is not a class in {train[0]}" if found else "contains no images"
             raise perdure.BadInput(f"{inner} {problem}. Fix it, or move it away.")
         paths += found
         labels += [classes.index(inner.name)] * len(found)
@@ -89,9 +89,9 @@ def read_class_folders(folder: Path, size: int | None) -> Decoded:
     x, depths, notices = _read_images(folder, paths, size)
     notices += _scale(x, depths, training)
     if all((image == x[0]).all() for image in x):
-        raise perdure.BadInput(f"All the images in {folder} came out the same, so there is nothing to tell apart.")
+        raise perdure.BadInput(f"All the images in {folder} are identical once decoded, so there is nothing to learn.")
     blank = [path.relative_to(folder) for path, image in zip(paths, x, strict=True) if is_blank(image.T)]
-    notices += Notice.counting("blank_images", "Images that came out as one flat colour", blank)
+    notices += Notice.counting("blank_images", "Images that are one flat colour once decoded", blank)
     skipped = [path.relative_to(folder) for path in skipped]
     notices += Notice.counting("skipped_files", "Files skipped as hidden, in no class folder, or not images", skipped)
 

@@ -47,7 +47,7 @@ def read_image(path: Path, size: int | None) -> Picture:
                 channels = _channels(image)
             has_more_frames = getattr(image, "is_animated", False)
         if not np.isfinite(channels).all():
-            raise ValueError("it holds NaN or infinity")
+            raise ValueError("it contains NaN or infinity")
     except _UNREADABLE as error:
         raise perdure.BadInput(f"{path} cannot be read as an image ({error}). Fix it, or move it away.") from None
     pixels = _without_alpha(channels)

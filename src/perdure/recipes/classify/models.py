@@ -55,7 +55,12 @@ class Residual(nn.Module):
 
 
 def build_model(name: str, shape: tuple[int, int, int], classes: int) -> nn.Sequential:
-    """For images of `shape` (channels, height, width). Its dropout starts at 0."""
+    """Return an untrained network of the recipe, into which you can load a run's weights. Its dropout is 0.
+
+    - `name`: `"mlp"`, `"cnn"`, `"deep_cnn"` or `"resnet"`.
+    - `shape`: the shape of one image, as `(channels, height, width)`.
+    - `classes`: the number of classes.
+    """
     layers = _residual_layers(shape[0], classes) if name == "resnet" else _plain_layers(name, shape, classes)
     model = nn.Sequential(Standardise(shape[0]), *layers)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]

@@ -11,7 +11,7 @@ from perdure.recipes.muon import Muon
 
 
 def learning_rate(config: Config, epoch: int) -> float:
-    """The schedule scales the rate that was set."""
+    """The schedule scales the configured learning rate."""
     if config.lr_schedule == "warmup_cosine":
         return config.learning_rate * perdure.schedules.warmup_cosine(epoch, config.epochs, warmup=config.warmup_epochs)
     schedule: Callable[[int, int], float] = getattr(perdure.schedules, config.lr_schedule)

@@ -1,4 +1,4 @@
-"""Decoding files that hold a whole data set. No reader unpickles anything."""
+"""Decoding files that contain a whole dataset. No reader unpickles anything."""
 
 import gzip
 import itertools
@@ -40,7 +40,7 @@ def read_digits() -> Decoded:
 def read_idx(paths: list[Path]) -> Decoded:
     x, y, test_x, test_y = map(_idx_array, paths)
     if (x.ndim, test_x.ndim, y.shape, test_y.shape) != (3, 3, x.shape[:1], test_x.shape[:1]):
-        raise perdure.BadInput(f"The images and labels in {paths[0].parent} do not match. Fetch them again.")
+        raise perdure.BadInput(f"The images and labels in {paths[0].parent} do not match. Download them again.")
     return Decoded({"x": x[:, None], "y": y, "test_x": test_x[:, None], "test_y": test_y})
 
 
@@ -53,7 +53,7 @@ def _idx_array(path: Path) -> np.ndarray:
             shape = np.frombuffer(file.read(4 * magic[3]), ">u4").tolist()
             values = np.frombuffer(file.read(within_limit(math.prod(shape), path)), np.uint8).reshape(shape)
             if file.read(1):  # Reading to the end also makes gzip check its checksum.
-                raise ValueError("it holds more than its header says")
+                raise ValueError("it contains more data than its header says")
             return values
     except _UNREADABLE as error:
         raise perdure.BadInput(f"{path} cannot be read: {error}") from None
@@ -99,7 +99,7 @@ def npz_keys(path: Path) -> NpzKeys:
     # A plain "x" may already hold the validation images, which would then be on both sides of the split.
     train = first(_NPZ_TRAIN) + first(_NPZ_VALIDATION) if first(_NPZ_TRAIN) else first(_NPZ_UNSPLIT)
     if not train:
-        raise perdure.BadInput(f'{path} holds {", ".join(held)}, but needs "x" and "y", or "x_train" and "y_train"')
+        raise perdure.BadInput(f'{path} contains {", ".join(held)}, but needs "x" and "y", or "x_train" and "y_train"')
     test = first(_NPZ_TEST)
     return NpzKeys(train, test, [name for name in held if not any(name in pair for pair in train + test)])
 
@@ -119,7 +119,7 @@ def read_npz(path: Path) -> Decoded:
             images, labels = zip(*(splits[name] for name, _ in pairs), strict=True)
             arrays |= {f"{prefix}x": _joined(images), f"{prefix}y": np.searchsorted(classes, np.concatenate(labels))}
     notices = [
-        Notice(f"note: {name} joins {keys.train[0][0]}, and the validation split is drawn from both.")
+        Notice(f"note: {name} is added to {keys.train[0][0]}, and the validation split is drawn from both.")
         for name, _ in keys.train[1:]
     ]
     return Decoded(
@@ -135,7 +135,7 @@ def _check_alike(splits: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
             raise ValueError(f"of {name} and {other}, one has names as labels and the other numbers")
         if x.dtype == np.uint8 and other_x.dtype != np.uint8 and other_x.max() > 1:
             raise ValueError(
-                f"{name} holds bytes, which become 0 to 1, but {other} holds another type, with values up to "
+                f"{name} contains bytes, which are scaled to 0 to 1, but {other} has another type, with values up to "
                 f"{other_x.max():g}. Save both with the same type"
             )
 
@@ -155,7 +155,7 @@ def _checked(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if y.dtype.kind == "f" and not (y == np.rint(y)).all():
         raise ValueError("its labels are not whole numbers or names")
     if x.dtype != np.uint8 and not np.isfinite(x := x.astype(np.float32)).all():
-        raise ValueError("its images hold NaN or infinity")
+        raise ValueError("its images contain NaN or infinity")
     if x.ndim == 3:
         return x[:, None], y
     return x.transpose(0, 3, 1, 2) if x.shape[3] <= 4 and x.shape[3] < x.shape[1] else x, y

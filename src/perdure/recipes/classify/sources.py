@@ -1,4 +1,4 @@
-"""Where a data set's files are: named, downloaded, or the user's own."""
+"""Where a dataset's files are: named, downloaded, or the user's own."""
 
 import difflib
 from collections.abc import Callable, Sequence
@@ -79,7 +79,7 @@ def find_source(data: str, data_dir: str | None, image_size: int | None) -> Data
             return _class_folders(folder, image_size)
         else:
             wanted = ", ".join(PUBLISHED[data].files)
-            raise perdure.BadInput(f'"data_dir" is "{folder}", which should hold {wanted}, packed or unpacked')
+            raise perdure.BadInput(f'"data_dir" is "{folder}", which should contain {wanted}, compressed or not')
     elif data == "digits":
         source = DataSource(data, readers.read_digits)
     elif (path := Path(data).expanduser()).is_dir() and data:
@@ -108,7 +108,7 @@ def _class_folders(folder: Path, image_size: int | None) -> DataSource:
 
 
 def _published_files(data: str, folder: Path) -> list[Path] | None:
-    """They are not held to the published checksums, since packagers compress them anew."""
+    """The files are not checked against the published checksums, since packagers recompress them."""
     layouts = [list(PUBLISHED[data].files)]
     layouts += (
         [list(readers.CIFAR_BATCHES)] if data == "cifar10" else [[name.removesuffix(".gz") for name in layouts[0]]]
@@ -132,5 +132,5 @@ def _download(data: str) -> list[Path]:
     except (OSError, ValueError) as error:
         raise perdure.BadInput(
             f"{data} could not be downloaded from {published.url} ({str(error)[:200]}). "
-            f'Put {", ".join(published.files)} in a folder, and name it in "data_dir".'
+            f'Put {", ".join(published.files)} in a folder, and set "data_dir" to it.'
         ) from error

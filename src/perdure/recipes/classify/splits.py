@@ -4,7 +4,7 @@ import numpy as np
 
 import perdure
 
-#: What a data set may call its own validation split. That joins the training images, from which ours is drawn.
+#: What a dataset may call its own validation split. That joins the training images, from which ours is drawn.
 VALIDATION_NAMES = "val", "valid", "validation"
 
 

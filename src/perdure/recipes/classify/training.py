@@ -22,6 +22,13 @@ BEST = "best"
 
 
 def train(run: perdure.Run[Config]) -> dict[str, float]:
+    """Train an image classifier. In a campaign file: `train = "perdure.recipes.classify:train"`.
+
+    - `run`: the run, which Perdure passes in.
+
+    Returns the last `val/accuracy`, `best_val_accuracy`, `best_val_epoch`, the `test/accuracy` of the best epoch if
+    there is a test split, and counts of any files that were skipped or only partly read.
+    """
     data = load_data(run.config, run.fold, run.folds)
     for notice in data.notices:
         print(notice.text)

@@ -26,8 +26,8 @@ def check_environments(env: str | None, batched_env: str | None, arguments: dict
     first, *others = (_shape(key, name, json.dumps(arguments)) for key, name in named.items())
     if others and others != [first]:
         raise ValueError(
-            f'"env" is {env} and "batched_env" is {batched_env}, which are not one task: {first}, and {others[0]}. '
-            'Name the same task in both, or set env = { none = true } to evaluate on "batched_env"'
+            f'"env" is {env} and "batched_env" is {batched_env}, which are different tasks: {first}, and {others[0]}. '
+            'Use the same task in both, or set env = { none = true } to evaluate on "batched_env"'
         )
 
 

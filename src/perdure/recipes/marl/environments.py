@@ -133,7 +133,9 @@ class Team:
         self.infos: dict[Any, Any] = {}
         begun = self._env.reset(seed=seed)
         if isinstance(begun, dict):
-            raise perdure.BadInput("The environment's reset must return (observations, infos), as PettingZoo's now do.")
+            raise perdure.BadInput(
+                "The environment's reset must return (observations, infos), as in current PettingZoo."
+            )
         return self._view(*begun)
 
     def step(self, actions: NDArray[Any]) -> Result:

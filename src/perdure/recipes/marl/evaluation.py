@@ -12,7 +12,15 @@ SIDE_BY_SIDE = 32
 
 
 def evaluate(snapshot: "perdure.WindowSnapshot[Config]") -> list[dict[str, float]]:
-    """Episode `i` has the seed `snapshot.seed + i`, whatever the run and the step."""
+    """Score a snapshot by playing episodes without exploration.
+
+    Under `[evaluate]` in a campaign file: `function = "perdure.recipes.marl:evaluate"`. Episode `i` has the seed
+    `snapshot.seed + i`, so every run and every snapshot is scored on the same episodes.
+
+    - `snapshot`: the snapshot, which Perdure passes in.
+
+    Returns a dict for each episode, with its `return`, its `length` and any numbers in the agents' final `info`.
+    """
     config, records = snapshot.config, []
     seeds = range(snapshot.seed, snapshot.seed + snapshot.episodes)
     at_once = min(len(seeds), SIDE_BY_SIDE) if config.env else len(seeds)

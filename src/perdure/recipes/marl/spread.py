@@ -18,7 +18,20 @@ FORCES = 5.0 * np.array([[0, 0], [-1, 0], [1, 0], [0, -1], [0, 1]])
 
 
 class SimpleSpread:
-    """`N` agents cover `N` landmarks. Episode `i` is that of mpe2's simple_spread_v4 with the seed `seed + i`."""
+    """A batched NumPy version of mpe2's `simple_spread_v4`, in which `N` agents must cover `N` landmarks.
+
+    In a campaign file: `batched_env = "perdure.recipes.marl:SimpleSpread"`. Arrays have the shape
+    [episode, agent, ...].
+
+    - `num_envs`: how many episodes are played at once.
+    - `N`: the number of agents, and of landmarks.
+    - `local_ratio`: the weight of an agent's own collisions in its reward, from 0 to 1. The shared penalty for the
+      distance to the landmarks has the remaining weight.
+    - `max_cycles`: the number of steps in an episode.
+    - `continuous_actions`: whether an action is five numbers from 0 to 1, instead of one of five choices.
+
+    Raises `ValueError` if `N`, `max_cycles` or `local_ratio` is out of range.
+    """
 
     def __init__(
         self,
@@ -30,14 +43,23 @@ class SimpleSpread:
     ) -> None:
         if N < 1 or max_cycles < 1 or not 0 <= local_ratio <= 1:
             raise ValueError("N and max_cycles must be at least 1, and local_ratio from 0 to 1")
-        self.num_envs, self.num_agents = num_envs, N
+        #: How many episodes are played at once.
+        self.num_envs = num_envs
+        #: The number of agents in each episode.
+        self.num_agents = N
+        #: The observation space of one agent.
         self.single_observation_space = spaces.Box(-np.inf, np.inf, (6 * N,))
+        #: The action space of one agent.
         self.single_action_space = spaces.Box(0, 1, (5,)) if continuous_actions else spaces.Discrete(5)
         self._local_ratio, self._max_cycles, self._is_continuous = local_ratio, max_cycles, continuous_actions
         #: [agent, other]
         self._others = np.nonzero(~np.eye(N, dtype=bool))[1].reshape(N, N - 1)
 
     def reset(self, *, seed: int) -> tuple[Floats, dict[str, Any]]:
+        """Start new episodes, and return the observations and an empty info dict.
+
+        - `seed`: episode `i` starts as mpe2's environment does with the seed `seed + i`.
+        """
         size = 2, self.num_agents, 2
         drawn = [np.random.default_rng(seed + episode).uniform(-1, 1, size) for episode in range(self.num_envs)]
         self._positions, self._landmarks = np.stack(drawn, 1)
@@ -45,6 +67,10 @@ class SimpleSpread:
         return self._observations(*self._offsets()), {}
 
     def step(self, actions: NDArray[Any]) -> tuple[Floats, Doubles, Flags, Flags, dict[str, Any]]:
+        """Advance all episodes, and return observations, rewards, terminations, truncations and an empty info dict.
+
+        - `actions`: shape [episode, agent], or [episode, agent, 5] with `continuous_actions`.
+        """
         forces = (
             5.0 * (actions[..., 2::2] - actions[..., 1::2]).astype(float) if self._is_continuous else FORCES[actions]
         )
@@ -64,7 +90,7 @@ class SimpleSpread:
         return self._observations(to_landmarks, to_others), rewards, terminated, truncated, {}
 
     def close(self) -> None:
-        """It holds nothing open."""
+        """Do nothing, since this environment has no resources to release."""
 
     def _offsets(self) -> tuple[Doubles, Doubles]:
         """[episode, agent, target, 2]: from each agent to the landmarks, and to the other agents."""

@@ -31,6 +31,12 @@ class Samples(NamedTuple):
 
 
 def train(run: perdure.Run[Config]) -> dict[str, int]:
+    """Train agents with multi-agent PPO. In a campaign file: `train = "perdure.recipes.marl:train"`.
+
+    - `run`: the run, which Perdure passes in.
+
+    Returns `env_steps`, the total number of environment steps played.
+    """
     config = run.config
     key = "batched_env" if config.batched_env else "env"
     with contextlib.closing(config.open_environments(key, config.episodes)) as environments:

@@ -12,9 +12,9 @@ from perdure.recipes.files import is_there
 from perdure.recipes.nodules import tables, volumes
 from perdure.recipes.nodules.froc import FILES, FOLDS, Reference
 
-#: In a collection's folder, it marks the scans as made up.
+#: A file of this name in a collection's folder marks the scans as synthetic.
 SYNTHETIC = "SYNTHETIC.txt"
-#: A message names this many faults, and counts the others.
+#: A message lists this many faults, and counts the others.
 _NAMED = 10
 
 
@@ -76,7 +76,7 @@ def _surveyed(folder: Path, csvs: tuple[Path, ...], fingerprint: str) -> Collect
     faults += [f"{FILES[0]} lists {scan}, which is in no subset." for scan in sorted(listed - collection.paths.keys())]
     faults += [f"{path} is not listed in {FILES[0]}." for scan, path in collection.paths.items() if scan not in listed]
     faults += [
-        f"{FILES[1]} marks the scan {scan}, which {FILES[0]} does not list." for scan in nodules if scan not in listed
+        f"{FILES[1]} has a nodule in {scan}, which {FILES[0]} does not list." for scan in nodules if scan not in listed
     ]
     # Every run asks, and the headers of a study in DICOM take minutes to read.
     passed = cache_folder("nodules") / f"{fingerprint}.checked"
@@ -98,5 +98,7 @@ def _fault(collection: Collection, scan: str) -> str | None:
     nodules = collection.reference.nodules.get(scan, tables.NO_POINTS)
     voxels = grid.to_voxels(nodules[:, :3])
     if len(outside := nodules[np.any((voxels < -0.5) | (voxels > grid.size - 0.5), axis=1)]):
-        return f"The nodule at {outside[0, :3].tolist()} is outside {collection.paths[scan]}. Give it in world mm."
+        return (
+            f"The nodule at {outside[0, :3].tolist()} is outside {collection.paths[scan]}. Use world coordinates in mm."
+        )
     return None

@@ -34,7 +34,9 @@ class Epochs:
                 pass
             print(f"warning: the checkpoint of epoch {record.stem.lstrip('0')} is damaged.")
         if records:
-            raise perdure.BadInput(f"Every checkpoint in {folder} is damaged. Pass --force to train this run anew.")
+            raise perdure.BadInput(
+                f"Every checkpoint in {folder} is damaged. Pass --force to train the run from scratch."
+            )
 
     def _path(self, epoch: int) -> Path:
         return self._folder / f"{epoch:06}.pt"

@@ -16,7 +16,7 @@ MAX_MARKS = 100
 RESAMPLES = 1000
 #: What a negative diameter stands for, in millimetres.
 _UNKNOWN_DIAMETER = 10
-#: False positives a scan. Every eighth is one of the CPM's: 1/8, 1/4, 1/2, 1, 2, 4 and 8.
+#: False positives per scan. Every eighth is one of the CPM's: 1/8, 1/4, 1/2, 1, 2, 4 and 8.
 _FINE_RATES = 2 ** np.linspace(-3, 3, 49)
 
 Floats = NDArray[np.float64]
@@ -134,7 +134,7 @@ class Froc:
         return self.scans == other.scans and np.array_equal(self._nodules, other._nodules)
 
     def difference(self, other: Self) -> tuple[float, float, float]:
-        """Its CPM less the other's, with the 95% interval."""
+        """Its CPM minus the other's, with the 95% interval."""
         if not self.pairs_with(other):
             raise perdure.BadInput("A paired difference needs the same scans and nodules on both sides.")
         low, high = _interval(self._cpms - other._cpms).tolist()
@@ -152,7 +152,7 @@ class Froc:
 def save_curves(folder: Path, title: str, curves: Mapping[str, Froc], synthetic: bool) -> None:
     title += ", on synthetic scans" if synthetic else ""
     lines = {name: froc.line() for name, froc in curves.items()}
-    perdure.save_figure(folder, title, lines=lines, x="false positives a scan", y="sensitivity", log_x=True)
+    perdure.save_figure(folder, title, lines=lines, x="false positives per scan", y="sensitivity", log_x=True)
 
 
 def _interval(resampled: Floats) -> Floats:

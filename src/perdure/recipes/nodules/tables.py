@@ -48,7 +48,7 @@ def read_points(path: Path, last: str) -> dict[str, Points]:
     for where, cells in _rows(path, lines, at + 1, delimiter):
         if len(cells) <= max(places) or any(cells[len(names) :]):
             hint = " Are its decimal commas unquoted?" if delimiter == "," and len(cells) > len(names) else ""
-            raise perdure.BadInput(f"{where} has {len(cells)} values, and the header {len(names)}.{hint}")
+            raise perdure.BadInput(f"{where} has {len(cells)} values, but the header has {len(names)}.{hint}")
         numbers = [_number(where, name, cells[place]) for name, place in zip(wanted[1:], places[1:], strict=True)]
         found.setdefault(_checked_id(where, cells[places[0]]), []).append(numbers)
     return {scan: np.array(rows) for scan, rows in found.items()}

@@ -14,8 +14,10 @@ from perdure.recipes.nodules import tables
 from perdure.recipes.nodules.froc import FOLDS, MAX_MARKS, Froc, Reference, save_curves
 from perdure.recipes.nodules.study import WEIGHTS, Pool, is_synthetic, pools_of
 
-app = tools.toolbox("The lung-nodule recipe's tools. They are for research, and not for clinical use.")
-Output = Annotated[Path, typer.Option("--output", "-o", help="The folder for SCAN.csv and SCAN.png.")]
+app = tools.toolbox(
+    "Score and apply lung-nodule detectors of the nodules recipe.\n\nFor research only, not for clinical use."
+)
+Output = Annotated[Path, typer.Option("--output", "-o", help="The folder in which to write SCAN.csv and SCAN.png.")]
 
 
 def _cpm(froc: Froc) -> str:
@@ -24,13 +26,26 @@ def _cpm(froc: Froc) -> str:
 
 @app.command()
 def froc(
-    marks: Annotated[Path, typer.Argument(metavar="MARKS", help="A detector's, in LUNA16's columns.")],
-    annotations: Annotated[Path, typer.Option(help="The nodules.")],
-    excluded: Annotated[Path, typer.Option(help="The irrelevant findings.")],
-    scans: Annotated[Path, typer.Option(help="The ids of all scans that were searched.")],
+    marks: Annotated[
+        Path,
+        typer.Argument(
+            metavar="MARKS",
+            help="A CSV file of the detector's marks, with the columns seriesuid, coordX, coordY, coordZ and "
+            "probability.",
+        ),
+    ],
+    annotations: Annotated[Path, typer.Option(help="The CSV file of true nodules, such as annotations.csv.")],
+    excluded: Annotated[
+        Path, typer.Option(help="The CSV file of irrelevant findings, such as annotations_excluded.csv.")
+    ],
+    scans: Annotated[Path, typer.Option(help="The ids of all the scans that were searched, such as seriesuids.csv.")],
     as_json: tools.Json = False,
 ) -> None:
-    """Score marks by LUNA16's official rules."""
+    """Score any detector's marks by LUNA16's official rules.
+
+    It prints the sensitivity at seven rates of false positives, and their mean, the CPM, with its 95% interval. With
+    --json, these are under the keys sensitivities, cpm, low and high. It needs no extra.
+    """
     reference = Reference.read(scans, annotations, excluded)
     if mix_up := reference.mix_up(scans, annotations, excluded):
         raise perdure.BadInput(mix_up)
@@ -50,21 +65,27 @@ def froc(
         print(json.dumps(scored.figures()))
         return
     print(f"{_cpm(scored)}, on {len(scored.scans):,} scans with {scored.nodules:,} nodules")
-    print("false positives a scan", *(f"{rate:>5}" for rate in ("1/8", "1/4", "1/2", 1, 2, 4, 8)), sep="  ")
-    print("sensitivity           ", *(f"{sensitivity:.3f}" for sensitivity in scored.sensitivities), sep="  ")
+    print("false positives per scan", *(f"{rate:>5}" for rate in ("1/8", "1/4", "1/2", 1, 2, 4, 8)), sep="  ")
+    print("sensitivity             ", *(f"{sensitivity:.3f}" for sensitivity in scored.sensitivities), sep="  ")
 
 
 @app.command()
 def score(
     campaign: tools.Campaign,
     baseline: Annotated[
-        str | None, typer.Option(help="What the others are compared with. By default, the first.")
+        str | None, typer.Option(help="The experiment to compare the others with. By default, the first complete one.")
     ] = None,
-    allow_missing: Annotated[bool, typer.Option("--allow-missing", help="Exit 0 although folds are missing.")] = False,
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Exit with status 0 even if some folds are not done.")
+    ] = False,
     as_json: tools.Json = False,
     dir: tools.Dir = None,
 ) -> None:
-    """Pool each experiment's folds, compare the complete ones, and add their FROC curves to the report."""
+    """Score each experiment over all ten folds, and compare them.
+
+    It pools the test scans of each experiment's folds, prints the CPM and its paired difference from the baseline,
+    and adds the FROC curves to the report. It exits with status 1 if an experiment lacks a fold. It needs no extra.
+    """
     loaded = perdure.load(campaign, dir=dir)
     if not (pools := pools_of(loaded)):
         sys.exit(f"Nothing has been run yet. First: perdure run {campaign}")
@@ -91,7 +112,8 @@ def score(
             print("These scans are synthetic.")
     if len(complete) < len(pools) and not allow_missing:
         sys.exit(
-            f"{len(pools) - len(complete)} of {len(pools)} are incomplete, so they have no score under the protocol."
+            f"{len(pools) - len(complete)} of {len(pools)} experiments are incomplete, "
+            "so they have no score under the protocol."
         )
 
 
@@ -123,11 +145,17 @@ def detect(
         Path, typer.Argument(metavar="SCAN", help="A MetaImage or NIfTI file, or a folder of DICOM files.")
     ],
     output: Output = Path("candidates"),
-    top: Annotated[int, typer.Option(min=1, max=150, help="How many to list and to picture.")] = 8,
+    top: Annotated[
+        int, typer.Option(min=1, max=150, help="How many candidates to print and to show in the picture.")
+    ] = 8,
     force: tools.Force = False,
     dir: tools.Dir = None,
 ) -> None:
-    """Write a scan's candidates in world millimetres, and a picture of the likeliest."""
+    """Find nodule candidates in a scan with a trained detector.
+
+    It writes a CSV file of the candidates, in world coordinates in millimetres, and a picture of the top ones. It
+    needs the yolo extra.
+    """
     import torch
 
     from perdure.recipes.nodules import detection, picture, volumes, yolo
@@ -139,7 +167,7 @@ def detect(
     volume, name = volumes.read_volume(scan), tables.usable_id(volumes.name_of(scan) or "")
     table, sheet = output / f"{name}.csv", output / f"{name}.png"
     if output.is_file():
-        raise perdure.BadInput(f"--output names a folder, but {output} is a file.")
+        raise perdure.BadInput(f"--output must be a folder, but {output} is a file.")
     tools.check_unused(force, table, sheet)
     output.mkdir(parents=True, exist_ok=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

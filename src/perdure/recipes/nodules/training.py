@@ -20,6 +20,13 @@ from perdure.recipes.nodules.volumes import read_volume
 
 
 def train(run: perdure.Run[Config]) -> dict[str, Any]:
+    """Train and test a nodule detector on one fold. In a campaign file: `train = "perdure.recipes.nodules:train"`.
+
+    - `run`: the run, which Perdure passes in. The campaign must have `folds = 10`.
+
+    Returns `best_epoch`, `positive_slices`, `negative_slices`, `clamped`, `synthetic` and, if the fold's test scans
+    have a nodule, `fold_cpm`.
+    """
     require("yolo", "ultralytics")
     config, work = run.config, run.folder / "work"
     if run.fold is None or run.folds != FOLDS:

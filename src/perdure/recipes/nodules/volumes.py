@@ -108,7 +108,7 @@ def _opened(path: Path) -> tuple[Any, Grid]:
     _check_size(path, reader.GetSize())
     file, held, needed = (_nifti_bytes if ".nii" in path.name.lower()[-7:] else _metaimage_bytes)(path, reader)
     if held < needed:
-        raise perdure.BadInput(f"{file} is truncated: it should hold {needed:,} bytes, and holds {held:,}.")
+        raise perdure.BadInput(f"{file} is truncated: it should have {needed:,} bytes, but has {held:,}.")
     return reader, Grid.of(reader)
 
 
@@ -160,15 +160,15 @@ def _series(folder: Path) -> tuple[Any, Grid]:
     reader = sitk.ImageSeriesReader()
     sitk.ProcessObject.SetGlobalWarningDisplay(False)
     if len(series := reader.GetGDCMSeriesIDs(str(folder))) != 1:
-        raise perdure.BadInput(f"{folder} should hold one DICOM series, not {len(series)}.")
+        raise perdure.BadInput(f"{folder} should contain one DICOM series, not {len(series)}.")
     names = reader.GetGDCMSeriesFileNames(str(folder), series[0])
     if left_out := sorted(
         {file.name for file in folder.glob("[!.]*.[dD][cC][mM]")} - {Path(name).name for name in names}
     ):
-        raise perdure.BadInput(f"{folder / left_out[0]} is truncated, or is no slice of the series beside it.")
+        raise perdure.BadInput(f"{folder / left_out[0]} is truncated, or is not part of the series in that folder.")
     slices = [_header(Path(name)) for name in names]
     if len(names) < 2 or len({one.GetSize() for one in slices}) > 1:
-        raise perdure.BadInput(f"{folder} should hold two or more slices, all of one size.")
+        raise perdure.BadInput(f"{folder} should contain two or more slices, all of one size.")
     first = Grid.of(slices[0])
     _check_size(folder, (*slices[0].GetSize(), len(names)))
     origins = np.array([one.GetOrigin() for one in slices])
@@ -180,7 +180,7 @@ def _series(folder: Path) -> tuple[Any, Grid]:
         at = abs(steps - usual).argmax()
         raise perdure.BadInput(
             f"{folder} has {'a gap' if steps[at] > usual else 'a repeated slice'}: {Path(names[at]).name} and "
-            f"{Path(names[at + 1]).name} are {steps[at]:.3g} mm apart, and most slices {usual:.3g} mm."
+            f"{Path(names[at + 1]).name} are {steps[at]:.3g} mm apart, but most slices are {usual:.3g} mm apart."
         )
     if np.linalg.norm(origins[-1] - origins[0]) > 1.0001 * steps.sum():
         raise perdure.BadInput(f"{folder} was scanned with a tilted gantry. Resample it to a regular grid first.")

@@ -72,7 +72,7 @@ def _start(ultralytics: Any, model: str) -> str:
         try:
             Path(ultralytics.utils.downloads.attempt_download_asset(folder / model)).stat()
         except OSError as error:
-            remedy = "Put it beside the campaign file, or name a .yaml to begin with random weights."
+            remedy = "Put it beside the campaign file, or set model to a .yaml to start from random weights."
             raise ConnectionError(f"{model} could not be downloaded. {remedy}") from error
 
     return str(made_once(cache_folder("ultralytics") / model, download) / model)

@@ -24,35 +24,58 @@ Network = Callable[[Integers], tuple[Floats, Floats]]
 
 
 class Moves(NamedTuple):
-    #: [state, most moves]: the first `counts` are legal.
+    """The legal moves in a batch of states, as `Game.moves` returns them."""
+
+    #: Shape [state, most moves]. In row `i`, the first `counts[i]` entries are the legal actions.
     actions: NDArray[np.int16]
-    #: 0 where the game is over.
+    #: The number of legal actions in each state. It is 0 where the game is over.
     counts: Integers
-    #: There, 1, 0 or -1 for whoever would have moved.
+    #: Where the game is over: 1 for a win, 0 for a draw and -1 for a loss of the player who would move next.
     results: Integers
 
 
 class Game(Protocol):
-    """Two players move in turn, so a pass is a move. A state is a row of whole numbers that only the game reads."""
+    """The rules of a two-player game, as `Search` needs them.
 
-    def moves(self, states: Integers) -> Moves: ...
+    The players strictly alternate, so a pass must be an action. A state is a row of 64-bit integers, which only the
+    game interprets. An action is an index into the network's logits.
+    """
 
-    def after(self, states: Integers, actions: Integers) -> Integers: ...
+    def moves(self, states: Integers) -> Moves:
+        """Return the legal moves in each row of `states`, and the result of each game that is over."""
+
+    def after(self, states: Integers, actions: Integers) -> Integers:
+        """Return the states that result from playing `actions[i]` in `states[i]`."""
 
 
 class Choice(NamedTuple):
+    """What a `Search` found for each state of a batch."""
+
+    #: The action chosen in each state.
     actions: Integers
-    #: [state, most moves]: legal actions in any order, and a policy over them to learn from. It is 0 past the last.
+    #: Shape [state, most moves]: the legal actions of each state, in any order.
     moves: NDArray[np.int16]
+    #: The probability of each entry of `moves`, as a training target. It is 0 after the last legal action.
     policy: Floats
-    #: What each state is worth to its mover, or NaN from a player that cannot say.
+    #: The value of each state for the player to move, from -1 to 1. NaN from a player that estimates no values.
     values: Floats
 
 
 class Search:
-    """Without `exploration`, it plays its best by PUCT. Proven wins and losses are passed up the tree.
+    """Monte Carlo tree search in many games at once, guided by a policy and value network. It needs Numba.
 
-    Nothing is kept from one call to the next but the arrays' memory.
+    Proven wins and losses are passed up the tree. A search reuses the memory of its trees, but no call depends on an
+    earlier one, so list it in `ignore=` of `run.steps`.
+
+    - `game`: the rules, as a `Game`.
+    - `network`: a function from a batch of states to float32 arrays of logits, with shape [state, action], and of
+      values from -1 to 1 for the player to move.
+    - `simulations`: the number of simulations for each move, from 1 to 262,143.
+    - `exploration`: `"gumbel"` for Gumbel search, or `"puct"` for PUCT with noise at the root. With `None`, the
+      search plays its best move by PUCT, without noise.
+    - `c_puct`: the weight of exploration in PUCT, above 0.
+
+    Raises `BadInput` if `simulations` or `c_puct` is out of range.
     """
 
     def __init__(
@@ -71,11 +94,18 @@ class Search:
         self._game, self._network, self._simulations, self._exploration = game, network, simulations, exploration
         self._c_puct = float(c_puct)
         self._trees, self._states = Trees.empty(0, 0, 0), np.empty((0, 0, 0), np.int64)
-        #: How many nodes it has made, the roots apart.
+        #: How many nodes all calls have created so far, not counting the roots.
         self.nodes = 0
 
     def __call__(self, states: Integers, keys: Integers, stop: Callable[[], bool] = lambda: False) -> Choice:
-        """Each state's key decides all that is random in its search. `stop` is asked before each simulation."""
+        """Search each state, and return the `Choice` of moves.
+
+        - `states`: one row for each game.
+        - `keys`: a 64-bit integer for each state, which seeds everything random in that state's search.
+        - `stop`: called before each simulation. The search ends early when it returns true.
+
+        Raises `BadInput` if a game is already over, and `Diverged` if the network's output is not finite.
+        """
         most = MAX_NODES // (1 + self._simulations)
         turns = [self._search(states[at : at + most], keys[at : at + most], stop) for at in range(0, len(keys), most)]
         return Choice(*map(np.concatenate, zip(*turns, strict=True)))
