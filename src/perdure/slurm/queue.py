@@ -95,9 +95,9 @@ class SlurmQueue:
         return job
 
     def live_job(self, pack: Pack) -> SlurmJob | None:
-        """A job still counts until what it has left can be seen, or its runs would seem to need another."""
+        """A job counts as live until its last files are visible here, or its runs would seem to need another job."""
         job = self.job(pack)
-        if pack.waits_for_room or (_goes_on(job) and not pack.has_ended):
+        if pack.waits_for_room or (_is_active(job) and not pack.has_ended):
             return job
         if pack.has_hidden_files() if is_there(pack.folder.ended(pack.index)) else self._has_done_all(job):
             since = self._hidden_since.setdefault(pack, time.monotonic())
@@ -123,7 +123,7 @@ class SlurmQueue:
                 pack.submission.kind
                 for pack in set(self.submissions.packs.values())
                 if not pack.waits_for_room
-                and _goes_on(self.job(pack))
+                and _is_active(self.job(pack))
                 and not is_there(pack.job_folder.closed(pack.job.index))
             }
         return kind in self._open_kinds
@@ -134,7 +134,7 @@ class SlurmQueue:
             return None
         known = self._jobs[submission.check].get("N/A")
         # Without Slurm's word, only a job that was submitted and has never started can have been refused.
-        if known is None and (_goes_on(job) or is_there(pack.log) or not files.size_of(pack.folder.id_file)):
+        if known is None and (_is_active(job) or is_there(pack.log) or not files.size_of(pack.folder.id_file)):
             return None
         return Check(self.submissions.path, submission.check, submission.checked).problem(known)
 
@@ -194,18 +194,18 @@ class SlurmQueue:
             client.cancel(list(waiting))
 
 
-def _goes_on(job: SlurmJob | None) -> bool:
+def _is_active(job: SlurmJob | None) -> bool:
     return job is not None and job.is_live and job.state != REFUSED
 
 
 def describe_job(run_state: str, id: str, state: str, reason: str) -> str:
     if reason == WAITS_FOR_ROOM.reason:
-        return f"waits for one of the jobs to take it: {reason}"
+        return f"waits for a job to become free, because of {reason}"
     if state == "PENDING":
         ours = {
             "None": "",
-            "Dependency": ": for the check of the nodes, or earlier arrays",
-            "JobArrayTaskLimit": ": max_jobs",
+            "Dependency": ": the node check or an earlier job array must finish first",
+            "JobArrayTaskLimit": ": max_jobs is reached",
         }
         return f"job {id} waits{ours.get(reason, f': {reason}')}"
-    return f"job {id}" + (" will get to it" if run_state == State.QUEUED else "")
+    return f"job {id}" + (" has not started it yet" if run_state == State.QUEUED else "")

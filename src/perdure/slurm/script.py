@@ -25,7 +25,7 @@ class Script(NamedTuple):
 
 
 def runs_at_once(settings: Settings) -> int:
-    """In one job. Only runs that share a GPU go side by side."""
+    """How many runs one job trains at a time. Only runs that share a GPU train at the same time."""
     gpus = settings.resources.gpus
     return min(settings.slurm.pack, math.floor(1 / gpus + 1e-9)) if 0 < gpus < 1 else 1
 
@@ -38,12 +38,12 @@ def job_script(file: CampaignFile, name: str, submission: Path, count: int, cap:
         "--open-mode=append",
     ]
     # The warning reaches the batch shell alone, so the shell must become the driver.
-    body = ["trap '' USR2", *_set_up(file), f"exec {_python('perdure.slurm.job', 'work', submission)}"]
+    body = ["trap '' USR2", *_setup_lines(file), f"exec {_python('perdure.slurm.job', 'work', submission)}"]
     return Script(_options(file, name, file.settings.slurm.time) + options, body)
 
 
 def check_script(file: CampaignFile, name: str, log: Path, marker: Path) -> Script:
-    """It asks for what a job does, since sites that require GPUs let a smaller job wait for ever, but for less time.
+    """The check asks for a job's resources, with a shorter time. Sites that require GPUs never start a smaller job.
 
     It opens its own log, since Slurm may drain a node that cannot open a job's.
     """
@@ -51,7 +51,7 @@ def check_script(file: CampaignFile, name: str, log: Path, marker: Path) -> Scri
     seen = shlex.quote(str(log.with_suffix(".sh")))
     body = [
         f"test -e {seen} && exec >>{shlex.quote(str(log))} 2>&1 || exit 1",
-        *_set_up(file),
+        *_setup_lines(file),
         _node_check(file),
         f"exec {_python('perdure.slurm.job', 'check', marker)}",
     ]
@@ -59,9 +59,9 @@ def check_script(file: CampaignFile, name: str, log: Path, marker: Path) -> Scri
 
 
 def check_name(file: CampaignFile, folder: Path) -> str:
-    """A check that has passed holds until something that it tried is changed."""
+    """A check that has passed stays valid until something that it tested changes."""
     slurm = file.settings.slurm
-    tried = [_node_check(file), str(folder), slurm.partition, _set_up(file), gpu_request(file).options]
+    tried = [_node_check(file), str(folder), slurm.partition, _setup_lines(file), gpu_request(file).options]
     return f"checked-{text_digest(ascii(tried).encode())}"
 
 
@@ -89,7 +89,7 @@ def _options(file: CampaignFile, name: str, minutes: int | None) -> list[str]:
     return options + gpu_request(file).options + ([f"--time={minutes}"] if minutes else [])
 
 
-def _set_up(file: CampaignFile) -> list[str]:
+def _setup_lines(file: CampaignFile) -> list[str]:
     return ["set -e", f"cd {shlex.quote(str(file.root))}", *file.settings.slurm.setup]
 
 

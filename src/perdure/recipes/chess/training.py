@@ -14,16 +14,22 @@ from perdure.recipes.chess.data import Batch, Feed
 from perdure.recipes.chess.loss import head_loss
 from perdure.recipes.chess.model import Decoder
 from perdure.recipes.chess.validation import Validation, validate
-from perdure.recipes.muon import Muon
+from perdure.recipes.muon import make_optimizer
 from perdure.recipes.weights import load_weights
 
 BETAS = 0.9, 0.95
 
 
 def train(run: perdure.Run[Config]) -> dict[str, float]:
+    """Train a model to predict chess moves. In a campaign file: `train = "perdure.recipes.chess:train"`.
+
+    - `run`: the run, which Perdure passes in.
+
+    Returns the validation metrics of the last step, such as `val/loss` and `val/legal`.
+    """
     config = run.config
     if config.batch_size < run.world_size:
-        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process has a game.")
+        raise perdure.BadInput(f"batch_size must be at least {run.world_size}, so that each process gets a game.")
     model = Decoder(config.shape())
     if config.start_from is not None:
         load_weights(model, config.start_from)
@@ -32,11 +38,7 @@ def train(run: perdure.Run[Config]) -> dict[str, float]:
         # In place, so the weights keep their names. Shapes are static, or the kernels would depend on which batches
         # an attempt had seen, and a resume would not be exact.
         model.compile(dynamic=False)
-    optimizer = (
-        Muon(model, model.blocks.parameters(), BETAS)
-        if config.optimizer == "muon"
-        else torch.optim.AdamW(model.parameters(), betas=BETAS, fused=True)
-    )
+    optimizer = make_optimizer(config.optimizer, model, model.blocks.parameters(), BETAS)
     update = perdure.Updater(optimizer, precision=config.precision)
     shape = config.batch_size, config.accumulate, config.generator_threads
     feed = Feed(config.generator(), run.seed, *shape, run.rank, run.world_size)
