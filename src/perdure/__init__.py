@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from perdure.config.missing import missing_data
     from perdure.config.schema import steerable
     from perdure.errors import BadInput, Diverged
+    from perdure.results.figures import save_figure
     from perdure.results.record import RunRecord
     from perdure.script.api import log, log_media, loop
-    from perdure.store.figures import save_figure
     from perdure.trainers.api import fit
     from perdure.training import schedules
     from perdure.training.checkpoint.snapshots import Snapshot, WindowSnapshot
@@ -67,7 +67,7 @@ _HOMES = {
     "loop": "script.api",
     "missing_data": "config.missing",
     "run_campaign": "campaign.run",
-    "save_figure": "store.figures",
+    "save_figure": "results.figures",
     "steerable": "config.schema",
 }
 

@@ -18,7 +18,7 @@ from perdure.recipes.classify import readers, sources, splits
 from perdure.recipes.classify.augment import augment
 from perdure.recipes.classify.data import load_data
 from perdure.recipes.classify.training import evaluate
-from perdure.store.figures import read_figures
+from perdure.results.figures import read_figures
 
 TRAIN = 'train = "perdure.recipes.classify:train"\n'
 

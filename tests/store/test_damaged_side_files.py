@@ -11,8 +11,8 @@ import pytest
 
 import perdure
 from harness import DAMAGE, bits
+from perdure.results.figures import read_figures
 from perdure.store import replays
-from perdure.store.figures import read_figures
 from perdure.store.layout import RunFolder
 
 pytestmark = pytest.mark.parametrize("how", DAMAGE)

@@ -15,9 +15,9 @@ from perdure.config.search import Search
 from perdure.config.space import read_space
 from perdure.report.importance import importances
 from perdure.report.statistics import Sample, compare, seeds_needed
-from perdure.store.decisions import Decisions
 from perdure.store.layout import CampaignFolder
 from perdure.study import halving, sequential
+from perdure.study.decisions import Decisions
 from perdure.study.halving import Standing
 from perdure.study.samplers import Sampler
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from perdure.errors import BadInput
-from perdure.results.export import export_weights
+from perdure.export.command import export_weights
 
 SOURCE = """
     import peft, transformers

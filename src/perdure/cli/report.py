@@ -238,7 +238,7 @@ def export(
 
     The config that trained those weights is written beside them, as JSON.
     """
-    from perdure.results.export import export_weights
+    from perdure.export.command import export_weights
 
     record = read_runs(campaign, dir).named_or_only(run)
     weights, config, step = export_weights(

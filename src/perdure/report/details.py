@@ -13,9 +13,9 @@ from perdure.report.curves import MAX_METRICS, MIN_BUCKETS, Curves, window_curve
 from perdure.report.groups import Choices, Group
 from perdure.report.media import ROOM_BYTES, RUN_BYTES, media_of
 from perdure.report.thinning import Curve, band
+from perdure.results.figures import read_figures
 from perdure.results.groups import Members
 from perdure.results.record import RunRecord, stored
-from perdure.store.figures import read_figures
 from perdure.store.records import State
 
 #: Together these keep a page near 10 MB, however much was logged.

@@ -14,10 +14,10 @@ from perdure.report.details import Details, is_pooled, key_of
 from perdure.report.groups import Choices
 from perdure.report.ranking import Ranking, rank, rankings_of
 from perdure.report.search_prose import search_notes, trial_table
+from perdure.results.figures import read_figures
 from perdure.results.groups import Members, guessed_goal, metric_names
 from perdure.results.record import RunRecord, stored
 from perdure.results.time_left import seconds_left_of
-from perdure.store.figures import read_figures
 from perdure.store.forks import INHERITED
 from perdure.store.records import State
 

@@ -10,11 +10,11 @@ from perdure.config.grid import Variant
 from perdure.config.identity import text_digest
 from perdure.config.space import Space
 from perdure.config.values import Values, canonical
-from perdure.store.decisions import Decisions
 from perdure.store.plan import PlannedSearch, PlannedVariant, Trial
 from perdure.store.records import CONFIRMATION, Rung
 from perdure.study import halving
 from perdure.study.configs import Refusal, as_stored
+from perdure.study.decisions import Decisions
 from perdure.study.planner import Group, Planner
 from perdure.study.probing import at_point
 from perdure.study.readings import Reading, Unjudgeable

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from perdure.errors import BadInput
+from perdure.export.peft_files import adapter_files
+from perdure.export.plain import Files, plain_files
 from perdure.training.checkpoint.file import read_saved
 from perdure.training.checkpoint.snapshots import step_of, unpack, weights_of
 from perdure.training.checkpoint.whole import WholeDecoder
-from perdure.training.export.peft_files import adapter_files
-from perdure.training.export.plain import Files, plain_files
 
 
 def files_to_export(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from perdure.errors import BadInput
+from perdure.export.plain import Files, json_file, plain_files
 from perdure.formatting import listing
 from perdure.training.checkpoint.adapters import Adapter
-from perdure.training.export.plain import Files, json_file, plain_files
 
 
 def adapter_files(

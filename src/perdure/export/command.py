@@ -53,9 +53,9 @@ def export_weights(
     # Not config.json, which transformers would take for a model's own.
     config = output.with_suffix(".json") if is_file else output / "model.json"
 
+    from perdure.export.contents import files_to_export
+    from perdure.export.plain import json_file
     from perdure.training.checkpoint.snapshots import step_of, stored_file  # Only these need torch.
-    from perdure.training.export.contents import files_to_export
-    from perdure.training.export.plain import json_file
 
     history, identity = History(folder), spec.identity
     step = step_of(source := stored_file(history, run.name, best=best, pin=pin))

@@ -1,0 +1,1 @@
+"""`perdure export`: stored weights in the formats of other programs."""

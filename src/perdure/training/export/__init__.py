@@ -1,1 +1,0 @@
-"""Stored weights in the formats of other programs."""
