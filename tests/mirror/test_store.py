@@ -134,7 +134,7 @@ def test_a_bad_address_is_refused_without_showing_its_keys(project, address, com
 
 def test_a_missing_extra_gives_the_line_that_installs_it(project, folder_store, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    with pytest.raises(perdure.BadInput, match=r"\[mirror\] store needs the store extra.*pip install '.\[store\]'"):
+    with pytest.raises(perdure.BadInput, match=r"\[mirror\] store needs Perdure's store extra.*'perdure\[store\]'"):
         project.f(folder_store.key).inline()
 
 

@@ -37,7 +37,7 @@ def campaign_of_script(path: Path) -> CampaignFile | None:
 
 
 def _setting(file: CampaignFile, key: str = "") -> str:
-    return STORE_VARIABLE if file.path.suffix == ".py" else f"[mirror] {key}".strip()
+    return STORE_VARIABLE if file.is_script else f"[mirror] {key}".strip()
 
 
 def refusal(file: CampaignFile, why: object) -> BadInput:

@@ -12,7 +12,7 @@ def doctor(
     file: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[FILE]",
+            metavar="FILE",
             help="A campaign file or a script. The checks use its runs directory, and a campaign file's [resources], "
             "[slurm] and [ray]. Without FILE, they use ./runs, and a GPU if this machine has one.",
         ),

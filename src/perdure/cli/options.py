@@ -12,7 +12,7 @@ CampaignPath = Annotated[
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name or id, or a unique prefix of either.")]
 OnlyRun = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="The run's name or id. You can omit it if the campaign has only one run."),
+    typer.Argument(metavar="RUN", help="The run's name or id. You can omit it if the campaign has only one run."),
 ]
 Dir = Annotated[
     Path | None,

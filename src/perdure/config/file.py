@@ -41,6 +41,11 @@ class CampaignFile:
         """What relative paths are relative to, and the working directory of every run."""
         return Path(os.path.normpath(self.path.parent / self.settings.root))
 
+    @property
+    def is_script(self) -> bool:
+        """Whether it stands for a script that the user starts, whose settings come from environment variables."""
+        return self.path.suffix == ".py"
+
     def error(self, message: str) -> BadInput:
         return BadInput(f"{self.shown}: {message}")
 

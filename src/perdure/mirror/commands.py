@@ -106,7 +106,7 @@ def pull(path: Path, dir: Path | None, say: Say, *, force: bool) -> bool:
 
 
 def _plan(file: CampaignFile, folder: CampaignFolder, say: Say) -> None:
-    if file.path.suffix == ".py":
+    if file.is_script:
         Script(file.path, [], folder).plan_stored_runs()
         return
     try:

@@ -212,7 +212,7 @@ def run_child(
     # A shell gives 128 plus the signal that ended its last command.
     killed = status in (-processes.KILL_SIGNAL, 128 + processes.KILL_SIGNAL)
     if killed and processes.memory_kills() > memory_kills:
-        raise Failure("killed for memory", Cause.MEMORY)
+        raise Failure("killed because memory ran out", Cause.MEMORY)
     # Many programs save and exit 0 when they are told to stop, and that does not make them done.
     if shutdown.poll() or -status in (processes.KILL_SIGNAL, *processes.SHUTDOWN_SIGNALS):
         raise Interrupted

@@ -39,7 +39,7 @@ def cause_of(status: RankStatus, *, echoes: bool) -> BaseException | None:
         return None
     what = f"rank {status.number} {processes.describe_exit(status.exit)}"
     if status.starved:
-        return Failure(f"rank {status.number} was killed for memory", Cause.MEMORY)
+        return Failure(f"rank {status.number} was killed because memory ran out", Cause.MEMORY)
     if -status.exit in (processes.KILL_SIGNAL, *processes.SHUTDOWN_SIGNALS):
         return Interrupted(what)
     if status.error is None:
