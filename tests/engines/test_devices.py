@@ -1,5 +1,6 @@
 """GPU slots, against a stand-in for NVML."""
 
+import os
 import runpy
 import shutil
 import sys
@@ -10,6 +11,7 @@ import pytest
 import perdure
 from harness import PROGRAMS
 from perdure.engines.devices import choose, gpu_slots, local_slots, visible_gpus
+from perdure.engines.ray.cluster import inherited_variables
 from perdure.worker.devices import InstalledGpu, device_type, variables_for
 
 UUIDS = runpy.run_path(str(PROGRAMS / "pynvml.py"))["UUIDS"]
@@ -184,3 +186,9 @@ def test_a_preloaded_module_that_has_asked_for_cuda_rules_out_forks_where_there_
     project.write("eager.py", source)
     said = project.function("def train(run): pass", 'preload = ["eager"]').run("--dry-run").stderr
     assert ('preloading "eager" has initialised CUDA' in said) == bool(gpus)
+
+
+def test_the_drivers_choice_of_gpus_does_not_replace_that_of_its_own_ray_cluster(monkeypatch):
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "DATA_DEVICES"):
+        monkeypatch.setenv(name, "0,1")
+    assert [name for name in inherited_variables() if os.environ[name] == "0,1"] == ["DATA_DEVICES"]

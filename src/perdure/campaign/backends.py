@@ -25,7 +25,6 @@ from perdure.slurm.submit import try_out
 from perdure.store.layout import CampaignFolder
 from perdure.store.records import Spec
 from perdure.study.source import StudySource
-from perdure.worker import devices
 
 MAX_SLOTS = 400
 
@@ -111,8 +110,7 @@ class RayBackend:
     def run(self, work: Workload) -> None:
         work.engine.close()
         file = work.options.file
-        # On this machine's own cluster, attempts get all that they would get without Ray.
-        names = file.settings.ray.env if self._address else set(os.environ) - set(devices.VARIABLES.values())
+        names = file.settings.ray.env if self._address else cluster.inherited_variables()
         variables = {name: os.environ[name] for name in names if name in os.environ}
         if not work.tasks:
             return

@@ -15,9 +15,15 @@ from typing import Any
 from perdure.errors import BadInput
 from perdure.formatting import missing_extra
 from perdure.processes import variables_set
+from perdure.worker.devices import VARIABLES
 
 CONNECT_SECONDS = 10
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled://none"}
+
+
+def inherited_variables() -> list[str]:
+    """On a cluster that Perdure starts, attempts get the driver's whole environment, except that Ray picks the GPUs."""
+    return [name for name in os.environ if not any(name in names for names in VARIABLES.values())]
 
 
 def check_address(address: str | None) -> None:
