@@ -58,6 +58,7 @@ def test_other_batches_can_be_accepted_and_are_reported(script):
     killed = script("lit.py").killed_in(7)
     killed.start("other-files", IGNORE="batches")
     assert "returned a different batch for step 7" in killed.run.warnings[0]
+    assert killed.run.exactness == "differs"
 
 
 @pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", 130)])

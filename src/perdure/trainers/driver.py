@@ -236,14 +236,15 @@ class Driver(abc.ABC):
     def _on_other_batch(self, loop: Loop) -> None:
         assert self.state is not None
         found = f"the loader returned a different batch for step {loop.step + 1} than the first time"
-        is_wanted = self.state.accepts_other_data or BATCHES in self._ignore or loop.step in loop.steering.eras_ends
+        is_fork = loop.step in loop.steering.eras_ends
+        is_wanted = is_fork or self.state.accepts_other_data or BATCHES in self._ignore
         if self.batch is None or not is_wanted:
             raise BadInput(
                 f"To resume, Perdure read this epoch's batches again, but {found}. Either the data has changed, or "
                 "the loader uses an unseeded random generator. Undo the change, or seed the generator and train from "
                 f'scratch with --force. To continue with different batches, pass ignore="{BATCHES}" to perdure.fit.'
             )
-        loop.exactness.findings.add(f"at the resume from step {loop.step}, {found}")
+        loop.exactness.findings.add(f"at the resume from step {loop.step}, {found}", differs=not is_fork)
 
 
 def _is_number(value: object) -> bool:
