@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from perdure.training.stream import Stream
     from perdure.training.update import Updater
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BadInput",
