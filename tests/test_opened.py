@@ -27,3 +27,7 @@ def test_a_project_in_one_of_the_systems_folders_has_its_own_files(monkeypatch):
     monkeypatch.setattr(sys.modules["__main__"], "__file__", "/usr/share/app/train.py", raising=False)
     assert not opened.is_passed_over("/usr/share/app/data/x.npy")
     assert opened.is_passed_over("/usr/share/application/x.npy")
+
+
+def test_the_interpreter_is_not_taken_for_data():
+    assert opened.is_passed_over(sys.executable)

@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any, NamedTuple
 
-#: Only this many are noted, each for reading and for writing. A data set may have millions.
+#: Only this many are noted, each for reading and for writing. A dataset may have millions.
 MAX_FILES = 200
 
 #: Code, which has fingerprints of its own, and what libraries keep in hidden or temporary folders.
@@ -40,7 +40,8 @@ Openings = dict[str, Opening]
 #: A script's.
 read: Openings = {}
 written: Openings = {}
-_folders = [os.path.join(each, "lib", "") for each in (sys.prefix, sys.base_prefix)]
+#: Python's own files. Libraries read the interpreter to learn which C library it uses.
+_folders = [sys.executable, *(os.path.join(each, "lib", "") for each in (sys.prefix, sys.base_prefix))]
 #: A file that was changed later than this may have been written by the script.
 began = time.time()
 #: Where the script was started, unless it changed folder before it imported Perdure.
