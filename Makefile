@@ -10,7 +10,7 @@ GPU_ARCHITECTURE ?= x86_64
 SERVICES := bindfs chromium iproute2 mariadb-server-core munge slurm-client slurmctld slurmd slurmdbd
 S3_SERVERS := seaweedfs=4.18 rclone=1.73.3
 
-.PHONY: bench demo gpu-wheels services test test-gpu test-services test-yolo lint
+.PHONY: bench demo docs gpu-wheels services test test-gpu test-services test-yolo lint
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,11 @@ demo: .venv/installed
 	mkdir -p demo
 	cd demo && ../$(BIN)/perdure init digits && ../$(BIN)/perdure run digits.toml
 	@cd demo && ../$(BIN)/perdure report digits.toml
+
+# The manual as a site, in site/. It first writes the pages that are generated from the code.
+docs: .venv/installed
+	$(BIN)/python tests/manual/generated.py
+	$(BIN)/zensical build --strict --clean
 
 test: .venv/installed
 	tests/loopback-only $(BIN)/pytest --numprocesses 3 --dist worksteal -m "not services and not yolo"

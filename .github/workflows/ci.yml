@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, test, test-services, test-yolo]
+        target: [lint, docs, test, test-services, test-yolo]
     steps:
       - uses: actions/checkout@v4
       - run: apt-get update -qq && apt-get install -y -qq iproute2
