@@ -51,7 +51,7 @@ def test_a_driver_waits_for_another_hosts_run_and_takes_it_when_that_host_dies(p
     project.saved(16)
     assert (project.only().state, project.only().pid) == ("running", None)
     near = project.start()
-    until(lambda: "on far has it" in near.output)
+    until(lambda: "on far is running it" in near.output)
     assert project.only().attempts == 1
     far.kill()
     assert "from step 16" in near.wait()
