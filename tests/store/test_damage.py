@@ -81,6 +81,7 @@ def test_a_done_run_keeps_its_result_whichever_file_is_lost(stages, project, how
         names.add(name.name)
         with warnings.catch_warnings(record=True, action="always") as caught:
             (before,) = project.runs()
+            project.edit("c.toml", "goal", 'takeover = "1s"\ngoal')
             (run,) = project.inline()
             is_marker = name.parts[-2:] == ("0003", "outcome.json")
             assert (before.state, before.steered) == ("done", True) or is_marker, name
