@@ -5,7 +5,6 @@ It must compute nothing and start no thread, since neither survives a fork.
 
 import contextlib
 import gc
-import importlib
 import json
 import os
 import select
@@ -15,15 +14,13 @@ import time
 import weakref
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from perdure import processes
-from perdure.config.fingerprints import fingerprint
 from perdure.errors import BadInput
-
-#: An optimizer imports torch._dynamo on first use, which would cost every worker most of a second.
-TRAINING_MODULES = ("torch._dynamo", "perdure.worker.train", "perdure.worker.evaluate", "perdure.training.data")
+from perdure.worker import shared_work
+from perdure.worker.jobs import Job, parse_job
+from perdure.worker.main import serve_and_exit
 
 
 @dataclass(frozen=True)
@@ -32,8 +29,7 @@ class Worker:
     #: The kernel kills the worker's group when this closes, even if the server is killed.
     lifeline: int
     reply: int
-    #: The campaign's folder, if its job is to check configs, and so names the user's source files.
-    resolves_in: str | None
+    job: Job
 
 
 class ForkServer:
@@ -64,12 +60,8 @@ class ForkServer:
                     self._stop(**message)
 
     def _fork(self, key: str, job: dict[str, Any]) -> None:
-        from perdure.worker.jobs import parse_job
-        from perdure.worker.main import serve_and_exit
-        from perdure.worker.provenance.git import SHARED
-
         parsed, (lifeline, held), reply = parse_job(job), os.pipe(), os.memfd_create("reply")
-        SHARED.refresh(job["root"])
+        shared_work.before_fork(parsed)
         pid = os.fork()
         if pid == 0:
             os.setsid()
@@ -81,7 +73,7 @@ class ForkServer:
                 os.close(descriptor)
             serve_and_exit(parsed, lifeline, reply)
         os.close(lifeline)
-        self._workers[pid] = Worker(key, held, reply, job["root"] if job["kind"] == "resolve" else None)
+        self._workers[pid] = Worker(key, held, reply, parsed)
 
     def _stop(self, key: str, signal: int) -> None:
         for pid, worker in self._workers.items():
@@ -100,8 +92,7 @@ class ForkServer:
                     reply.seek(0)
                     answer = reply.read().decode()
                 _send(self._connection, key=worker.key, status=os.waitstatus_to_exitcode(status), reply=answer)
-                if worker.resolves_in is not None:
-                    _fingerprint_sources(worker.resolves_in, answer)
+                shared_work.after_reply(worker.job, answer)
 
     def _kill_strays(self) -> None:
         """A dead worker's descendants become the server's children, a generation at a time."""
@@ -111,14 +102,6 @@ class ForkServer:
                 processes.send(pid, processes.KILL_SIGNAL)
                 os.waitpid(pid, os.WNOHANG)
             time.sleep(0.001)
-
-
-def _fingerprint_sources(root: str, answer: str) -> None:
-    """The results are cached by content, so no worker need parse those files again."""
-    with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
-        for path in (source["path"] for source in json.loads(answer)["resolved"]["sources"].values()):
-            if path and path.endswith(".py"):
-                fingerprint(Path(root, path).read_bytes(), path)
 
 
 def _send(connection: Connection, **message: Any) -> None:
@@ -135,20 +118,9 @@ def warm_up(
     pythonpath: list[str],
 ) -> str | None:
     """Import what all workers need. Returns the reason, if that has made forking unsafe."""
-    importlib.import_module("perdure.worker.main")
     if function is None:
         return None
-    for name in ("torch", "perdure.worker.resolve", *(TRAINING_MODULES if trains else ())):
-        importlib.import_module(name)
-    from perdure.config.schema import ConfigType
-    from perdure.worker.provenance.hardware import describe_hardware
-    from perdure.worker.provenance.packages import IMPORTED
-    from perdure.worker.torch_setup import warm_up_imports
-    from perdure.worker.usercode import UserCode
-
-    ConfigType(Worker)  # Pydantic loads most of itself at its first dataclass, which takes longer than a fork.
-    code = stack.enter_context(UserCode.of(Path(root), function, pythonpath))
-    warm_up_imports(code, [])
+    code = stack.enter_context(shared_work.torch_loaded(root, function, pythonpath, trains=trains))
     for name in preload:
         try:
             code.preload([name])
@@ -158,8 +130,7 @@ def warm_up(
             return f'preloading "{name}" has initialised CUDA'
         if _has_lasting_threads():
             return f'preloading "{name}" has started threads'
-    IMPORTED.look()
-    describe_hardware("cpu")  # It keeps what is slow to find out.
+    shared_work.after_preloading()
     return None
 
 

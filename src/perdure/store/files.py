@@ -185,10 +185,18 @@ def names_in(folder: Path | str) -> list[str]:
         return []
 
 
+def _temporaries(folder: Path) -> list[Path]:
+    """Those in a folder that cannot be listed are left for later."""
+    try:
+        return [folder / name for name in os.listdir(folder) if name.startswith(_TEMPORARY)]
+    except OSError:
+        return []
+
+
 def abandoned(folder: Path) -> list[Path]:
     """The half-written files and folders of dead processes, and those that are over a day old."""
     found = []
-    for path in folder.glob(f"{_TEMPORARY}*"):
+    for path in _temporaries(folder):
         with contextlib.suppress(OSError):
             pid = path.name.removeprefix(_own_prefix()).partition("-")[0]
             dead = pid.isdecimal() and not processes.is_running(int(pid))
@@ -198,7 +206,7 @@ def abandoned(folder: Path) -> list[Path]:
 
 def sweep(folder: Path, *, shared: bool = False) -> None:
     """Delete half-written files. Where others may be writing, only those that are `abandoned`."""
-    for path in abandoned(folder) if shared else folder.glob(f"{_TEMPORARY}*"):
+    for path in abandoned(folder) if shared else _temporaries(folder):
         with contextlib.suppress(OSError):
             if path.is_dir():
                 shutil.rmtree(path)

@@ -19,6 +19,7 @@ from perdure.store.records import Cause, Heartbeat, Outcome, Program, Spec, Star
 _RUN_NAME = re.compile(rf".*-([0-9a-f]{{{ID_LENGTH}}})")
 _CHECKPOINT_NAME = re.compile(r"(\d+)(\.final)?\.safetensors")
 _WINDOW_NAME = re.compile(r"(\d+)-([0-9a-f]+)\.safetensors")
+_RANK_NAME = re.compile(r"\.rank(\d+)\.safetensors$")
 _SAVED_NAME = re.compile(r"(.*?)(-[0-9a-f]{32}|\.rank\d+)?\.safetensors")
 
 
@@ -50,14 +51,14 @@ def rank_file(path: Path, rank: int) -> Path:
 
 
 def rank_of(path: Path) -> int:
-    match = re.search(r"\.rank(\d+)\.safetensors$", path.name)
+    match = _RANK_NAME.search(path.name)
     return int(match[1]) if match else 0
 
 
-def saved_in(folder: Path) -> dict[str, list[Path]]:
+def saved_in(folder: Path | str) -> dict[str, list[Path]]:
     """The files of each checkpoint or snapshot in it, by their stem, in the order of their ranks."""
     found: dict[str, list[Path]] = {}
-    paths = (folder / name for name in files.names_in(folder) if name.endswith(".safetensors"))
+    paths = (Path(folder, name) for name in files.names_in(folder) if name.endswith(".safetensors"))
     for path in sorted(paths, key=rank_of):
         found.setdefault(stem_of(path), []).append(path)
     return found
@@ -133,7 +134,7 @@ class AttemptFolder:
 
     def saved_files(self) -> list[list[Path]]:
         """The files of each of its checkpoints and snapshots."""
-        return [paths for kind in (CHECKPOINTS, SNAPSHOTS) for paths in saved_in(self / kind).values()]
+        return [paths for kind in (CHECKPOINTS, SNAPSHOTS) for paths in saved_in(f"{self.path}/{kind}").values()]
 
     def window_file(self, step: int, digest: str) -> Path:
         return self / WINDOW / f"{step:09d}-{digest}.safetensors"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,14 +18,11 @@ from perdure.worker.provenance.hardware import processor_model
 from perdure.worker.usercode import UserCode
 
 
-def warm_up_imports(code: UserCode, preload: list[str]) -> None:
-    # Data that a module draws at import must be the same in every attempt, and for every seed.
-    seed_globals(0)
-    code.preload(preload)
-
-
 def load_function(code: UserCode, preload: list[str], name: str, *, evaluator: bool = False) -> Callable[..., Any]:
-    warm_up_imports(code, preload)
+    # Data that a module draws at import must be the same in every attempt, and for every seed.
+    if not all(module in sys.modules for module in preload):
+        seed_globals(0)
+        code.preload(preload)
     seed_globals(0)
     return code.function(name, "function", "snapshot") if evaluator else code.function(name, "train", "run")
 

@@ -145,7 +145,9 @@ class UserCode(importlib.abc.MetaPathFinder):
 
     def sources(self) -> Sources:
         """What has been imported so far. A built-in recipe has a behaviour version instead of its source."""
-        recipes = {name: module for name, module in sys.modules.copy().items() if name.startswith(_RECIPES)}
+        # In a forked worker, going through all modules would copy much of the server's memory.
+        modules = sys.modules.copy() if _RECIPES.rstrip(".") in sys.modules else {}
+        recipes = {name: module for name, module in modules.items() if name.startswith(_RECIPES)}
         used = {name: vars(module).get("BEHAVIOUR") for name, module in recipes.items()}
         return self._sources | {name: Source(path=None, fingerprint=f"v{n}") for name, n in used.items() if n}
 

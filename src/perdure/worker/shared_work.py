@@ -1,0 +1,68 @@
+"""Work that a fork server does once, so that each of its workers need not do it again.
+
+None of it may compute with tensors or start a thread, since neither survives a fork.
+"""
+
+import contextlib
+import importlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from perdure.config.fingerprints import fingerprint
+from perdure.store.records import Outcome, Spec, Start
+from perdure.worker.jobs import Job, ResolveJob
+from perdure.worker.provenance.git import SHARED
+from perdure.worker.provenance.hardware import describe_hardware
+from perdure.worker.provenance.packages import IMPORTED
+from perdure.worker.usercode import UserCode
+
+#: An optimizer imports torch._dynamo on first use, which would cost every worker most of a second.
+TRAINING_MODULES = ("torch._dynamo", "perdure.worker.train", "perdure.worker.evaluate", "perdure.training.data")
+
+
+@dataclass
+class _Config:
+    steps: int = 1
+
+
+@contextlib.contextmanager
+def torch_loaded(root: str, function: str, pythonpath: Sequence[str], *, trains: bool) -> Iterator[UserCode]:
+    """Yields what imports the user's `preload` modules. Call `after_preloading` once it has."""
+    for name in ("torch", "perdure.worker.resolve", *(TRAINING_MODULES if trains else ())):
+        importlib.import_module(name)
+    import torch
+
+    from perdure.config.schema import ConfigType
+    from perdure.training.rng import seed_globals
+
+    # Each of these loads more at its first use than a whole fork costs.
+    ConfigType(_Config)
+    for record in (Spec, Start, Outcome):
+        msgspec.json.Decoder(record)
+    with torch.autograd.profiler.record_function("first use"):
+        pass
+    with UserCode.of(Path(root), function, pythonpath) as code:
+        seed_globals(0)  # As a worker that imported them itself would.
+        yield code
+
+
+def after_preloading() -> None:
+    IMPORTED.look()
+    describe_hardware("cpu")  # It caches what is slow to find out.
+
+
+def before_fork(job: Job) -> None:
+    SHARED.refresh(job.root)
+
+
+def after_reply(job: Job, reply: str) -> None:
+    """A job that checks configs lists the user's source files. Their fingerprints are cached by content."""
+    if isinstance(job, ResolveJob):
+        with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
+            for path in (source["path"] for source in json.loads(reply)["resolved"]["sources"].values()):
+                if path and path.endswith(".py"):
+                    fingerprint(Path(job.root, path).read_bytes(), path)
