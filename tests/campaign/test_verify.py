@@ -27,6 +27,17 @@ def test_a_forgotten_optimizer_is_found_as_untracked_state(project):
     assert '- "optimizer" (created at f.py:' in said
 
 
+def test_code_after_the_loop_that_needs_more_steps_is_explained(project):
+    source = """
+        def train(run):
+            for step in run.steps(9, model=torch.nn.Linear(1, 1)):
+                if step == 5:
+                    validated = 1.0
+            return {"validated": validated}
+        """
+    assert "such as a first validation, raise --steps" in verdict(project.function(source), "--steps", "2", status=1)
+
+
 def test_a_total_that_only_the_results_show_is_found(project):
     source = (
         "def train(run):\n    total = sum(step for step in run.steps(2))\n    return {'total': total, 'in': run.folder}"

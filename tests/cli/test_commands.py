@@ -6,6 +6,7 @@ import pty
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -147,6 +148,11 @@ def test_init_never_overwrites_an_edit(project):
     assert "already has train.py" in project.cli("init", "own", status=2).stderr
     assert (project.root / "train.py").read_text() == "mine"
     assert 'Did you mean "digits"?' in project.cli("init", "digit", status=2).stderr
+
+
+def test_the_help_describes_every_example(project):
+    described = set(project.cli("init", "--help").stdout.split())
+    assert {folder.name for folder in (Path(perdure.__file__).parent / "examples").iterdir()} <= described
 
 
 def test_the_own_example_learns(project, no_alarm):

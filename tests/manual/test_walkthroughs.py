@@ -21,6 +21,7 @@ pytestmark = pytest.mark.services
 def follow(project, page, edit=lambda text: text):
     """A block that begins with a file's name is that file. What a `text` block shows must have been printed."""
     project.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    project.environment["OMP_NUM_THREADS"] = "1"  # Beside other tests, a script's threads would wait for each other.
     printed = ""
     for language, text in blocks(edit((DOCS / page).read_text())):
         if language == "sh":

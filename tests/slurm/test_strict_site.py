@@ -161,7 +161,7 @@ def test_a_run_whose_workers_outnumber_its_cores_is_told_of_the_key(project, sit
     driver = project.function(source).start(*SLURM)
     until(lambda: " in job " in driver.output and project.only().warnings)
     project.write("go", "")
-    assert "3 workers on a node where Slurm has given the job 1 core, which slows them" in driver.wait()
+    assert "3 loader workers on a node where Slurm has given the job 1 core, which slows them" in driver.wait()
     assert '"cores" under [resources]' in project.only().warnings[0]
 
 

@@ -36,6 +36,10 @@ from perdure.store.records import Outcome, Spec, State
 
 NEVER = 2**62
 
+_AFTER_A_SHORT_LOOP = (
+    "\n\nThe loop was ended early, because of --steps, and the code after it failed. If that code needs the result of "
+    "a later step, such as a first validation, raise --steps."
+)
 _UNTRACKED = (
     "This looks like untracked state: uninterrupted runs agree with each other, and only a resumed run differs. "
     "Something that changes during training is not saved: look for an optimizer, a scheduler, an iterator over the "
@@ -210,5 +214,7 @@ class _Trainings:
             hint = (
                 _ONLY_AFTER_A_RESUME + _listed("Perdure's checks found:", _findings(History(run))) if number > 1 else ""
             )
+            if number == 1 and outcome is not None and outcome.step == self.limit:
+                hint = _AFTER_A_SHORT_LOOP
             raise _Unfinished(f"{self.spec.name} failed when trained {how}, in attempt {number}:\n\n{tail}{hint}")
         return History(RunFolder(self.scratch.set_aside(run))), outcome

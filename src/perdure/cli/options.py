@@ -33,7 +33,7 @@ All = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 Groups = Annotated[
     list[str] | None,
-    typer.Option(metavar="TAG...", help='Select only the experiments that have one of these tags under "groups".'),
+    typer.Option(metavar="TAG...", help='Select only the experiments whose "groups" key lists one of these tags.'),
 ]
 Experiments = Annotated[list[str] | None, typer.Option(metavar="NAME...", help="Select only these experiments.")]
 Folds = Annotated[list[int] | None, typer.Option(metavar="N...", help="Select only these folds, as in --folds 0 1.")]

@@ -13,10 +13,6 @@ from perdure.config.values import from_dotted, parse_assignments
 from perdure.errors import BadInput
 from perdure.formatting import listing, printable, suggest
 
-EXAMPLES = (
-    "The example to write: script, lightning, transformers, digits, search, stages, fashion, own, marl, chess, "
-    "chess-gpu, ataxx, ataxx-gpu, phantoms, luna16 or tuning."
-)
 #: What to do next with an example that is not a campaign.
 NEXT_COMMANDS = {
     **dict.fromkeys(("script", "lightning", "transformers"), "python train.py"),
@@ -24,10 +20,26 @@ NEXT_COMMANDS = {
 }
 
 
-def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help=EXAMPLES)]) -> None:
+def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="One of the names above.")]) -> None:
     """Write a working example into the current folder.
 
-    It never overwrites a file that you have edited.
+    It never overwrites a file that you have edited. The examples are these, with the extra that each needs:
+
+    \b
+    script        A plain script with perdure.loop
+    lightning     A Lightning script with perdure.fit [lightning]
+    transformers  A Hugging Face Trainer with perdure.fit [transformers]
+    own           A training function and its campaign, to start from
+    digits        A grid of small image classifiers, over 4 folds
+    search        A hyperparameter search on the same digits [search]
+    stages        One pre-training run, and cool-downs that fork from it
+    fashion       A residual network on Fashion-MNIST
+    marl          Multi-agent PPO [marl]
+    chess         A chess move model; chess-gpu has the full sizes [chess]
+    ataxx         Ataxx self-play; ataxx-gpu has the full size [ataxx]
+    phantoms      Lung-nodule detection on synthetic scans [yolo]
+    luna16        Lung-nodule detection on LUNA16, for a GPU [yolo]
+    tuning        An OpenEnv environment in which an agent tunes [agent]
     """
     shipped = resources.files("perdure") / "examples"
     examples = {

@@ -28,7 +28,10 @@ from perdure.store.source import MAX_FILE_BYTES
 from perdure.worker.loaded_by_path import listening
 
 _PERDURE = Path(__file__).parent.parent
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _RECIPES = "perdure.recipes."
+#: The modules of libraries. Looking up the files of thousands again would take half of a short inline run.
+_INSTALLED: dict[str, ModuleType] = {}
 
 
 class UserCode(importlib.abc.MetaPathFinder):
@@ -84,10 +87,16 @@ class UserCode(importlib.abc.MetaPathFinder):
             sys.modules.update(hidden)
 
     def _forget_modules(self, folders: list[str]) -> dict[str, ModuleType]:
-        inside = tuple(folder + os.sep for folder in folders)
-        places = {name: _place_of(module) for name, module in list(sys.modules.items()) if name != "__main__"}
-        names = [name for name, place in places.items() if place.startswith(inside) and self._owns(name, place)]
-        return {name: sys.modules.pop(name) for name in names}
+        inside, own = tuple(folder + os.sep for folder in folders), tuple(filter(None, self._packages))
+        forgotten = {}
+        for name, module in sys.modules.copy().items():
+            if (_INSTALLED.get(name) is module and not (own and name.startswith(own))) or name == "__main__":
+                continue
+            if (place := _place_of(module)).startswith(inside) and self._owns(name, place):
+                forgotten[name] = sys.modules.pop(name)
+            elif place and _is_installed(Path(place)):
+                _INSTALLED[name] = module
+        return forgotten
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         for finder in sys.meta_path:
@@ -132,7 +141,7 @@ class UserCode(importlib.abc.MetaPathFinder):
             return False
         if name.partition(".")[0] in self._packages:
             return True
-        if {"site-packages", "dist-packages"} & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib")):
+        if _is_installed(path):
             return False
         # Libraries generate modules in caches and in temporary folders.
         generated = ".cache" in path.parts or str(path).startswith(os.path.join(tempfile.gettempdir(), "tmp"))
@@ -225,6 +234,11 @@ class UserCode(importlib.abc.MetaPathFinder):
             raise BadInput(f'importing {name}, named by "{key}", failed:\n\n{user_traceback(error)}') from error
         finally:
             UserCode.importing, sys.argv = False, arguments
+
+
+def _is_installed(path: Path) -> bool:
+    in_site = {"site-packages", "dist-packages"} & set(path.parts)
+    return bool(in_site) or path.is_relative_to(_STANDARD_LIBRARY) or path.is_relative_to(_PERDURE)
 
 
 def _no_stats(path: str) -> NoReturn:

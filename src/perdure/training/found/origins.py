@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from perdure.training import rng
-from perdure.training.state import codec, objects
+from perdure.training.state import objects
 from perdure.training.state.fingerprints import HashingFile, bulk_fingerprint, fingerprint
 from perdure.training.state.graph import Ignored, Origin, Role
 from perdure.training.state.objects import Kind
@@ -50,11 +50,12 @@ class FoundOrigins(Origins):
         return super()._remember(origin)
 
     def fingerprint(self, origin: Origin) -> object:
-        if origin.kind is Kind.TENSOR and not codec.is_saveable(origin.value):
+        found = super().fingerprint(origin)
+        if found is None and origin.kind is Kind.TENSOR:
             # It cannot be saved, which matters only if it is written to.
             with contextlib.suppress(RuntimeError, ValueError):
                 return origin.value._version  # noqa: SLF001
-        return super().fingerprint(origin)
+        return found
 
     def content_has_changed(self, origin: Origin) -> bool:
         if isinstance(origin.value, rng.KINDS):
@@ -68,7 +69,9 @@ class FoundOrigins(Origins):
     def changed_attributes(self, origin: Origin) -> tuple[dict[str, Any], list[str]]:
         """Without the files, writers and progress bars that the loop has opened."""
         changed, deleted = super().changed_attributes(origin)
-        return {name: value for name, value in changed.items() if not self._is_left_alone(value)}, deleted
+        if changed:
+            changed = {name: value for name, value in changed.items() if not self._is_left_alone(value)}
+        return changed, deleted
 
     def _is_left_alone(self, value: object) -> bool:
         return objects.kind_of(value) is Kind.INERT and not callable(value) and id(value) not in self.by_id

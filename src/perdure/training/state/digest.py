@@ -1,6 +1,7 @@
 """Hashes of packed state: one for each part, so that a difference has a name, and one for the whole."""
 
 import ctypes
+import functools
 import marshal
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from perdure.config.values import canonical
 from perdure.training.state.codec import Packed, encode, join
 from perdure.training.state.objects import FROZEN, TRAINED
 
+#: Up to this size, copying a tensor's bytes is quicker than making a view of them.
+_SMALL_BYTES = 1 << 14
 #: Keys that format 1 did not have. Leaving them out keeps its digests, which replays must reach.
 _NOT_IN_DIGEST = ("is", "view", "grad", "parameter", "index", "key")
 #: What format 1 has instead of these words.
@@ -31,11 +34,18 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def tensor_hash(tensor: torch.Tensor) -> str:
-    digest = xxhash.xxh3_128(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    data = raw_bytes(tensor)
-    for start in range(0, len(data), 1 << 22):  # In pieces, so that the training thread is never kept waiting.
+    heading = _heading(tensor.dtype, tensor.shape)
+    if (size := tensor.nbytes) <= _SMALL_BYTES:
+        return xxhash.xxh3_128_hexdigest(heading + ctypes.string_at(tensor.data_ptr(), size))
+    digest, data = xxhash.xxh3_128(heading), raw_bytes(tensor)
+    for start in range(0, size, 1 << 22):  # In pieces, so that the training thread is never kept waiting.
         digest.update(data[start : start + (1 << 22)])
     return digest.hexdigest()
+
+
+@functools.lru_cache(1024)
+def _heading(dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return f"{dtype}{list(shape)}".encode()
 
 
 def hash_of(packed: Packed, name: str) -> str:

@@ -135,7 +135,7 @@ class Graph:
         if origin.kind not in (Kind.OBJECT, Kind.TENSOR, *CONTAINERS):
             return {}, []
         old, new = origin.attributes, objects.attributes_of(origin.value)
-        if old.keys() == new.keys() and all(map(operator.is_, old.values(), new.values())):
+        if not (old or new) or (old.keys() == new.keys() and all(map(operator.is_, old.values(), new.values()))):
             return {}, []
         names = [name for name in old | new if codec.join(origin.path, name) not in self.ignored]
         changed = {

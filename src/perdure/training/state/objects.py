@@ -171,7 +171,9 @@ def attributes_of(value: object) -> dict[str, Any]:
     if not _has_attributes(type(value)):
         return {}
     found: Any = object.__getstate__(value)
-    attributes = {**(found[0] or {}), **found[1]} if type(found) is tuple else {**(found or {})}
+    if found is None:  # As for most tensors.
+        return {}
+    attributes = {**(found[0] or {}), **found[1]} if type(found) is tuple else {**found}
     if type(step := attributes.get("step")) is types.FunctionType and hasattr(step, "_wrapped_by_lr_sched"):
         del attributes["step"]  # A scheduler wraps its optimizer's method, only to warn of calls in the wrong order.
     if _is_wrapper(type(value)):

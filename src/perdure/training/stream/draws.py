@@ -108,7 +108,7 @@ def _numpy_move(block: np.ndarray, place: bytes) -> None:
 
 def _torch_state(generator: torch.Generator = torch.default_generator) -> bytes:
     state = generator.get_state()
-    return (ctypes.c_char * state.nbytes).from_address(state.data_ptr()).raw
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def _torch_place() -> bytes:
