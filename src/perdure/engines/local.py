@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from typing import IO
 from perdure import processes
 from perdure.config.file import CampaignFile
 from perdure.engines.engine import Ended, Engine, Stop, worker_environment
-from perdure.engines.forkserver import ForkedEngine, ServerSetup
+from perdure.engines.forkserver import ForkedEngine, ServerSetup, can_fork
 from perdure.worker.jobs import Job
 
 
@@ -64,7 +63,7 @@ class FreshEngine:
 
 def local_engine(setup: ServerSetup, threads: int, say: Callable[[str], None], check: Callable[[], None]) -> Engine:
     """`check` is called while the server starts, and may raise to give up."""
-    if not processes.LINUX or os.environ.get("PERDURE_FORK") == "0":
+    if not can_fork():
         return FreshEngine(threads)
     engine = ForkedEngine(setup, threads)
     try:

@@ -5,6 +5,7 @@ It must compute nothing and start no thread, since neither survives a fork.
 
 import contextlib
 import gc
+import importlib
 import json
 import os
 import select
@@ -153,14 +154,16 @@ def _has_lasting_threads() -> bool:
     return processes.thread_count() > 1
 
 
-def main(setup: str, descriptor: str, lifeline: str) -> None:
+def main(descriptor: str, lifeline: str, *libraries: str) -> None:
     # A scheduler signals every process of a job, and the workers need their server until they have saved.
     processes.block_shutdown_signals(True)
     processes.die_with(int(lifeline))
     connection = Connection(int(descriptor))
     gc.disable()
+    for name in libraries:
+        importlib.import_module(name)
     with contextlib.ExitStack() as stack:
-        unsafe = warm_up(stack, **json.loads(setup))
+        unsafe = warm_up(stack, **json.loads(connection.recv_bytes()))
         sys.stdout.flush()
         # These are the server's. A worker that ran them at its exit would delete a preloaded module's temporary files
         # under the others, and spend a fifth of a short run on unregistering torch's operators.
