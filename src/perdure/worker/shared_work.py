@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from perdure import modules
 from perdure.config.fingerprints import fingerprint
 from perdure.store.records import Outcome, Spec, Start
 from perdure.worker.jobs import Job, ResolveJob
@@ -51,8 +52,9 @@ def torch_loaded(root: str, function: str, pythonpath: Sequence[str], *, trains:
 
 
 def after_preloading() -> None:
-    IMPORTED.look()
     describe_hardware("cpu")  # It caches what is slow to find out.
+    IMPORTED.look()
+    modules.note_inherited()
 
 
 def before_fork(job: Job) -> None:

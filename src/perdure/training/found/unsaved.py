@@ -1,7 +1,7 @@
 """What `perdure.loop` cannot save, each told once and with its fix."""
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from types import FunctionType
 
 from torch.utils.data import DataLoader
@@ -38,7 +38,7 @@ def _explained(problem: Unsaveable, origins: Origins, called: str) -> Unsaveable
     return Unsaveable(problem.path, problem.what, f"{problem.hint} {otherwise}")
 
 
-def in_late_imports(before: Collection[str], users: UserModules) -> Iterator[Unsaveable]:
+def in_late_imports(before: Container[str], users: UserModules) -> Iterator[Unsaveable]:
     """The user's modules that the loop imports are not there yet when a resume puts the state back."""
     for name, module in list(sys.modules.items()):
         if name not in before and getattr(module, "__file__", None) and name in users:

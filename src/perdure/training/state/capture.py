@@ -22,7 +22,7 @@ import enum
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ _MAKE_IT_EARLIER = "Create it before the loop, or keep its state_dict() instead.
 
 
 class Capture(Encoder):
-    def __init__(self, origins: Origins, modules: Collection[str], reuse: Mapping[str, torch.Tensor] | None) -> None:
+    def __init__(self, origins: Origins, modules: Container[str], reuse: Mapping[str, torch.Tensor] | None) -> None:
         """`modules` are those that setup imports, and so the only ones that the next attempt's classes can be from."""
         super().__init__(StateCopies(reuse))
         self._origins = origins

@@ -1,6 +1,5 @@
 """The objects that a loop names as its state: captured as values, and restored in place."""
 
-import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from perdure import modules
 from perdure.errors import BadInput
 from perdure.formatting import listing
 from perdure.training.state.capture import Capture, refuse_loader
@@ -45,7 +45,7 @@ class TrackedState:
         for name, value in objects.items():
             _check_restorable(name, value)
         self.origins = walk(objects, Ignored(ignore))
-        self._modules = set(sys.modules)
+        self._modules = modules.imported_so_far()
         #: The last capture. The next one overwrites its tensors.
         self.captured: Packed | None = None
         #: What the last capture had to leave out.

@@ -5,7 +5,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import os
 import re
@@ -15,6 +14,7 @@ from importlib.metadata import PathDistribution
 from pathlib import Path
 
 import perdure
+from perdure import modules
 from perdure.store.provenance import Provenance
 
 NOT_INSTALLED = "not installed"
@@ -34,11 +34,9 @@ class Imported:
         self.added_folders: dict[str, None] = {}
         self._first_path = {os.path.abspath(folder) for folder in sys.path}
         self._seen = set(sys.stdlib_module_names) | {"__main__", "__mp_main__", "perdure"}
-        #: How many modules there were, and the last of them.
-        self._count, self._last = 0, ""
 
     def look(self) -> None:
-        for name in [name for name in self._new_modules() if "." not in name and name not in self._seen]:
+        for name in [name for name in modules.not_inherited() if "." not in name and name not in self._seen]:
             self._seen.add(name)
             for folder in _folders_of(sys.modules.get(name)):
                 providers = _providers(folder, _changed(folder)).get(name, [])
@@ -46,16 +44,6 @@ class Imported:
                 if providers and folder not in self._first_path:
                     self.added_folders[folder] = None
                 self.folders.setdefault(name, []).append(folder)
-
-    def _new_modules(self) -> list[str]:
-        """Or more. In a forked worker, touching all of them would copy much of the server's memory."""
-        count = len(sys.modules)
-        names = list(itertools.islice(reversed(sys.modules), max(1, count - self._count + 1)))
-        if count < self._count or names[-1] != self._last:  # Some have been removed.
-            names = list(reversed(sys.modules))
-            count = len(names)
-        self._count, self._last = count, names[0]
-        return names[::-1]
 
     def version_of(self, package: str, added: Iterable[str]) -> str:
         """Also of one that has yet to be imported."""
