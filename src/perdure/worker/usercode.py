@@ -27,8 +27,8 @@ from perdure.formatting import suggest
 from perdure.store.source import MAX_FILE_BYTES
 from perdure.worker.loaded_by_path import listening
 
-_PERDURE = Path(__file__).parent.parent
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_PERDURE = f"{Path(__file__).parent.parent}{os.sep}"
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _RECIPES = "perdure.recipes."
 #: The modules of libraries. Looking up the files of thousands again would take half of a short inline run.
 _INSTALLED: dict[str, ModuleType] = {}
@@ -94,7 +94,7 @@ class UserCode(importlib.abc.MetaPathFinder):
                 continue
             if (place := _place_of(module)).startswith(inside) and self._owns(name, place):
                 forgotten[name] = sys.modules.pop(name)
-            elif place and _is_installed(Path(place)):
+            elif place and _is_installed(place):
                 _INSTALLED[name] = module
         return forgotten
 
@@ -131,19 +131,19 @@ class UserCode(importlib.abc.MetaPathFinder):
         opened.note(arguments, self.read, self.written, self.own_folders)
 
     def _is_users_file(self, path: str) -> bool:
+        if not self._owns("", path):
+            return False
         # Compilers, such as that of torch.compile, load what they generate by its path.
         is_generated = re.search("cache|inductor|triton", os.path.dirname(os.path.relpath(path, self._root)), re.I)
-        return not is_generated and self._owns("", path) and disk.is_file(path)
+        return not is_generated and disk.is_file(path)
 
     def _owns(self, name: str, file: Any) -> bool:
-        path = Path(file)
-        if path.is_relative_to(_PERDURE):
-            return False
         if name.partition(".")[0] in self._packages:
-            return True
-        if _is_installed(path):
+            return not file.startswith(_PERDURE)
+        if _is_installed(file):
             return False
         # Libraries generate modules in caches and in temporary folders.
+        path = Path(file)
         generated = ".cache" in path.parts or str(path).startswith(os.path.join(tempfile.gettempdir(), "tmp"))
         return path.is_relative_to(self._root) or not generated
 
@@ -236,9 +236,10 @@ class UserCode(importlib.abc.MetaPathFinder):
             UserCode.importing, sys.argv = False, arguments
 
 
-def _is_installed(path: Path) -> bool:
-    in_site = {"site-packages", "dist-packages"} & set(path.parts)
-    return bool(in_site) or path.is_relative_to(_STANDARD_LIBRARY) or path.is_relative_to(_PERDURE)
+def _is_installed(file: str) -> bool:
+    """Without pathlib, since a script's start asks this of thousands of modules."""
+    in_site = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return in_site or file.startswith((_STANDARD_LIBRARY, _PERDURE))
 
 
 def _no_stats(path: str) -> NoReturn:
@@ -297,6 +298,6 @@ def config_class(function: Callable[..., Any]) -> type | None:
 def user_traceback(error: BaseException) -> str:
     """A traceback without the frames by which Perdure and importlib reached the user's code."""
     report = traceback.TracebackException.from_exception(error)
-    machinery = (str(_PERDURE / "worker"), "<frozen importlib", importlib.__file__, contextlib.__file__)
+    machinery = (f"{_PERDURE}worker", "<frozen importlib", importlib.__file__, contextlib.__file__)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(machinery)]
     return "".join(report.format()).rstrip()

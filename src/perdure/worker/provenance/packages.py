@@ -20,7 +20,7 @@ from perdure.store.provenance import Provenance
 NOT_INSTALLED = "not installed"
 _METADATA = re.compile(r"([^-]+)(?:-([^-]+).*)?\.(?:dist|egg)-info")
 #: The first part of each path in a RECORD.
-_TOP = re.compile(r"^\w+(?=[./])", re.MULTILINE)
+_TOP = re.compile(r"\n(\w+)[./]")
 
 
 class Imported:
@@ -36,8 +36,11 @@ class Imported:
         self._seen = set(sys.stdlib_module_names) | {"__main__", "__mp_main__", "perdure"}
 
     def look(self) -> None:
-        for name in [name for name in modules.not_inherited() if "." not in name and name not in self._seen]:
-            self._seen.add(name)
+        if self._seen.issuperset(names := modules.not_inherited()):
+            return
+        new = [name for name in names if "." not in name and name not in self._seen]
+        self._seen.update(names)
+        for name in new:
             for folder in _folders_of(sys.modules.get(name)):
                 providers = _providers(folder, _changed(folder)).get(name, [])
                 self.packages |= {_name(each): _version(each) for each in providers if _name(each) not in self.packages}
@@ -95,7 +98,8 @@ def _providers(folder: str, changed: int) -> dict[str, list[Path]]:
         with contextlib.suppress(OSError, ValueError):
             package = PathDistribution(path)
             listed = (package.read_text("top_level.txt") or "").split()
-            for name in {*(listed or _TOP.findall(package.read_text("RECORD") or "")), path.name.partition("-")[0]}:
+            listed = listed or _TOP.findall("\n" + (package.read_text("RECORD") or ""))
+            for name in {*listed, path.name.partition("-")[0]}:
                 found.setdefault(name, []).append(path)
     return found
 
