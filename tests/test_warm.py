@@ -27,8 +27,20 @@ def test_a_driver_has_the_same_family_signals_and_bits_however_it_was_started(pr
     assert bits(project.only()) == straight()
 
 
-@pytest.mark.parametrize("change", [{"PYTHONPATH": "x"}, {"PYTHONHASHSEED": "1"}, {"OMP_NUM_THREADS": "2"}])
+@pytest.mark.parametrize("change", [{"PYTHONHASHSEED": "1"}, {"OMP_NUM_THREADS": "2"}])
 def test_a_variable_that_is_read_at_the_start_gets_a_new_interpreter(change):
     for module in ("perdure", *warm.WORKERS):
         assert warm.is_warm_enough(module, warm.TEMPLATE_ENVIRONMENT)
         assert not warm.is_warm_enough(module, warm.TEMPLATE_ENVIRONMENT | change)
+
+
+@pytest.mark.parametrize("name", ["sitecustomize.py", "package/__init__.py"])
+def test_a_python_path_with_more_than_plain_modules_gets_a_new_interpreter(project, name):
+    project.write(name, "")
+    assert not warm.is_warm_enough("perdure", warm.TEMPLATE_ENVIRONMENT | {"PYTHONPATH": str(project.root)})
+
+
+def test_a_module_on_the_python_path_replaces_one_that_the_template_has(project):
+    project.environment["PYTHONPATH"] = str(project.write("site/optuna.py", "ANSWER = 7").parent)
+    project.function("def train(run):\n    import optuna\n    return {'answer': optuna.ANSWER}").run()
+    assert project.only().results == {"answer": 7}

@@ -24,6 +24,7 @@ import threading
 import time
 import traceback
 import types
+import warnings
 import weakref
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
@@ -38,14 +39,20 @@ RealPopen = subprocess.Popen
 COLD = "TEST_COLD_START"
 #: Set this to have `python script.py` started as a fork too.
 SCRIPTS = "TEST_WARM_SCRIPTS"
-WORKERS = ("perdure.engines.server", "perdure.worker")
+WORKERS = ("perdure.engines.server", "perdure.worker", "perdure.worker.resolve")
 PRELOADED = [
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
-    *("torch.optim", "jsonschema", "psutil", "scipy.stats", "sklearn.datasets"),
-    *(f"perdure.cli.{name}" for name in ("app", "control", "evaluate", "inspect", "report", "train")),
+    *("torch.optim", "jsonschema", "optuna", "psutil", "scipy.stats", "sklearn.datasets", "typer._adapters"),
+    *(f"perdure.cli.{name}" for name in ("app", "clean", "control", "evaluate", "inspect", "report", "train")),
     *(f"perdure.campaign.{name}" for name in ("evaluate", "fork", "run", "verify")),
-    *(f"perdure.worker.{name}" for name in ("evaluate", "resolve", "train")),
-    *("perdure.external.evaluate", "perdure.report.views", "perdure.script.api", "perdure.training.data"),
+    *(f"perdure.worker.{name}" for name in ("evaluate", "resolve", "shared_work", "train")),
+    *(
+        "perdure.external.evaluate",
+        "perdure.report.paper",
+        "perdure.report.views",
+        "perdure.script.api",
+        "perdure.training.data",
+    ),
 ]
 TEMPLATE_ENVIRONMENT = worker_environment(1)
 
@@ -58,7 +65,16 @@ _replaced = []
 
 def read_at_start(environment):
     """The variables that Python or a library reads once, so that a fork could not follow a change to them."""
-    return {name: value for name, value in environment.items() if name.startswith("PYTHON") or "NUM_THREADS" in name}
+    found = {name: value for name, value in environment.items() if name.startswith("PYTHON") or "NUM_THREADS" in name}
+    files = [file for folder in added_folders(environment) for file in Path(folder).glob("*")]
+    if not any(file.name == "sitecustomize.py" or (file / "__init__.py").exists() for file in files):
+        found.pop("PYTHONPATH", None)  # A fork can import plain modules from there too.
+    return found
+
+
+def added_folders(environment):
+    had = TEMPLATE_ENVIRONMENT.get("PYTHONPATH", "").split(os.pathsep)
+    return [folder for folder in environment.get("PYTHONPATH", "").split(os.pathsep) if folder and folder not in had]
 
 
 def is_warm_enough(module, environment):
@@ -67,7 +83,7 @@ def is_warm_enough(module, environment):
     wanted, had = read_at_start(environment), read_at_start(TEMPLATE_ENVIRONMENT)
     if module in WORKERS:
         return wanted == had
-    return module in ("perdure", "perdure.worker.rank") and wanted.items() <= had.items()
+    return module in ("perdure", "perdure.mirror", "perdure.worker.rank") and wanted.items() <= had.items()
 
 
 class Popen(RealPopen):
@@ -174,14 +190,18 @@ def as_if_new(descriptors, cwd, environment, new_session):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
+    for folder in added_folders(environment):
+        for file in Path(folder).glob("*.py"):
+            sys.modules.pop(file.stem, None)
 
 
 def run_module(argv, safe_path):
     from perdure.worker.main import shut_down
 
     sys.orig_argv = [sys.executable, *argv]
-    sys.argv, sys.path[:] = argv, PATH if safe_path else [os.getcwd(), *PATH]
+    sys.argv, sys.path[:] = argv, [*([] if safe_path else [os.getcwd()]), *added_folders(os.environ), *PATH]
     importlib.invalidate_caches()
+    warnings.filterwarnings("ignore", ".* found in sys.modules after import", RuntimeWarning, "runpy")
     try:
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
     except SystemExit as ending:
@@ -198,7 +218,7 @@ def run_script(argv):
     from perdure.worker.main import shut_down
 
     sys.argv, sys.orig_argv, path = argv, [sys.executable, *argv], os.path.abspath(argv[0])
-    sys.path[:] = [os.path.dirname(path), *PATH]
+    sys.path[:] = [os.path.dirname(path), *added_folders(os.environ), *PATH]
     importlib.invalidate_caches()
     atexit._clear()
     opened.read.clear(), opened.written.clear()
@@ -242,6 +262,7 @@ if __name__ == "__main__":
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
+    sys.modules["perdure.worker.shared_work"].after_preloading()
     gc.freeze()
     gc.enable()
     PATH, is_warm, subprocess.Popen = sys.path.copy(), True, Popen

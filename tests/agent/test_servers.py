@@ -8,7 +8,6 @@ import json
 import os
 import re
 import struct
-import subprocess
 import sys
 import threading
 
@@ -16,6 +15,7 @@ import numpy as np
 import psutil
 import pytest
 import requests
+import typer.testing
 import yaml
 
 import perdure
@@ -136,9 +136,17 @@ def test_calls_that_are_sent_together_are_done_in_order(tmp_path):
     assert [answer["remaining_actions"] for answer in asyncio.run(batch())] == list(range(13, 0, -1))
 
 
+def openenv_validate(*flags):
+    """In this process, which has already spent seconds on importing OpenEnv."""
+    from openenv.cli.__main__ import app
+
+    done = typer.testing.CliRunner().invoke(app, ["validate", *flags])
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
 def test_openenv_validate_accepts_the_server(server):
-    command = [sys.executable, "-m", "openenv.cli", "validate", "--url", server.url]
-    assert "Verdict: PASS" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "Verdict: PASS" in openenv_validate("--url", server.url)
 
 
 def test_the_stock_tool_client_lists_and_calls_the_tools(server):
@@ -215,9 +223,9 @@ def test_a_client_that_knows_nothing_of_pending_gets_the_score_of_all_its_epochs
 
 def test_init_writes_a_folder_that_openenv_validate_accepts(project):
     project.cli("init", "tuning")
-    validate = [sys.executable, "-m", "openenv.cli", "validate", "--json"]
     for flags, verdict in ((["--level", "static"], "pass"), ([], "warn")):
-        report = json.loads(subprocess.run(validate + flags, cwd=project.root, capture_output=True, check=True).stdout)
+        with contextlib.chdir(project.root):
+            report = json.loads(openenv_validate("--json", *flags))
         assert report["verdict"] == verdict
         assert [result["status"] for result in report["results"] if result["status"] != "skip"] == ["pass"]
     assert report["manifest"]["capabilities"]["declared_tools"] == [tool.name for tool in TOOLS]

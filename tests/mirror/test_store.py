@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import perdure
@@ -34,7 +35,7 @@ def python(project, *arguments, status=0, **variables):
 def test_a_mirror_that_is_killed_is_started_again(project, folder_store, straight):
     driver = project.f(folder_store.key).start(faults={9: "gate", 42: "gate"})
     until(lambda: 8 in folder_store.steps())
-    (mirror,) = (process for process in driver.family() if "perdure.mirror" in process.cmdline())
+    (mirror,) = set(psutil.Process(driver.process.pid).children()) - {project.at(9).parent()}
     mirror.kill()
     project.release(9)
     until(lambda: 40 in folder_store.steps())

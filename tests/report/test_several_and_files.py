@@ -68,8 +68,9 @@ def test_groups_with_another_goal_that_have_the_metric_are_named(project):
 
 def test_a_scripts_flags_are_its_settings(project):
     project.write("fit.py", "import perdure\nperdure.log(loss=1)")
+    project.environment["TEST_WARM_SCRIPTS"] = "1"
     for flags in (["--lr", "0.5", "--amp"], ["data.csv", "--lr=1e-3"]):
-        subprocess.run([sys.executable, "fit.py", *flags], cwd=project.root, check=True)
+        subprocess.run([sys.executable, "fit.py", *flags], cwd=project.root, env=project._env(None), check=True)
     found = swept(Campaigns([index_of(perdure.load(project.root / "fit.py"))]))
     settings = {each["name"]: each["numbers"] or each["values"] for each in found}
     assert settings == {"lr": [0.001, 0.5], "amp": ["true", "-"], "(arguments)": ["-", "data.csv"]}

@@ -225,6 +225,7 @@ def test_a_command_is_searched_with_rungs(project):
             perdure.log(loss=abs(float(sys.argv[1]) - 0.3))
     """
     project.write("fit.py", script)
+    project.environment["TEST_WARM_SCRIPTS"] = "1"
     search = "search = { trials = 3, sampler = 'random', rungs = [2], space.x = [0.3, 0.5, 0.9] }"
     project.write("c.toml", f"command = {json.dumps([sys.executable, 'fit.py', '{x}'])}\ngoal = 'min loss'\n{search}")
     project.run("--slots", "3")
@@ -248,10 +249,15 @@ def test_a_dict_can_hold_a_search_and_a_function_for_each_experiment(project, mo
     assert [1.1 <= run.value("x") <= 1.2 for run in campaign] == [False, True, True, True]
 
 
+def resolver_of(driver, worker):
+    """The driver's only child besides the fork server."""
+    (found,) = set(psutil.Process(driver.process.pid).children()) - {worker.parent()}
+    return found
+
+
 def test_the_process_that_makes_configs_is_started_again(project, alone):
     driver = bowl(project).start("--slots", "1", faults={1: "gate"})
-    project.at(1)
-    next(process for process in driver.family() if "perdure.worker.resolve" in process.cmdline()).kill()
+    resolver_of(driver, project.at(1)).kill()
     project.release(1)
     driver.wait()
     assert history(project.runs()) == history(alone().runs())
@@ -259,9 +265,8 @@ def test_the_process_that_makes_configs_is_started_again(project, alone):
 
 def test_no_process_outlives_a_killed_search(project):
     driver = bowl(project).start(faults={1: "gate"})
-    project.at(1)
-    assert any("perdure.worker.resolve" in process.cmdline() for process in driver.family())
-    family = driver.family()
+    resolver = resolver_of(driver, project.at(1))
+    assert resolver in (family := driver.family())
     driver.kill()
     assert not [process for process in family if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
 

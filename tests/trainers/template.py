@@ -47,6 +47,7 @@ if __name__ == "__main__":
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
+    importlib.import_module("perdure.worker.shared_work").after_preloading()
     gc.freeze()
     gc.enable()
     for line in sys.stdin:

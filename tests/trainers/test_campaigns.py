@@ -4,7 +4,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 import perdure
+
+# To print one of Lightning's own warnings, pytest's main process would import all of Lightning.
+pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
 FUNCTION = """
     import lightning
