@@ -46,13 +46,8 @@ PRELOADED = [
     *(f"perdure.cli.{name}" for name in ("app", "clean", "control", "evaluate", "inspect", "report", "train")),
     *(f"perdure.campaign.{name}" for name in ("evaluate", "fork", "run", "verify")),
     *(f"perdure.worker.{name}" for name in ("evaluate", "resolve", "shared_work", "train")),
-    *(
-        "perdure.external.evaluate",
-        "perdure.report.paper",
-        "perdure.report.views",
-        "perdure.script.api",
-        "perdure.training.data",
-    ),
+    *("perdure.external.evaluate", "perdure.report.paper", "perdure.report.views"),
+    *("perdure.script.api", "perdure.training.data"),
 ]
 TEMPLATE_ENVIRONMENT = worker_environment(1)
 

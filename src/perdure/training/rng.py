@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -66,7 +67,9 @@ def make_generator(kind: type[Any], description: dict[str, Any]) -> Any:
 def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    # For each kind of GPU, torch formats the whole stack in case of a later error. That would take milliseconds.
+    with mock.patch.object(sys, "tracebacklimit", 0, create=True):
+        torch.manual_seed(seed)
 
 
 def seed_from_text(text: str) -> None:

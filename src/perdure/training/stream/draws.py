@@ -32,11 +32,16 @@ _NUMBER = struct.Struct("<q")
 _PLACE = struct.Struct("<IIId")
 #: Where the words are in torch's state, which has eight bytes for each.
 _TORCH_BLOCK = slice(24, 24 + 8 * WORDS)
+_TorchState = ctypes.c_char * torch.get_rng_state().nbytes
+#: All of that state but the block, and two of the block's words.
+_TORCH_MARKS = struct.Struct(f"24s8x4s4x4s{8 * WORDS - 20}x{ctypes.sizeof(_TorchState) - _TORCH_BLOCK.stop}s")
 #: Python's global generator, and how its memory begins.
 _PYTHON: Any = random.getstate.__self__  # type: ignore[attr-defined]
 _HEAD = struct.Struct("iIII")
-#: NumPy's memory at the last look, and its place.
-_numpy_at_rest = [b"", b""]
+#: The two words and the position, in NumPy's memory.
+_NUMPY_MARKS = struct.Struct(f"4xII{4 * (WORDS - 3)}xi")
+#: Those at the last look, and the place.
+_numpy_at_rest: list[Any] = [None, b""]
 
 
 @contextlib.contextmanager
@@ -82,7 +87,7 @@ def _python_move(block: np.ndarray, place: bytes) -> None:
 
 @functools.lru_cache(1)
 def _numpy_memory(bits: np.random.MT19937) -> memoryview:
-    return _memory(bits.ctypes.state_address, 4 * WORDS + 4)
+    return _memory(bits.ctypes.state_address, _NUMPY_MARKS.size)
 
 
 def _numpy_place() -> bytes:
@@ -90,13 +95,13 @@ def _numpy_place() -> bytes:
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return b""
-    memory = _numpy_memory(bits).tobytes()
+    memory = _NUMPY_MARKS.unpack(_numpy_memory(bits))
     if _numpy_at_rest[0] == memory:
-        return _numpy_at_rest[1]
+        return bytes(_numpy_at_rest[1])
     state: Any = np.random.get_state(legacy=False)
     normal = state["gauss"] if state["has_gauss"] else math.nan
     place = _PLACE.pack(*state["state"]["key"][1:3].tolist(), state["state"]["pos"], normal)
-    _numpy_at_rest[:] = b"" if state["has_gauss"] else memory, place  # Taking a kept variate does not move it.
+    _numpy_at_rest[:] = None if state["has_gauss"] else memory, place  # Taking a kept variate does not move it.
     return place
 
 
@@ -112,8 +117,9 @@ def _torch_state(generator: torch.Generator = torch.default_generator) -> bytes:
 
 
 def _torch_place() -> bytes:
-    state, start = _torch_state(), _TORCH_BLOCK.start
-    return state[start + 8 : start + 12] + state[start + 16 : start + 20] + state[:start] + state[_TORCH_BLOCK.stop :]
+    state = torch.default_generator.get_state()
+    head, first, second, tail = _TORCH_MARKS.unpack(_TorchState.from_address(state.data_ptr()))
+    return bytes(first + second + head + tail)
 
 
 def _torch_blocks(place: bytes) -> list[Any]:
@@ -144,7 +150,8 @@ _TWISTERS = {
 
 
 def places() -> list[bytes]:
-    return [twister.place() for twister in _TWISTERS.values()]
+    """In the order of `_TWISTERS`."""
+    return [_python_place(), _numpy_place(), _torch_place()]
 
 
 def note(trails: Trails, number: int, before: list[bytes]) -> None:
