@@ -111,6 +111,7 @@ def torment(kind: Kind, folder: Path, kills: int, chance: random.Random, tally: 
                 ranks = [child for child in worker.children() if "perdure.worker.rank" in child.cmdline()]
                 chance.choice([worker, *ranks]).kill()
             elif victim == "fork server":
+                assert worker.ppid() != process.pid, "the campaign has no fork server"
                 worker.parent().kill()
             else:
                 os.killpg(process.pid, signal.SIGKILL) if victim == "driver's process group" else process.kill()

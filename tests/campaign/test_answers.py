@@ -166,6 +166,12 @@ def test_set_says_where_a_key_of_the_campaign_belongs(project, capsys):
     assert said in capsys.readouterr().err
 
 
+def test_preloading_pyarrow_starts_no_thread(project):
+    project.environment["TEST_COLD_START"] = "1"
+    project.function("def train(run): pass", 'preload = ["pyarrow"]')
+    assert "threads" not in project.run("--dry-run").stderr
+
+
 def test_the_preload_that_starts_threads_is_named(project):
     project.write(
         "busy.py", "import threading, time\nthreading.Thread(target=time.sleep, args=[99], daemon=True).start()"
