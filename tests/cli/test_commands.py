@@ -1,8 +1,10 @@
 import csv
+import importlib.metadata
 import io
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +14,7 @@ import pytest
 
 import perdure
 from harness import PERDURE, Project, until
+from perdure.cli import train
 from perdure.cli.app import repeat_flags
 
 LOGGING = """
@@ -148,6 +151,22 @@ def test_init_never_overwrites_an_edit(project):
     assert "already has train.py" in project.cli("init", "own", status=2).stderr
     assert (project.root / "train.py").read_text() == "mine"
     assert 'Did you mean "digits"?' in project.cli("init", "digit", status=2).stderr
+
+
+@pytest.mark.parametrize("example", train.EXTRAS)
+def test_init_gives_the_line_that_installs_what_an_example_lacks(project, monkeypatch, capsys, example):
+    monkeypatch.chdir(project.root)
+    extra = train.EXTRAS[example][0]
+    assert extra in importlib.metadata.metadata("perdure").get_all("Provides-Extra")
+    for installed in (True, False):
+        monkeypatch.setattr(train, "find_spec", lambda module, found=installed: found)
+        train.init(example)
+        assert (f"pip install 'perdure[{extra}]'" in capsys.readouterr().err) != installed
+
+
+def test_a_misspelt_goal_shows_at_the_first_run(project):
+    project.function("def train(run): return {'accuracy': 1}", 'goal = "max acuracy"')
+    assert re.search(r'^done .* no value for the goal, "acuracy"', project.run().stderr, re.MULTILINE)
 
 
 def test_the_help_describes_every_example(project):

@@ -58,7 +58,7 @@ def test_the_terminal_says_which_is_better_and_what_was_left_out(mixed):
         "Missing (its value is NaN): ragged,seed=3",
         "Missing (failed): ragged,seed=2",
         "Steered, and left out: ragged,seed=4",
-        "A run's value is its result.",
+        "A run's value is the result that it returned.",
     ):
         assert line in text
     assert "\x1b" not in text

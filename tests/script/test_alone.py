@@ -404,6 +404,16 @@ def test_under_torchrun_several_ranks_are_refused_and_one_works(project, loopbac
         assert (project.root / "runs").exists() == (ranks == 1)
 
 
+def test_a_start_that_was_killed_before_its_first_checkpoint_is_mentioned(project):
+    project.script("for step in perdure.loop(range(4)): happen(f'step {step}')")
+    assert "PERDURE_EVERY" not in project.python(status=-9, faults={"step 2": "SIGKILL"}).stderr
+    assert "the last start ended before its first checkpoint" in project.python().stderr
+    assert (
+        'no such script or runs directory. Did you mean "train.py"?'
+        in project.cli("status", "trian.py", status=2).stderr
+    )
+
+
 def test_the_example_learns_and_is_skipped_the_second_time(project):
     assert "Next: python train.py" in project.cli("init", "script").stderr
     first = project.python("--epochs", "10")

@@ -44,7 +44,7 @@ def _needing_the_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise BadInput(missing_extra(f"This command imports {error.name}, so it", "agent")) from None
+        raise BadInput(missing_extra(f"There is no module {error.name}. This command", "agent")) from None
 
 
 @app.command()

@@ -146,7 +146,7 @@ def evaluate(
     sensor: guard.SensorCommand = None,
     status_file: guard.GuardStatus = None,
 ) -> None:
-    """Score the snapshots in each run's final window.
+    """Evaluate the weights that each run saved over its last steps.
 
     Give a campaign, or checkpoints that another trainer wrote, by a pattern or with --stage. For a campaign,
     --function, --window, --every, --eval-episodes and --eval-seed override [evaluate], for this command only.

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,19 +13,31 @@ from perdure import disk
 from perdure.cli import options
 from perdure.config.values import from_dotted, parse_assignments
 from perdure.errors import BadInput
-from perdure.formatting import listing, printable, suggest
+from perdure.formatting import listing, missing_extra, printable, suggest
 
 #: What to do next with an example that is not a campaign.
 NEXT_COMMANDS = {
     **dict.fromkeys(("script", "lightning", "transformers"), "python train.py"),
     "tuning": "openenv validate --level static",
 }
+#: The extra that an example needs, and the modules which show that it is installed.
+EXTRAS = {
+    "lightning": ("lightning", ["lightning"]),
+    "transformers": ("transformers", ["transformers", "accelerate"]),
+    "search": ("search", ["optuna"]),
+    "marl": ("marl", ["gymnasium", "mpe2"]),
+    **dict.fromkeys(("chess", "chess-gpu"), ("chess", ["numba"])),
+    **dict.fromkeys(("ataxx", "ataxx-gpu"), ("ataxx", ["numba"])),
+    **dict.fromkeys(("phantoms", "luna16"), ("yolo", ["SimpleITK", "ultralytics"])),
+    "tuning": ("agent", ["openenv"]),
+}
 
 
 def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="One of the names above.")]) -> None:
     """Write a working example into the current folder.
 
-    It never overwrites a file that you have edited. The examples are these, with the extra that each needs:
+    It never overwrites a file, so give each example a folder of its own. The examples are these, with the extra that
+    each needs:
 
     \b
     script        A plain script with perdure.loop
@@ -59,6 +72,9 @@ def init(example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="One of 
         path.write_bytes(content)
     following = NEXT_COMMANDS.get(example, f"perdure run {example}.toml")
     print(f"Wrote {listing(sorted(contents))}. Next: {following}", file=sys.stderr)
+    extra, modules = EXTRAS.get(example, ("", []))
+    if not all(map(find_spec, modules)):
+        print(missing_extra("First, this example", extra), file=sys.stderr)
 
 
 def run(
@@ -130,7 +146,7 @@ def run(
     """Train and evaluate a campaign's unfinished runs.
 
     After any interruption, run the same command again to resume. At the end, Perdure prints a table that ranks the
-    groups of runs by the goal.
+    groups of runs by the goal. To change a value of the config, such as epochs, pass --set epochs=3.
     """
     from perdure.engines.forkserver import early_start
 
@@ -189,6 +205,9 @@ def verify(
 
     Perdure trains one run twice in a temporary folder, once uninterrupted and once with kills. If the two differ, it
     reports the first difference and its likely cause, and exits with status 1.
+
+    A script is given the arguments of one of its runs. To verify other arguments, start the script with them once,
+    stop it after a step, and name that run.
     """
     from perdure.campaign import verify
 

@@ -63,7 +63,9 @@ def _function(text: str) -> str:
     place, _, name = text.strip().rpartition(":")
     is_module = all(part.isidentifier() for part in place.split("."))
     if not name.isidentifier() or not (place.endswith(".py") or is_module):
-        raise ValueError('it should look like "train.py:train" or "package.module:function"')
+        raise ValueError(
+            'it should look like "train.py:train" or "package.module:function". To run a whole script, use "command"'
+        )
     return f"{Path(place).as_posix() if place.endswith('.py') else place}:{name}"
 
 

@@ -22,7 +22,7 @@ MAX_ADVISED = 3
 TO_COME = (State.PENDING, State.QUEUED, State.RUNNING)
 
 _SOURCES = {
-    "result": "its result",
+    "result": "the result that it returned",
     "window": "the mean of its final window",
     "partial window": "the mean of an incomplete final window",
     "last": "its last logged value",
@@ -121,7 +121,7 @@ def conclusion(ranking: Ranking) -> str:
         return f"No run has a value{named} yet."
     first = groups[0]
     lacking = sum(not group.whole for group in groups)
-    caveat = f" Some runs are not counted in {counted(lacking, 'group')}." if lacking else ""
+    caveat = f" In {counted(lacking, 'group')}, some runs are left out of the mean." if lacking else ""
     if not headline:
         mean = formatter(ranking)(first.estimate.mean)
         return f"{first.name} has a mean of {mean}. There is no other group to compare it with.{caveat}"

@@ -34,7 +34,9 @@ def search_notes(ranking: Ranking) -> list[str]:
         if result.search.is_confirmed and (best := result.best):
             first, number = result.ranked[0], best.trial.number
             parts += [f"On new seeds trial {number} is best, with {shown(best.confirmed)}."]
-            if first.value is not None and first.confirmed is not None:
+            if first is best and first.value is not None:
+                parts += [f"It was also the top trial of the search, where it scored {shown(first.value)}."]
+            elif first.value is not None and first.confirmed is not None:
                 own = f"The search's top trial, {first.trial.number}, scored {shown(first.value)} in the search"
                 parts += [f"{own}, and {shown(first.confirmed)} on new seeds."]
         notes.append(" ".join([*parts, *([_mattered(result)] if result.goal else [])]))

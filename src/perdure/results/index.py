@@ -226,10 +226,9 @@ def locate(campaign: str | os.PathLike[str], dir: str | os.PathLike[str] | None 
         return folder
     folder = CampaignFolder.of_file(path, None if dir is None else Path(dir))
     if not path.is_file() and not (path.suffix and folder.plan_file.is_file()):
-        others = sorted(other.name for other in path.parent.glob("*.toml"))
-        raise BadInput(
-            f"{path}: no such campaign file or runs directory. {suggest(path.name, others) if others else ''}"
-        )
+        kind, pattern = ("script", "*.py") if path.suffix == ".py" else ("campaign file", "*.toml")
+        others = sorted(other.name for other in path.parent.glob(pattern))
+        raise BadInput(f"{path}: no such {kind} or runs directory. {suggest(path.name, others) if others else ''}")
     return folder
 
 

@@ -108,7 +108,9 @@ class RunOptions:
         """The goal and its value, for the end of a run's line."""
         metric = Goal.parse(spec.goal).metric if spec.goal else self.metric
         score = value_of(metric) if metric else None
-        return "" if score is None else f"  {metric} {number(score)}"
+        if score is None:
+            return f'  no value for the goal, "{metric}"' if metric and self.evaluation is None else ""
+        return f"  {metric} {number(score)}"
 
 
 class TrainTask(Task):

@@ -106,6 +106,11 @@ class ScriptProcess:
         if self._script is not None:
             begins = f"resuming from step {work.resume.step}" if work.resume else "starting"
             note(printable(f"perdure: {begins}, in {shown(attempt.run.path)}"))
+            if job.number > 1 and not work.resume:
+                note(
+                    "perdure: the last start ended before its first checkpoint. To save more often, set PERDURE_EVERY "
+                    "to a number of steps or a duration, such as 30s"
+                )
         return run
 
     def run_for(self, state: FoundState) -> Run[Any]:
