@@ -3,7 +3,9 @@ BIN := .venv/bin
 # Python then compiles only the modules that are used, and once.
 INSTALL := install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-BENCHMARKS := jobs search decisions dashboard steps entering fit saves large_models state kills growth chess_games ataxx_speed
+# LCBENCH is the folder of YAHPO Gym's model of LCBench. Without it, that benchmark is left out.
+BENCHMARKS := steps fit entering jobs search state saves large_models growth report dashboard kills decisions \
+	chess_games ataxx_speed $(if $(LCBENCH),lcbench)
 BIOME_VERSION := 2.6.12
 GPU_PYTHON_VERSION ?= 3.12
 GPU_ARCHITECTURE ?= x86_64
@@ -70,9 +72,10 @@ test-yolo: .venv-yolo/installed
 	tests/loopback-only .venv-yolo/bin/pytest --numprocesses 2 tests/yolo
 
 # It goes on after a target that is missed, and then fails.
-bench: .venv-bench/installed
+bench: .venv-bench/installed services
 	@missed=0; for name in $(BENCHMARKS); do \
-		echo "== $$name"; tests/loopback-only tests/own-host .venv-bench/bin/python benchmarks/$$name.py || missed=1; \
+		echo "== $$name"; [ $$name = lcbench ] && set -- "$(LCBENCH)"; \
+		tests/loopback-only tests/own-host .venv-bench/bin/python benchmarks/$$name.py "$$@" || missed=1; \
 	done; exit $$missed
 
 lint: .venv/installed
