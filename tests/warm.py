@@ -12,6 +12,7 @@ import fcntl
 import functools
 import gc
 import importlib
+import importlib.util
 import io
 import json
 import os
@@ -42,13 +43,15 @@ SCRIPTS = "TEST_WARM_SCRIPTS"
 WORKERS = ("perdure.engines.server", "perdure.worker", "perdure.worker.resolve")
 PRELOADED = [
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"),
-    *("torch.optim", "jsonschema", "optuna", "psutil", "scipy.stats", "sklearn.datasets", "typer._adapters"),
+    *("torch.optim", "jsonschema", "psutil", "scipy.stats", "sklearn.datasets"),
     *(f"perdure.cli.{name}" for name in ("app", "clean", "control", "evaluate", "inspect", "report", "train")),
     *(f"perdure.campaign.{name}" for name in ("evaluate", "fork", "run", "verify")),
     *(f"perdure.worker.{name}" for name in ("evaluate", "resolve", "shared_work", "train")),
     *("perdure.external.evaluate", "perdure.report.paper", "perdure.report.views"),
     *("perdure.script.api", "perdure.training.data"),
 ]
+#: The environments for Ultralytics and for GPUs may lack these.
+PRELOADED_IF_INSTALLED = ["optuna", "typer._adapters"]
 TEMPLATE_ENVIRONMENT = worker_environment(1)
 
 #: Whether this process is the template or a fork of it. It then forks itself, and needs to ask no one.
@@ -255,7 +258,7 @@ def serve(connection):
 
 if __name__ == "__main__":
     gc.disable()
-    for name in PRELOADED:
+    for name in [*PRELOADED, *filter(importlib.util.find_spec, PRELOADED_IF_INSTALLED)]:
         importlib.import_module(name)
     sys.modules["perdure.worker.shared_work"].after_preloading()
     gc.freeze()
