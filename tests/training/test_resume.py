@@ -215,3 +215,37 @@ def test_a_resume_across_a_change_of_threads_is_flagged(project, monkeypatch):
     project.f(tables="[resources]\nthreads = 2").inline()
     (warning,) = project.only().warnings
     assert "resumed at step 8 in a different environment (threads 1 -> 2)" in warning
+
+
+def test_a_resume_keeps_the_order_of_a_parameter_groups_keys(project):
+    """Torch's own `load_state_dict` moves "params" to the end, and no scheduler has the group saved here."""
+    source = """
+        def train(run):
+            optimizer = torch.optim.AdamW((model := torch.nn.Linear(4, 4)).parameters())
+            for step in run.steps(6, model=model, optimizer=optimizer):
+                model(torch.ones(4)).sum().backward()
+                optimizer.step()
+            return {"keys": " ".join(optimizer.param_groups[0])}
+        """
+    project.function(source).inline(pause_after=3).resume("default")
+    assert bits(project.done_inline()) == bits(project.inline(dir=project.root / "straight").runs[0])
+
+
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_what_an_exception_leaves_in_mid_step_is_reported_only_if_it_is_the_final_state(project, is_caught):
+    source = f"""
+        def train(run):
+            model, failed = torch.nn.Linear(1, 1), run.folder / "failed"
+            try:
+                for step in run.steps(6, model=model):
+                    model.pending = (each for each in "abc")
+                    if step == 4 and not failed.exists():
+                        failed.touch()
+                        raise OSError("a passing fault")
+                    del model.pending
+            except OSError:
+                if not {is_caught}:
+                    raise
+        """
+    run = project.function(source, "checkpoints.every = 2").done_inline()
+    assert any("model.pending" in warning for warning in run.warnings) == is_caught

@@ -366,7 +366,8 @@ class Loop:
     def _end(self) -> None:
         self.saver.capture()
         self.saver.log.flush()
-        self.exactness.on_capture()
+        if self.exactness.raised_at is None:  # Otherwise this is the middle of a step, which no resume will start from.
+            self.exactness.on_capture()
         self.exactness.end()
         self.phase, self.ended_at = Phase.ENDED, time.time()
 

@@ -238,6 +238,8 @@ class ExactnessChecks:
         """The function has returned, and so has caught whatever ended its loop."""
         if self._unclean_exit is not None:
             self.findings.add(self._unclean_exit)
+        if self.raised_at is not None:
+            self.on_capture()
 
     def end(self) -> None:
         """Drop the references to the loop's variables, and write the findings."""

@@ -140,7 +140,10 @@ class Restore(Decoder):
         if kind is objects.kind_of(loaded):
             with contextlib.suppress(*_MISFITS):
                 if kind in CONTAINERS:
-                    objects.refill(old, objects.content_of(loaded, kind))
+                    had, content = objects.content_of(old, kind), objects.content_of(loaded, kind)
+                    if kind is Kind.MAPPING and had.keys() == content.keys():
+                        content = had | content  # In the old order. An optimizer loads "params" as a group's last key.
+                    objects.refill(old, content)
                 elif kind in (Kind.TENSOR, Kind.ARRAY) and (old.shape, old.dtype) == (loaded.shape, loaded.dtype):
                     _fill(old, loaded, None)
         return True
