@@ -33,9 +33,10 @@ class _Config:
 @contextlib.contextmanager
 def torch_loaded(root: str, function: str, pythonpath: Sequence[str], *, trains: bool) -> Iterator[UserCode]:
     """Yields what imports the user's `preload` modules. Call `after_preloading` once it has."""
-    for name in ("torch", "perdure.worker.resolve", *(TRAINING_MODULES if trains else ())):
-        importlib.import_module(name)
     import torch
+
+    for name in ("perdure.worker.resolve", *(TRAINING_MODULES if trains else ())):
+        importlib.import_module(name)
 
     from perdure.config.schema import ConfigType
     from perdure.training.rng import seed_globals

@@ -150,8 +150,7 @@ _TWISTERS = {
 
 
 def places() -> list[bytes]:
-    """In the order of `_TWISTERS`."""
-    return [_python_place(), _numpy_place(), _torch_place()]
+    return [twister.place() for twister in _TWISTERS.values()]
 
 
 def note(trails: Trails, number: int, before: list[bytes]) -> None:
