@@ -32,7 +32,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
 from perdure import opened
-from perdure.engines.engine import worker_environment
+from perdure.engines.launch import worker_environment
 
 RealPopen = subprocess.Popen
 

@@ -5,7 +5,7 @@ import pytest
 
 import perdure
 from harness import alive
-from perdure.engines.forkserver import early_start
+from perdure.engines.launch import early_start
 
 SOURCE = """
     import os

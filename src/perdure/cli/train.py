@@ -1,6 +1,5 @@
 """`perdure init`, `perdure run` and `perdure verify`."""
 
-import contextlib
 import sys
 from importlib import resources
 from importlib.util import find_spec
@@ -148,33 +147,30 @@ def run(
     After any interruption, run the same command again to resume. At the end, Perdure prints a table that ranks the
     groups of runs by the goal. To change a value of the config, such as epochs, pass --set epochs=3.
     """
-    from perdure.engines.forkserver import early_start
+    from perdure.campaign.api import index_of
+    from perdure.campaign.run import run_campaign
+    from perdure.results.record import is_complete
 
-    with early_start(file) if engine == "local" and not (inline or dry_run) else contextlib.nullcontext():
-        from perdure.campaign.api import index_of
-        from perdure.campaign.run import run_campaign
-        from perdure.results.record import is_complete
-
-        campaign = run_campaign(
-            file,
-            groups=groups or (),
-            exp=exp or (),
-            folds=folds or (),
-            seeds=seeds or (),
-            set=parse_assignments(assignments or []),
-            slots=slots,
-            force=force,
-            stale=stale,
-            take_over=take_over,
-            pause_after=pause_after,
-            fill_missing=fill_missing,
-            dry_run=dry_run,
-            inline=inline,
-            engine=engine,
-            detach=detach,
-            pull=not no_pull,
-            dir=dir,
-        )
+    campaign = run_campaign(
+        file,
+        groups=groups or (),
+        exp=exp or (),
+        folds=folds or (),
+        seeds=seeds or (),
+        set=parse_assignments(assignments or []),
+        slots=slots,
+        force=force,
+        stale=stale,
+        take_over=take_over,
+        pause_after=pause_after,
+        fill_missing=fill_missing,
+        dry_run=dry_run,
+        inline=inline,
+        engine=engine,
+        detach=detach,
+        pull=not no_pull,
+        dir=dir,
+    )
     forgiven = allow_missing and all(is_complete(run, allow_missing=True) for run in campaign)
     forgiven &= not index_of(campaign).mirrors_behind
     forgiven &= not index_of(campaign).to_come

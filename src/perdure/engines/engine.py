@@ -2,7 +2,6 @@
 
 import enum
 import json
-import os
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,11 +47,3 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Kill whatever is left."""
-
-
-def worker_environment(threads: int) -> dict[str, str]:
-    """Libraries read their thread counts at import, and the order of a set of strings depends on the hash seed."""
-    counts = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS")
-    # pyarrow, which pandas and transformers import, would start a thread, and the server could then not fork.
-    defaults = {"PYTHONHASHSEED": "0", "JE_ARROW_MALLOC_CONF": "background_thread:false"}
-    return defaults | os.environ | dict.fromkeys(counts, str(threads))

@@ -11,8 +11,9 @@ from typing import IO
 
 from perdure import processes
 from perdure.config.file import CampaignFile
-from perdure.engines.engine import Ended, Engine, Stop, worker_environment
-from perdure.engines.forkserver import ForkedEngine, ServerSetup, can_fork
+from perdure.engines.engine import Ended, Engine, Stop
+from perdure.engines.forkserver import ForkedEngine, ServerSetup
+from perdure.engines.launch import can_fork, worker_environment
 from perdure.worker.jobs import Job
 
 

@@ -14,7 +14,8 @@ from pathlib import Path
 from perdure import processes
 from perdure.config.settings import Settings
 from perdure.engines.devices import visible_gpus
-from perdure.engines.engine import Ended, Engine, Stop, worker_environment
+from perdure.engines.engine import Ended, Engine, Stop
+from perdure.engines.launch import worker_environment
 from perdure.errors import BadInput
 from perdure.formatting import counted
 from perdure.scheduler.policy import RetryPolicy

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 
 from perdure import processes
-from perdure.engines.engine import Engine, worker_environment
+from perdure.engines.engine import Engine
+from perdure.engines.launch import worker_environment
 from perdure.errors import Damaged
 from perdure.worker.jobs import Reply, ResolveJob
 

@@ -3,10 +3,10 @@
 import random
 import sys
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import rich.progress
-from rich.console import Console
+if TYPE_CHECKING:
+    import rich.progress
 
 #: A replay that is over sooner shows nothing.
 QUIET_SECONDS = 1.0
@@ -45,6 +45,9 @@ class Progress:
 
     def _draw(self) -> None:
         if self._bar is None:
+            import rich.progress  # Few runs ever draw a bar, and the import would slow the start of them all.
+            from rich.console import Console
+
             self._bar = rich.progress.Progress(
                 console=Console(stderr=True), auto_refresh=False, redirect_stdout=False, redirect_stderr=False
             )
