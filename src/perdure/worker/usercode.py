@@ -18,7 +18,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-from perdure import disk, opened
+from perdure import disk, modules, opened
 from perdure.config.fields import is_config_class
 from perdure.config.fingerprints import Source, Sources, fingerprint
 from perdure.config.scripts import scripts
@@ -155,14 +155,14 @@ class UserCode(importlib.abc.MetaPathFinder):
     def sources(self) -> Sources:
         """What has been imported so far. A built-in recipe has a behaviour version instead of its source."""
         # In a forked worker, going through all modules would copy much of the server's memory.
-        modules = sys.modules.copy() if _RECIPES.rstrip(".") in sys.modules else {}
-        recipes = {name: module for name, module in modules.items() if name.startswith(_RECIPES)}
+        loaded = sys.modules.copy() if _RECIPES.rstrip(".") in sys.modules else {}
+        recipes = {name: module for name, module in loaded.items() if name.startswith(_RECIPES)}
         used = {name: vars(module).get("BEHAVIOUR") for name, module in recipes.items()}
         return self._sources | {name: Source(path=None, fingerprint=f"v{n}") for name, n in used.items() if n}
 
     def imported(self, script: Path, known: Sources) -> Sources:
         """A script and those of the user's modules that Python has imported by itself, unless they are `known`."""
-        for file in [str(script), *map(_place_of, list(sys.modules.values()))]:
+        for file in [str(script), *(_place_of(sys.modules.get(name)) for name in modules.not_inherited())]:
             if file not in self._seen and (file == str(script) or file.endswith((".py", ".so"))):
                 self._seen.add(file)
                 if file == str(script) or self._is_users_file(os.path.abspath(file)):

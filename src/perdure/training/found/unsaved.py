@@ -6,6 +6,7 @@ from types import FunctionType
 
 from torch.utils.data import DataLoader
 
+from perdure import modules
 from perdure.training.exactness.frames import UserModules
 from perdure.training.exactness.messages import dotted
 from perdure.training.exactness.scope import globals_stored_by
@@ -40,8 +41,8 @@ def _explained(problem: Unsaveable, origins: Origins, called: str) -> Unsaveable
 
 def in_late_imports(before: Container[str], users: UserModules) -> Iterator[Unsaveable]:
     """The user's modules that the loop imports are not there yet when a resume puts the state back."""
-    for name, module in list(sys.modules.items()):
-        if name not in before and getattr(module, "__file__", None) and name in users:
+    for name in modules.not_inherited():
+        if name not in before and getattr(module := sys.modules.get(name), "__file__", None) and name in users:
             table = {key: value for key, value in vars(module).items() if not key.startswith("__")}
             functions = [each for each in table.values() if type(each) is FunctionType and each.__module__ == name]
             stored = {key for each in functions for key in globals_stored_by(each.__code__)}

@@ -150,9 +150,11 @@ def _launch_of(job: AttemptJob) -> Launch:
 
 
 def _import_paths(sources: list[str], root: str) -> list[str]:
+    names = {part.partition(".")[0] for path in sources for part in path.split(os.sep)}
     folders = [
         folder
         for name, some in IMPORTED.folders.items()
+        if name in names
         for folder in some
         if any(path.startswith(tuple(os.path.join(folder, name) + end for end in (".", os.sep))) for path in sources)
     ]
