@@ -28,8 +28,15 @@ subprocess.Popen = warm.Popen
 os.environ.setdefault("NUMBA_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "numba"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Otherwise each full collection walks through all that has been imported.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The garbage collector would otherwise walk again and again through all that the tests import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session", autouse=True)

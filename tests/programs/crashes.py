@@ -1,7 +1,7 @@
 """Kills its process at its Nth write, fsync, rename or delete in the store, as a power cut would.
 
 A write is torn in half, and metric rows that were never synced are lost. In a worker, N is the run's tag, and each of
-the run's first two attempts dies. Elsewhere N is $CRASH_AT.
+the run's first two attempts dies. In a driver, N is $CRASH_AT.
 """
 
 import os
@@ -10,6 +10,7 @@ import signal
 import threading
 from pathlib import Path
 
+importer = os.getpid()
 count = 0
 synced = {}
 lock = threading.RLock()
@@ -17,7 +18,7 @@ lock = threading.RLock()
 
 def crash_point(path):
     if "CRASH_AT" in os.environ:
-        return int(os.environ["CRASH_AT"])
+        return int(os.environ["CRASH_AT"]) if os.getpid() == importer else None
     match = re.search(r".*/tag=(\d+)-\w+", path)
     return int(match[1]) if match and len(list(Path(match[0]).glob("crashed-*"))) < 2 else None
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from harness import PROGRAMS, bits
+from warm import SCRIPTS
 
 
 def test_a_worker_that_crashes_at_every_write_fsync_and_rename_in_turn(project, straight):
@@ -27,11 +28,12 @@ def test_a_worker_that_crashes_at_every_write_fsync_and_rename_in_turn(project, 
 
 def test_a_driver_that_crashes_at_each_of_its_own_operations_in_turn(project):
     project.write("c.toml", 'command = ["touch", "{folder}/made"]\nrequire = ["made"]')
-    code = "import crashes; from perdure.cli.app import main; main()"
+    shutil.copy(PROGRAMS / "crashes.py", project.root)
+    script = project.write("crashing.py", "import crashes; from perdure.cli.app import main; main()")
     for point in itertools.count(1):
         shutil.rmtree(project.root / "runs", ignore_errors=True)
-        environment = os.environ | {"CRASH_AT": str(point), "PYTHONPATH": str(PROGRAMS)}
-        if subprocess.run([sys.executable, "-c", code, "run", project.file], env=environment).returncode == 0:
+        environment = os.environ | {"CRASH_AT": str(point), SCRIPTS: "1"}
+        if subprocess.run([sys.executable, script, "run", project.file], env=environment).returncode == 0:
             break
         project.inline()
         assert (project.only().state, project.only().attempts) == ("done", 1)
