@@ -74,7 +74,7 @@ test-yolo: .venv-yolo/installed
 # It goes on after a target that is missed, and then fails.
 bench: .venv-bench/installed services
 	@missed=0; for name in $(BENCHMARKS); do \
-		echo "== $$name"; [ $$name = lcbench ] && set -- "$(LCBENCH)"; \
+		echo "== $$name"; if [ $$name = lcbench ]; then set -- "$(LCBENCH)"; else set --; fi; \
 		tests/loopback-only tests/own-host .venv-bench/bin/python benchmarks/$$name.py "$$@" || missed=1; \
 	done; exit $$missed
 

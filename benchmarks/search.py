@@ -49,7 +49,7 @@ def main():
 
     mnist.prepare()
     sides = {"Optuna": optuna, "Perdure": ours} | ({} if "--alone" in sys.argv else {"Ray Tune": tune})
-    found = ratios({name: functools.partial(timed, side) for name, side in sides.items()}, 3)
+    found = ratios({name: functools.partial(timed, side) for name, side in sides.items()}, 5)
     for name, (seconds, ratio) in found.items():
         print(f"{name:10} {seconds:5.1f} s  {ratio:5.2f}x  {statistics.median(steps[sides[name]]):,} steps")
     most = min(1.3, found.get("Ray Tune", (0, 1.3))[1])

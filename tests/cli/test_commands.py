@@ -193,3 +193,11 @@ def test_the_wheel_holds_the_examples_and_runs_outside_the_checkout(project, req
     project.cli("init", "digits")
     project.cli("run", "digits.toml", "--exp", "mlp", "--folds", "0", "--set", "epochs=2")
     assert len(perdure.load(project.root / "digits.toml")) >= 20
+
+
+def test_a_config_value_given_as_a_flag_is_pointed_to_set(project):
+    refused = project.f().run("--batch-size", "8", status=2).stderr
+    assert "No such option: --batch-size" in refused
+    assert "--set batch_size=VALUE" in refused
+    assert "--slots" in project.run("--slot=2", status=2).stderr
+    assert not (project.root / "runs").exists()

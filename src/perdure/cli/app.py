@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import sys
 import warnings
 from importlib import import_module
@@ -41,6 +42,20 @@ class Sectioned(typer.core.TyperGroup):
                 formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(100)) for name in names])
 
 
+class WithSetHint(typer.core.TyperCommand):
+    """For `--lr 0.1`, which a script would take, it names the flag that changes a config."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as raised:
+            error: Any = raised  # Typer does not export the class of an unknown option's error.
+            if hasattr(error, "possibilities") and re.fullmatch(r"--\w[\w.-]*", error.option_name):
+                hint = f"To change a value of the config, pass --set {error.option_name[2:].replace('-', '_')}=VALUE."
+                error.message, error.possibilities = f"{error.format_message()}\n{hint}", None
+            raise
+
+
 def _version(asked: bool) -> None:
     if asked:
         print(f"perdure {perdure.__version__}")
@@ -76,7 +91,8 @@ def application(wanted: str | None = None) -> typer.Typer:
             app.command(name, help=recipes.TOOLS[name], context_settings=recipes.PASS_THROUGH)(recipes.tools)
         else:
             function = getattr(module, "evaluate" if name == "eval" else name)
-            app.command(name, context_settings={"allow_interspersed_args": name != "guard"})(function)
+            kind = WithSetHint if name in ("run", "verify") else None
+            app.command(name, cls=kind, context_settings={"allow_interspersed_args": name != "guard"})(function)
     return app
 
 
