@@ -262,6 +262,7 @@ if __name__ == "__main__":
         importlib.import_module(name)
     sys.modules["perdure.worker.shared_work"].after_preloading()
     gc.freeze()
+    runpy.run_path(Path(__file__).with_name("huge_pages.py"))
     gc.enable()
     PATH, is_warm, subprocess.Popen = sys.path.copy(), True, Popen
     serve(Connection(int(sys.argv[1])))

@@ -11,6 +11,7 @@ import os
 import runpy
 import sys
 import time
+from pathlib import Path
 
 PRELOADED = [
     *("lightning", "pytorch_lightning", "torchmetrics.classification", "datasets", "peft", "transformers.trainer"),
@@ -49,6 +50,7 @@ if __name__ == "__main__":
         importlib.import_module(name)
     importlib.import_module("perdure.worker.shared_work").after_preloading()
     gc.freeze()
+    runpy.run_path(Path(__file__).parents[1] / "huge_pages.py")
     gc.enable()
     for line in sys.stdin:
         if (pid := os.fork()) == 0:
