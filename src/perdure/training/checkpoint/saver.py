@@ -107,6 +107,7 @@ class Saver:
             self.log.media.open = {}
             if self.out_of_patience:
                 self.snapshots.waited = 0  # A fork of a run that patience ended.
+        self.writer.note_emptied_attempts()
         self._saved_at = time.monotonic()
         return lost
 

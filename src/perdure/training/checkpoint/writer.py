@@ -55,6 +55,8 @@ class CheckpointWriter:
         #: The files of all the run's checkpoints and snapshots, and the checkpoints that count, oldest first.
         self._stored: dict[Path, list[Path]] = {}
         self._kept: list[Path] = []
+        #: The numbers of the earlier attempts that had none of those files left when this one began.
+        self._emptied: set[int] = set()
         #: The step of the newest durable checkpoint that this attempt can be resumed from.
         self.saved = 0
         self.frozen: Frozen | None = None
@@ -63,6 +65,10 @@ class CheckpointWriter:
         #: The bytes of this rank's last checkpoint, and the digest of the final one.
         self.size: int | None = None
         self.digest: str | None = None
+
+    def note_emptied_attempts(self) -> None:
+        """Before the first step, so that no save has to look through the folders of thousands of attempts."""
+        self._emptied = {attempt.number for attempt in self._before.attempts if not attempt.saved_files()}
 
     def write_snapshot(self, key: str, snapshot: Taken) -> None:
         self.submit(lambda: self._write(self._attempt.snapshot(key), snapshot, {}))
@@ -129,7 +135,7 @@ class CheckpointWriter:
 
     def prune(self, keep: int) -> None:
         """It looks through all attempts, and so finds what a superseded one has written late."""
-        self._history = None
+        self._history, self._emptied = None, set()
         self._prune_known(keep, None)
 
     def _prune_known(self, keep: int, new: Path | None) -> None:
@@ -138,11 +144,13 @@ class CheckpointWriter:
             return  # The files are another attempt's to prune now.
         if self._history is None:
             self._history = History(self._run, self._before)
-            found = {attempt.number: attempt.saved_files() for attempt in self._history.attempts}
+            found = {
+                each.number: each.saved_files() for each in self._history.attempts if each.number not in self._emptied
+            }
             self._stored = {
                 paths[0]: paths for saved in found.values() for paths in saved if not self._is_begun(paths, new)
             }
-            self._kept = [file.path for file in self._history.checkpoints(among=[n for n in found if found[n]])]
+            self._kept = [file.path for file in self._history.checkpoints(among={n for n in found if found[n]})]
         elif new is not None and new not in self._kept:
             self._kept.append(new)
         self._kept = [path for path in self._kept[:-keep] if path.name in self._spared] + self._kept[-keep:]
