@@ -243,3 +243,15 @@ def test_values_that_are_written_alike_get_names_of_their_own(project):
     campaign = project.inline()
     assert [run.name for run in campaign][1:3] == ["v=1,w=b", 'v="1",w=a']
     assert campaign['v="1",w=a'].config == {"v": "1", "w": "a"}
+
+
+def test_a_module_that_is_edited_between_two_runs_of_one_command_makes_only_the_first_stale(project):
+    project.write("late.py", "VALUE = 1\n")
+    source = """
+        def train(run):
+            import late, pathlib
+            pathlib.Path("late.py").write_text("VALUE = 2\\n")
+            return {"value": late.VALUE}
+        """
+    project.function(source, "seeds = [0, 1, 2]").run("--slots", "1")
+    assert [(run.results["value"], run.stale) for run in project.runs()] == [(1, True), (2, False), (2, False)]

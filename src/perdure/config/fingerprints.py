@@ -1,7 +1,6 @@
 """Fingerprints of the user's code, which mark a run as stale but are no part of its id."""
 
 import ast
-import functools
 import warnings
 from pathlib import Path
 from typing import TypedDict
@@ -20,16 +19,22 @@ Sources = dict[str, Source]
 
 #: The fingerprint of a file that was edited while in use. The version used is unknown, so this matches no version.
 EDITED = "edited meanwhile"
+#: The fingerprints of the Python sources seen so far, by the digest of their text. Parsing a long file is slow.
+PARSED: dict[str, str] = {}
 _SAMPLED = "sampled "
 _PIECE = 1 << 16
 
 
 def fingerprint(source: bytes, name: str) -> str:
     """A hash of a source file. For Python, it ignores comments, docstrings and layout."""
-    return _of_python(source) if name.endswith(".py") else text_digest(source)
+    digest = text_digest(source)
+    if not name.endswith(".py"):
+        return digest
+    if digest not in PARSED:
+        PARSED[digest] = _of_python(source)
+    return PARSED[digest]
 
 
-@functools.lru_cache(1024)
 def _of_python(source: bytes) -> str:
     try:
         with warnings.catch_warnings(action="ignore"):

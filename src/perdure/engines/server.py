@@ -20,7 +20,7 @@ from typing import Any
 from perdure import processes
 from perdure.errors import BadInput
 from perdure.worker import shared_work
-from perdure.worker.jobs import Job, parse_job
+from perdure.worker.jobs import parse_job
 from perdure.worker.main import serve_and_exit
 
 
@@ -30,7 +30,6 @@ class Worker:
     #: The kernel kills the worker's group when this closes, even if the server is killed.
     lifeline: int
     reply: int
-    job: Job
 
 
 class ForkServer:
@@ -74,7 +73,7 @@ class ForkServer:
                 os.close(descriptor)
             serve_and_exit(parsed, lifeline, reply)
         os.close(lifeline)
-        self._workers[pid] = Worker(key, held, reply, parsed)
+        self._workers[pid] = Worker(key, held, reply)
 
     def _stop(self, key: str, signal: int) -> None:
         for pid, worker in self._workers.items():
@@ -93,7 +92,7 @@ class ForkServer:
                     reply.seek(0)
                     answer = reply.read().decode()
                 _send(self._connection, key=worker.key, status=os.waitstatus_to_exitcode(status), reply=answer)
-                shared_work.after_reply(worker.job, answer)
+                shared_work.after_reply(answer)
 
     def _kill_strays(self) -> None:
         """A dead worker's descendants become the server's children, a generation at a time."""

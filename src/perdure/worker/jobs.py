@@ -120,6 +120,8 @@ class Reply(Record):
     signal: int | None = None
     #: A `ResolveJob`'s answer.
     resolved: dict[str, Any] = field(default_factory=dict)
+    #: The fingerprints of the Python files that the worker has seen, which a fork server passes on to the next.
+    parsed: dict[str, str] = field(default_factory=dict)
 
 
 def spans_nodes(job: Job) -> TypeGuard[TrainJob]:

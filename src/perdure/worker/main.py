@@ -10,6 +10,7 @@ import traceback
 from typing import NoReturn
 
 from perdure import processes
+from perdure.config.fingerprints import PARSED
 from perdure.store import files
 from perdure.worker.attempt import run_attempt
 from perdure.worker.jobs import Job, Reply, ResolveJob
@@ -32,7 +33,7 @@ def serve_and_exit(job: Job, lifeline: int, reply_to: int) -> NoReturn:
     try:
         processes.die_with(lifeline)
         processes.adopt_orphans()
-        files.write_all(reply_to, json.dumps(vars(do_job(job))).encode())
+        files.write_all(reply_to, json.dumps(vars(do_job(job)) | {"parsed": PARSED}).encode())
         status = 0
         shut_down()
     except BaseException:

@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 
 from perdure import modules
-from perdure.config.fingerprints import fingerprint
+from perdure.config.fingerprints import PARSED
 from perdure.store.records import Outcome, Spec, Start
-from perdure.worker.jobs import Job, ResolveJob
+from perdure.worker.jobs import Job
 from perdure.worker.provenance.git import SHARED
 from perdure.worker.provenance.hardware import describe_hardware
 from perdure.worker.provenance.packages import IMPORTED
@@ -62,10 +62,7 @@ def before_fork(job: Job) -> None:
     SHARED.refresh(job.root)
 
 
-def after_reply(job: Job, reply: str) -> None:
-    """A job that checks configs lists the user's source files. Their fingerprints are cached by content."""
-    if isinstance(job, ResolveJob):
-        with contextlib.suppress(KeyError, OSError, TypeError, ValueError):
-            for path in (source["path"] for source in json.loads(reply)["resolved"]["sources"].values()):
-                if path and path.endswith(".py"):
-                    fingerprint(Path(job.root, path).read_bytes(), path)
+def after_reply(reply: str) -> None:
+    """A worker that was killed has left no reply."""
+    with contextlib.suppress(ValueError):
+        PARSED.update(json.loads(reply)["parsed"])
