@@ -50,7 +50,7 @@ def timed(trainer, how):
 def steps(trainer):
     sides = {how: functools.partial(timed, trainer, how) for how in ("plain", "perdure.fit")}
     ratios(sides, 1)
-    found = ratios(sides, 25)
+    found = ratios(sides, 75)
     print(f"{trainer}: " + ", ".join(f"{how} {1e3 * seconds:.2f} ms" for how, (seconds, _) in found.items()))
     return verdict(f"{trainer}: perdure.fit's ratio", found["perdure.fit"][1], 1.05)
 

@@ -50,7 +50,9 @@ def main():
         "Lightning": lambda: trainers.lightning(STEPS)[1],
     }
     ratios(sides, 1)
-    found = ratios(sides, 25)
+    # A few percent take many rounds to tell from the machine's noise.
+    close = ratios(dict(itertools.islice(sides.items(), 3)), 75)
+    found = ({} if "--alone" in sys.argv else ratios(sides, 25)) | close
     for name, (seconds, ratio) in found.items():
         print(f"{name:12} {1e3 * seconds / STEPS:.2f} ms  {ratio:.2f}x")
     met = [verdict(f"The ratio of {name}", found[name][1], 1.05) for name in ("run.steps", "perdure.loop")]
