@@ -38,9 +38,7 @@ def many(folder, count):
 
 def resume(folder, steps):
     """The seconds of a command that trains the last step, and the bytes that its worker reads."""
-    # By steps, not by the clock, so that both runs have two checkpoints to choose from.
-    lines = f"checkpoints.every = {steps // 2}\nconfig = {{ steps = {steps + 1}, point = 1 }}"
-    file = campaign(folder, steps, lines)
+    file = campaign(folder, steps, f"config = {{ steps = {steps + 1}, point = 1 }}")
     run(*PERDURE, "run", file, "--pause-after", steps, status=1)
     run(*PERDURE, "resume", file)
 
