@@ -165,7 +165,11 @@ def rows_after(path: Path, step: int) -> Generator[Row, None, None]:
         return math.inf if row is None else row["step"]
 
     with contextlib.suppress(OSError), path.open("rb") as file:
-        go_to_line_from(bisect.bisect_right(range(files.size_of(path)), float(step), key=step_from))
+        # A resume asks for a step near the end, so the search begins there and widens.
+        size, span = files.size_of(path), 4096
+        while span < size and step_from(size - span) > step:
+            span *= 2
+        go_to_line_from(bisect.bisect_right(range(size), float(step), max(0, size - span), key=step_from))
         while (row := parse_row(file.readline(MAX_LINE))) is not None:
             yield row
 

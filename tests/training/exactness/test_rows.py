@@ -122,3 +122,10 @@ def test_rows_after_a_step_are_found_in_any_file(tmp_path):
         for step in range(12):
             assert list(rows_after(tmp_path / "rows", step)) == [row for row in rows[:count] if row["step"] > step]
     assert list(rows_after(tmp_path / "gone", 0)) == []
+
+
+@pytest.mark.parametrize("end", ["", '{"step": 30', "\0" * 10_000], ids=["whole", "torn", "NUL"])
+def test_rows_after_a_step_are_found_however_far_from_the_end(tmp_path, end):
+    (tmp_path / "rows").write_text("".join(f'{{"step": {step}}}\n' for step in range(1, 3001)) + end)
+    for step in (*range(0, 3000, 97), *range(2720, 2735), 2999, 3000, 3001):
+        assert [row["step"] for row in rows_after(tmp_path / "rows", step)] == list(range(step + 1, 3001))
