@@ -82,7 +82,7 @@ class RunningAttempt:
             cause, error = Cause.MEMORY, "killed because memory ran out; use fewer slots or a smaller batch size"
         elif -status in (processes.KILL_SIGNAL, *processes.SHUTDOWN_SIGNALS):
             state, cause = State.INTERRUPTED, Cause.SIGNAL
-        elif not files.has_room(self.attempt.path):
+        elif not files.has_room(self.task.folder.path):  # A worker that died before its claim left no attempt folder.
             state, cause, error = State.INTERRUPTED, Cause.DISK, NO_ROOM
         return Outcome.after(self.attempt.heartbeat() or self.beat, state, cause, error)
 
