@@ -49,10 +49,11 @@ class Cluster(contextlib.ExitStack):
         #: What a client needs.
         self.environment = {}
 
-    def daemon(self, *command, **variables):
+    def daemon(self, *command, cwd=None, **variables):
         with (self.home / "daemons.log").open("ab") as log:
             environment = os.environ | self.environment | variables
-            process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
+            words = list(map(str, command))
+            process = subprocess.Popen(words, stdout=log, stderr=log, env=environment, cwd=cwd or self.home)
         self.callback(kill_tree, process)
         return process
 
@@ -138,18 +139,20 @@ class Ray(Cluster):
         self._await_nodes()
 
     def node(self):
-        self._start(None, f"--address={self.address}", "--num-cpus=1", '--resources={"spare": 1}')
-        self._await_nodes()
+        """The folder that it is started in is then deleted, as a job's scratch folder may be."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._start(None, f"--address={self.address}", "--num-cpus=1", '--resources={"spare": 1}', cwd=folder)
+            self._await_nodes()
         return self._nodes[-1]
 
-    def _start(self, host, *flags):
+    def _start(self, host, *flags, cwd=None):
         first, address = 10_500 + 500 * len(self._nodes), host.address if host else "127.0.0.2"
         ports = [f"--min-worker-port={first}", f"--max-worker-port={first + 499}"]
         usual = ["--block", f"--node-ip-address={address}", "--disable-usage-stats", "--object-store-memory=80000000"]
         quiet = {"HOME": str(self.home), "RAY_USAGE_STATS_REPORT_URL": "disabled://none", "PYTHONUNBUFFERED": "1"}
         quiet["RAY_raylet_start_wait_time_s"] = "90"
         ray = [*(host.prefix() if host else []), sys.executable, "-c", RAY.format(address=address)]
-        self._nodes.append(self.daemon(*ray, "start", *flags, *ports, *usual, **quiet))
+        self._nodes.append(self.daemon(*ray, "start", *flags, *ports, *usual, cwd=cwd, **quiet))
 
     def _await_nodes(self):
         log, newest = self.home / "daemons.log", self._nodes[-1]

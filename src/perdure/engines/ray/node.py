@@ -45,6 +45,7 @@ def run_on_node(
     key: str, job: TrainJob | EvaluateJob, setup: ServerSetup, variables: dict[str, str], gpus: bool
 ) -> Ended:
     os.environ.update(variables)
+    os.chdir(setup.root)  # The folder in which the node was started may be gone, and torch then fails to import.
     try:
         found = find_gpus() if gpus else FoundGpus([])
         if gpus and not found.ids:
