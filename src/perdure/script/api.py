@@ -11,8 +11,8 @@ from perdure.errors import BadInput
 from perdure.script.process import ScriptProcess
 from perdure.training.current import training_run
 from perdure.training.found.state import FoundState
-from perdure.training.loop import Steps
 from perdure.training.run import Run
+from perdure.training.steps import Steps
 
 T = TypeVar("T")
 

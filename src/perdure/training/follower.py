@@ -19,13 +19,14 @@ from perdure.training.checkpoint.resume import state_to_restore
 from perdure.training.checkpoint.snapshots import Snapshot, pinned_key, read_snapshot
 from perdure.training.distributed import Link, Message
 from perdure.training.found.state import FoundState
-from perdure.training.loop import CALLED_TWICE, Steps
+from perdure.training.loop import CALLED_TWICE
 from perdure.training.rng import GlobalGenerators, seed_globals
 from perdure.training.run import Run, split_ignore
 from perdure.training.state import fsdp
 from perdure.training.state.codec import SHARDED, Packed
 from perdure.training.state.tracked import GENERATORS, TrackedState
 from perdure.training.state.weights import PLAIN_WEIGHTS, PlainWeights, is_plain, kept_of, pack
+from perdure.training.steps import Steps
 
 _RULE = (
     "All ranks must exit the loop at the same step, and no rank other than 0 may call run.pin or run.best on its own."

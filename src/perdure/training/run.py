@@ -17,7 +17,8 @@ from perdure.training.checkpoint.snapshots import Snapshot, pinned_key
 from perdure.training.checks import LISTED
 from perdure.training.distributed import place
 from perdure.training.found.state import FoundState
-from perdure.training.loop import Loop, Phase, Steps
+from perdure.training.loop import Loop, Phase
+from perdure.training.steps import Steps
 
 ConfigT = TypeVar("ConfigT")
 

@@ -11,7 +11,7 @@ import xxhash
 
 from perdure.training import rng
 from perdure.training.state import objects
-from perdure.training.state.fingerprints import HashingFile, bulk_fingerprint, fingerprint
+from perdure.training.state.fingerprints import bulk_fingerprint, fingerprint, pickle_hash
 from perdure.training.state.graph import Ignored, Origin, Role
 from perdure.training.state.objects import Kind
 from perdure.training.state.origins import Origins
@@ -88,12 +88,7 @@ def stride_of(container: Sized) -> int:
 
 
 def _hash_of_sample(container: list[Any] | dict[Any, Any]) -> object:
-    """Of what evenly spaced items hold. None if that cannot be seen. Nothing is ever unpickled."""
+    """Of what evenly spaced items hold. None if that cannot be seen."""
     items = list(container.items()) if isinstance(container, dict) else container
-    hasher = _Hasher(file := HashingFile(math.inf), pickle.HIGHEST_PROTOCOL)
-    hasher.fast = True  # Otherwise the bytes depend on which objects are shared.
-    try:
-        hasher.dump(items[:: stride_of(items)])
-    except Exception:
-        return None
-    return len(items), xxhash.xxh3_64_hexdigest(file.hash.digest())
+    found = pickle_hash(items[:: stride_of(items)], kind=_Hasher)
+    return None if found is None else (len(items), xxhash.xxh3_64_hexdigest(found))

@@ -89,7 +89,7 @@ class _EnoughHashed(Exception):
     pass
 
 
-class HashingFile:
+class _HashingFile:
     def __init__(self, limit: float) -> None:
         self._limit = limit
         self.hash = xxhash.xxh3_128()
@@ -103,16 +103,20 @@ class HashingFile:
             raise _EnoughHashed
 
 
-def _of_foreign(value: Any) -> object:
-    """A class's support for pickle is the one common way to see inside it. Nothing is ever unpickled."""
-    if isinstance(value, Iterator | io.IOBase) or objects.comes_from(type(value), objects.OTHER_PROCESSES):
-        return None
-    file = HashingFile(MAX_FOREIGN_BYTES)
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+def pickle_hash(value: Any, limit: float = math.inf, kind: type[pickle.Pickler] = pickle.Pickler) -> bytes | None:
+    """Of about the first `limit` bytes of its pickle, or None if it cannot be pickled. Nothing is ever unpickled."""
+    pickler = kind(file := _HashingFile(limit), pickle.HIGHEST_PROTOCOL)
     pickler.fast = True  # Otherwise the bytes depend on which objects are shared.
     try:
         with contextlib.suppress(_EnoughHashed):
             pickler.dump(value)
-    except Exception:
+    except Exception:  # A class's own __reduce__ or __getstate__ may raise anything.
         return None
     return file.hash.digest()
+
+
+def _of_foreign(value: Any) -> object:
+    """A class's support for pickle is the one common way to see inside it."""
+    if isinstance(value, Iterator | io.IOBase) or objects.comes_from(type(value), objects.OTHER_PROCESSES):
+        return None
+    return pickle_hash(value, MAX_FOREIGN_BYTES)
