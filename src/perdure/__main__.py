@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 
 #: With any of these, `perdure run` may need no fork server.
-_WITHOUT_SERVER = ("--inline", "--dry-run", "--engine", "--help", "-h")
+_WITHOUT_SERVER = {"--inline", "--dry-run", "slurm", "ray", "--engine=slurm", "--engine=ray", "--help", "-h"}
 
 
 def main() -> None:
     words = sys.argv[1:]
     with contextlib.ExitStack() as stack:
-        if words[:1] == ["run"] and not any(word.partition("=")[0] in _WITHOUT_SERVER for word in words):
+        if words[:1] == ["run"] and _WITHOUT_SERVER.isdisjoint(words):
             from perdure.engines.launch import early_start
 
             stack.enter_context(early_start(Path(next((word for word in words if word.endswith(".toml")), ""))))
