@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import perdure
 from harness import until
 from perdure.results.time_left import Effort, seconds_left
+from warm import COLD
 
 
 def groups_in(text):
@@ -167,7 +168,7 @@ def test_set_says_where_a_key_of_the_campaign_belongs(project, capsys):
 
 
 def test_preloading_pyarrow_starts_no_thread(project):
-    project.environment["TEST_COLD_START"] = "1"
+    project.environment[COLD] = "1"
     project.function("def train(run): pass", 'preload = ["pyarrow"]')
     assert "threads" not in project.run("--dry-run").stderr
 

@@ -8,6 +8,7 @@ import os
 import pytest
 
 from harness import Project
+from warm import COLD
 
 GPUS = 0 if os.environ.get("TEST_DEVICE") == "cpu" else 1
 
@@ -51,6 +52,6 @@ def gpu_count():
 @pytest.fixture
 def project(tmp_path, gpu_count):
     project = GpuProject(tmp_path / "project")
-    project.environment["TEST_COLD_START"] = "1"
+    project.environment[COLD] = "1"
     yield project
     project.close()

@@ -10,6 +10,7 @@ import pytest
 import perdure
 from harness import PROGRAMS, Driver, Project, bits, until
 from s3 import READER, Rclone
+from warm import SCRIPTS
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("s3")]
 
@@ -60,7 +61,7 @@ def test_a_script_whose_machine_vanished_resumes_elsewhere_with_the_same_bits(pr
     for name in ("faults.py", "shown.py"):
         shutil.copy(PROGRAMS / name, project.root)
     shutil.copy(PROGRAMS / "scripts/epochs.py", project.root / "train.py")
-    project.environment["TEST_WARM_SCRIPTS"] = "1"
+    project.environment[SCRIPTS] = "1"
 
     def start(faults=None, **variables):
         log, env = project.root.parent / f"{len(project.drivers)}.log", project._env(faults) | variables

@@ -13,6 +13,7 @@ from harness import bits, until
 from perdure.config.file import read_campaign
 from perdure.mirror.objects import Objects
 from perdure.mirror.shared import SharedObjects
+from warm import COLD, SCRIPTS
 
 SCRIPT = """
     import sys, perdure
@@ -24,7 +25,7 @@ SCRIPT = """
 
 
 def python(project, *arguments, status=0, **variables):
-    env = project._env({}) | {"TEST_WARM_SCRIPTS": "1"} | variables
+    env = project._env({}) | {SCRIPTS: "1"} | variables
     done = subprocess.run(
         [sys.executable, "train.py", *arguments], cwd=project.root, env=env, capture_output=True, text=True
     )
@@ -141,7 +142,7 @@ def test_a_missing_extra_gives_the_line_that_installs_it(project, folder_store, 
 
 def test_a_script_is_pushed_and_pulled_by_its_name(project, folder_store):
     project.write("train.py", SCRIPT)
-    assert python(project, "--seed", "1", TEST_COLD_START="1").stdout == "21 False False\n"
+    assert python(project, "--seed", "1", **{COLD: "1"}).stdout == "21 False False\n"
     assert "Set PERDURE_STORE=" in project.cli("push", "train.py", status=2).stderr
     project.environment["PERDURE_STORE"] = folder_store.address + "/"
     assert "1 run added" in project.cli("push", "train.py").stderr

@@ -12,6 +12,7 @@ import perdure
 from perdure.campaign.api import index_of
 from perdure.report.campaigns import Campaigns
 from perdure.report.table import swept
+from warm import SCRIPTS
 
 SCORED = "def train(run): return {'x': run.config.shift + run.seed + run.seed**2 * run.config.shift / 100}"
 
@@ -68,7 +69,7 @@ def test_groups_with_another_goal_that_have_the_metric_are_named(project):
 
 def test_a_scripts_flags_are_its_settings(project):
     project.write("fit.py", "import perdure\nperdure.log(loss=1)")
-    project.environment["TEST_WARM_SCRIPTS"] = "1"
+    project.environment[SCRIPTS] = "1"
     for flags in (["--lr", "0.5", "--amp"], ["data.csv", "--lr=1e-3"]):
         subprocess.run([sys.executable, "fit.py", *flags], cwd=project.root, env=project._env(None), check=True)
     found = swept(Campaigns([index_of(perdure.load(project.root / "fit.py"))]))

@@ -12,6 +12,7 @@ from studies import SEARCH, bowl, history
 import perdure
 from harness import until
 from surface.recorded import assert_keys
+from warm import SCRIPTS
 
 
 def trials(project, **options):
@@ -225,7 +226,7 @@ def test_a_command_is_searched_with_rungs(project):
             perdure.log(loss=abs(float(sys.argv[1]) - 0.3))
     """
     project.write("fit.py", script)
-    project.environment["TEST_WARM_SCRIPTS"] = "1"
+    project.environment[SCRIPTS] = "1"
     search = "search = { trials = 3, sampler = 'random', rungs = [2], space.x = [0.3, 0.5, 0.9] }"
     project.write("c.toml", f"command = {json.dumps([sys.executable, 'fit.py', '{x}'])}\ngoal = 'min loss'\n{search}")
     project.run("--slots", "3")

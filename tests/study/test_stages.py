@@ -7,6 +7,7 @@ from studies import STAGES, bowl, history
 
 import perdure
 from harness import bits, until
+from warm import SCRIPTS
 
 
 def named(project):
@@ -154,7 +155,7 @@ def test_commands_come_after_commands_and_fork(project):
             perdure.log(weight=model.weight.item())
     """
     project.write("fit.py", script)
-    project.environment["TEST_WARM_SCRIPTS"] = "1"
+    project.environment[SCRIPTS] = "1"
     reader = [sys.executable, "-c", "import sys; open('given', 'w').write(sys.argv[1])", "{parent}"]
     text = f"""
         command = {json.dumps([sys.executable, "fit.py", "{steps}", "{scale}"])}

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -33,7 +34,8 @@ def serve_and_exit(job: Job, lifeline: int, reply_to: int) -> NoReturn:
     try:
         processes.die_with(lifeline)
         processes.adopt_orphans()
-        files.write_all(reply_to, json.dumps(vars(do_job(job)) | {"parsed": PARSED}).encode())
+        reply = dataclasses.replace(do_job(job), parsed=PARSED)
+        files.write_all(reply_to, json.dumps(vars(reply)).encode())
         status = 0
         shut_down()
     except BaseException:
