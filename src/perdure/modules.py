@@ -1,13 +1,17 @@
-"""Which modules had been imported at a given moment.
+"""Which modules had been imported at a given moment, and where Python's own are.
 
 In a forked worker, touching the thousands of names in `sys.modules` would copy much of the server's memory. So the
 server notes its own once, and a worker reads only those that it has added.
 """
 
 import itertools
+import os
 import sys
+import sysconfig
 from collections import ChainMap
 from collections.abc import Container
+
+STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 
 _inherited: dict[str, None] = {}
 

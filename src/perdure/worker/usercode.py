@@ -8,7 +8,6 @@ import inspect
 import os
 import re
 import sys
-import sysconfig
 import tempfile
 import traceback
 import typing
@@ -28,7 +27,6 @@ from perdure.store.source import MAX_FILE_BYTES
 from perdure.worker.loaded_by_path import listening
 
 _PERDURE = f"{Path(__file__).parent.parent}{os.sep}"
-_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _RECIPES = "perdure.recipes."
 #: The modules of libraries. Looking up the files of thousands again would take half of a short inline run.
 _INSTALLED: dict[str, ModuleType] = {}
@@ -239,7 +237,7 @@ class UserCode(importlib.abc.MetaPathFinder):
 def _is_installed(file: str) -> bool:
     """Without pathlib, since a script's start asks this of thousands of modules."""
     in_site = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-    return in_site or file.startswith((_STANDARD_LIBRARY, _PERDURE))
+    return in_site or file.startswith((modules.STANDARD_LIBRARY, _PERDURE))
 
 
 def _no_stats(path: str) -> NoReturn:

@@ -2,10 +2,11 @@
 
 import inspect
 import sys
-import sysconfig
 from dataclasses import dataclass
 from types import CodeType, FrameType, GeneratorType
 from typing import Any, Self
+
+from perdure.modules import STANDARD_LIBRARY
 
 
 class UserModules:
@@ -26,7 +27,7 @@ def _is_library(name: str) -> bool:
     file = vars(sys.modules[name]).get("__file__") if name in sys.modules else None
     top = sys.modules.get(name.partition(".")[0])
     file = file or (vars(top).get("__file__") if top else None) or ""
-    return "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return "site-packages" in file or "dist-packages" in file or file.startswith(STANDARD_LIBRARY)
 
 
 def user_frames(frame: FrameType | None, entry: str | None = None) -> tuple[list[FrameType], UserModules]:
