@@ -142,6 +142,7 @@ def run_campaign(
             session.drive(
                 backend, now, only=only, take_over=take_over, pause_after=pause_after, fill_missing=fill_missing
             )
+    del before, now  # Ten thousand runs' records take 100 MB, and they are about to be read again.
     after = session.runs()
     after.mirrors_behind = mirrors.behind and campaign_file.settings.mirror.strict
     if detach and any(run.job for run in after):
