@@ -223,6 +223,10 @@ class Project:
                 while os.getppid() == parent and not (root / "pass-start").exists():
                     time.sleep(0.01)
             """
+        self.before_each_python(source)
+
+    def before_each_python(self, source):
+        """Have every Python that this project starts run `source` before its own program."""
         folders = [self.write("site/sitecustomize.py", source).parent, self._env(None).get("PYTHONPATH")]
         self.environment["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
 

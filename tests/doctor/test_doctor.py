@@ -40,9 +40,7 @@ def test_all_holds_here_and_nothing_is_left(project):
 
 def test_it_catches_a_generator_that_is_not_restored(project):
     project.write("c.toml", 'command = ["true"]')
-    project.write("site/sitecustomize.py", FORGETS)
-    folders = [str(project.root / "site"), os.environ.get("PYTHONPATH")]
-    project.environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    project.before_each_python(FORGETS)
     report = project.cli("doctor", "c.toml", status=1).stdout
     assert verdicts(report)["LSTM with dropout"] == "FAIL"
     assert "agree until one is resumed from step 6, and differ from step 7" in report

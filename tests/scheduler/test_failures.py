@@ -53,8 +53,8 @@ def test_an_exit_behind_perdures_back_is_not_done(project):
 
 def test_a_worker_that_dies_before_it_claims_its_attempt_fails_only_its_own_run(project):
     dies_once = "os.path.exists('died') or (open('died', 'w'), os._exit(3))"
-    site = project.write("site/sitecustomize.py", f"import os, sys\nif 'perdure.worker' in sys.orig_argv: {dies_once}")
-    project.environment |= {"PYTHONPATH": str(site.parent), "PERDURE_FORK": "0"}
+    project.before_each_python(f"import os, sys\nif 'perdure.worker' in sys.orig_argv: {dies_once}")
+    project.environment["PERDURE_FORK"] = "0"
     project.write("c.toml", 'command = ["touch", "{folder}/{seed}"]\nseeds = [0, 1]')
     assert "its process exited with status 3" in project.run("--slots", "1", status=1).stderr
     assert [(run.state, run.attempts) for run in project.runs()] == [("pending", 0), ("done", 1)]
